@@ -1,0 +1,1 @@
+"""RL training of reasoning models with process rewards."""

@@ -1,0 +1,1 @@
+"""Knowledge bases, reports and retrieval over them."""

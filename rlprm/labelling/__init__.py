@@ -1,0 +1,1 @@
+"""Step labels for training PRMs. Labellers, unlike scorers, may read the reference."""

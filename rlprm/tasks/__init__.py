@@ -1,0 +1,1 @@
+"""Problems: dataset readers, generators and answer checking."""
