@@ -1,0 +1,47 @@
+"""The `rlprm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from rlprm.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        from importlib.metadata import version
+
+        print(f"rlprm {version('rlprm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """RL training of reasoning models with process rewards."""
+
+
+def main() -> None:
+    """Runs a command. A user's mistake is reported on stderr, without a traceback, and exits with 2."""
+    try:
+        app(prog_name="rlprm")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    finally:
+        _flush_stdout()
+
+
+def _flush_stdout() -> None:
+    """Typer handles a pipe that closes during a command; this handles one found closed after it."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

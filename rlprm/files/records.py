@@ -1,0 +1,78 @@
+"""JSON Lines files and JSON arrays, as records that know where they came from."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlprm.errors import UserError
+from rlprm.files.text import read_text
+
+_EXPECTED_LAYOUT = "Write one JSON object a line, or one array of objects."
+
+
+@dataclass(frozen=True)
+class Record:
+    fields: dict[str, Any]
+    where: str
+    """For messages: "f.jsonl, line 3", or "f.json, record 3" in an array."""
+
+
+class _RepeatedKeys(dict[str, Any]):
+    """Stands in for an object that repeats a key, until the record that holds it is known."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def read_records(path: str | Path) -> list[Record]:
+    """The objects in a file, whose content rather than its suffix tells JSON Lines from JSON. Blank lines are skipped."""
+    text = read_text(path)
+    # Not splitlines(), which also splits at U+2028 and others that JSON allows inside strings.
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    if not lines:
+        return []
+    opening = lines[0][1].strip()
+    if opening.startswith("["):
+        return _read_array(text, path)
+    if opening == "{":  # one indented object
+        return [_record(_parse(text, path), f"{path}, line {lines[0][0]}")]
+    # Files joined with `cat` keep their byte-order marks.
+    return [_record(_parse(line.lstrip("\ufeff"), path, number), f"{path}, line {number}") for number, line in lines]
+
+
+def _read_array(text: str, path: str | Path) -> list[Record]:
+    return [_record(value, f"{path}, record {number}") for number, value in enumerate(_parse(text, path), start=1)]
+
+
+def _parse(text: str, path: str | Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+        raise UserError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')}). {_EXPECTED_LAYOUT}") from None
+    except (RecursionError, ValueError):
+        raise UserError(
+            f"{path}, line {first_line}: a value is nested too deeply or has too many digits. Write it as a string."
+        ) from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        return _RepeatedKeys(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return fields
+
+
+def _record(value: Any, where: str) -> Record:
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: expected an object in braces, not {json.dumps(value)[:40]}. {_EXPECTED_LAYOUT}")
+    pending: list[Any] = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, _RepeatedKeys):
+            raise UserError(f"{where}: the key '{item.key}' is repeated. Keep one of them.")
+        if isinstance(item, dict | list):
+            pending.extend(item.values() if isinstance(item, dict) else item)
+    return Record(value, where)

@@ -1,0 +1,59 @@
+"""Text files in the encodings and line endings that editors and spreadsheets write."""
+
+import codecs
+import logging
+import re
+from pathlib import Path
+
+from rlprm.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_text(path: str | Path) -> str:
+    """The text of a UTF-8, UTF-16 or Windows-1252 file, with no byte-order mark and with "\\n" ending its lines."""
+    data = _read_bytes(path)
+    encoding = _detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        raise UserError(f"{path}, line {line}: cannot be read as {encoding} text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{path}: this is not a text file. Unpack or export it, and save it as UTF-8.")
+    if encoding == "windows-1252":
+        logger.warning("%s is not UTF-8, so it is read as Windows-1252.", path)
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def _read_bytes(path: str | Path) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except FileNotFoundError:
+        raise UserError(f"{path}: no such file. Check the path, which is relative to {Path.cwd()}.") from None
+    except IsADirectoryError:
+        raise UserError(f"{path}: this is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Unmarked UTF-16 shows itself by the zero beside its first character, which is ASCII in JSON and YAML.
+    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    # Windows-1252 text almost never holds a valid UTF-8 sequence. One that does is damaged UTF-8, and is refused.
+    if data.isascii() or not data.decode("utf-8", errors="ignore").isascii():
+        return "utf-8"
+    return "windows-1252"

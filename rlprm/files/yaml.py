@@ -1,0 +1,87 @@
+"""YAML 1.2, in which `1e-5` is a number and `no` is a word."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from rlprm.errors import UserError
+from rlprm.files.text import read_text
+
+# ruamel.yaml lets Python's own errors through for values such as `!!int x`.
+_PARSE_ERRORS = (YAMLError, ValueError, TypeError, LookupError, RecursionError)
+
+
+class _Constructor(SafeConstructor):
+    """Leaves dates as text, since `output_dir: 2030-01-31` names a folder."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    """The mapping in a file; a file with nothing but comments gives an empty one."""
+    text = read_text(path)
+    try:
+        data = _yaml().load(text)
+    except _PARSE_ERRORS as error:
+        raise UserError(_explain(error, text, path)) from None
+    if data is None:
+        return {}
+    if not isinstance(data, dict):
+        line = _yaml().compose(text).start_mark.line + 1
+        found = "a list" if isinstance(data, list) else "a single value"
+        raise UserError(f"{path}, line {line}: found {found}. Write `key: value` lines, with a space after the colon.")
+    return data
+
+
+def parse_yaml_value(text: str) -> Any:
+    """A value typed on the command line: a number, boolean, null, `[list]` or `{mapping}`, and otherwise text."""
+    is_structured = text.lstrip().startswith(("[", "{", '"', "'"))
+    # YAML would drop the end of `run #2`, and make a mapping of `Note: be brief`.
+    if not is_structured and (len(text.split()) != 1 or text.startswith(tuple("#&*!|>%@`")) or text in ("---", "...")):
+        return text
+    try:
+        value = _yaml().load(text)
+    except _PARSE_ERRORS:
+        if is_structured:
+            raise UserError(
+                f"Cannot read the value {text}. Close its brackets and quotes, and repeat no key."
+            ) from None
+        return text
+    return text if isinstance(value, dict | list) and not is_structured else value
+
+
+def dump_yaml(data: Any) -> str:
+    """Block-style YAML with keys in their given order."""
+    yaml = _yaml()
+    yaml.default_flow_style = False
+    yaml.width = 120
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True
+    stream = io.StringIO()
+    yaml.dump(data, stream)
+    return stream.getvalue()
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)  # the C parser follows YAML 1.1
+    yaml.Constructor = _Constructor
+    return yaml
+
+
+def _explain(error: Exception, text: str, path: str | Path) -> str:
+    if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
+        return f"{path}: not valid YAML ({' '.join(str(error).split())}). Correct that value, or put it in quotes."
+    mark = error.problem_mark
+    where = f"{path}, line {mark.line + 1}"
+    if isinstance(error, DuplicateKeyError):
+        key = text[mark.index :].partition(":")[0]
+        return f"{where}: the key '{key}' is repeated. Keep one of them."
+    if text[mark.index : mark.index + 1] == "\t":
+        return f"{where}: YAML does not allow a tab here. Use spaces."
+    problem = ", ".join(filter(None, [error.context, error.problem]))
+    return f"{where}: not valid YAML ({problem}). Check the indentation, brackets and quotes up to this line."
