@@ -1,0 +1,102 @@
+"""Grades a response by the kind of its gold answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rlprm.tasks.answers.choices import VERDICTS, chosen_letter, chosen_verdict, gold_letter
+from rlprm.tasks.answers.extraction import (
+    MAX_ANSWER_LENGTH,
+    MAX_STATEMENTS,
+    after_thinking,
+    stated_answers,
+    unmarked_answer,
+)
+from rlprm.tasks.answers.markup import plain, trim
+from rlprm.tasks.answers.numeric import result_of, states_number
+from rlprm.tasks.answers.quantities import parse_quantity
+from rlprm.tasks.answers.settings import CheckerSettings
+from rlprm.tasks.answers.spans import states_span, states_spans
+from rlprm.tasks.answers.symbolic import looks_symbolic, same_expression
+from rlprm.types import Answer
+
+_DEFAULTS = CheckerSettings()
+
+
+@dataclass(frozen=True)
+class Grade:
+    correct: bool
+    answer: str | None
+    """The text that was graded; None if the response gives no answer, or several that conflict."""
+    timed_out: bool = False
+    """Whether a symbolic comparison reached its deadline, which counts as wrong."""
+
+
+def extract_answer(response: str) -> str | None:
+    """The response's explicit final answer; None if it states none, or several that conflict."""
+    return _agreed(stated_answers(after_thinking(response)))
+
+
+def grade(
+    response: str, gold: Answer, options: Mapping[str, str] | None = None, settings: CheckerSettings = _DEFAULTS
+) -> Grade:
+    """Checks every answer that the response states or, if it marks none and is one line, the response itself."""
+    options = options or {}
+    gold = _final_gold(gold)
+    letter = gold_letter(plain(gold), options) if isinstance(gold, str) else None
+    reply = after_thinking(response)
+    stated = stated_answers(reply, multiple_choice=letter is not None)
+    answers = stated or list(filter(None, [unmarked_answer(reply)]))
+    if not _within_limits(answers):
+        return Grade(correct=False, answer=None)
+
+    def is_right(answer: str) -> bool:
+        if letter is not None:
+            return chosen_letter(plain(answer), options) == letter
+        if isinstance(gold, str):
+            return _matches(answer, gold, settings, explicit=bool(stated))
+        return states_spans(plain(answer), [*map(plain, gold)], lambda piece, span: _matches(piece, span, settings))
+
+    try:
+        correct = all(map(is_right, answers))
+    except TimeoutError:
+        return Grade(correct=False, answer=_agreed(answers), timed_out=True)
+    return Grade(correct, answers[0] if correct else _agreed(answers))
+
+
+def _final_gold(gold: Answer) -> Answer:
+    """Unwraps a set of one span, and cuts a worked solution down to its answer."""
+    if not isinstance(gold, str):
+        return gold[0] if len(gold) == 1 else gold
+    return extract_answer(gold) or gold
+
+
+def _matches(answer: str, gold: str, settings: CheckerSettings, *, explicit: bool = False) -> bool:
+    answer_text, gold_text = plain(answer), plain(gold)
+    if quantity := parse_quantity(gold_text):
+        return states_number(result_of(answer_text) if explicit else answer_text, quantity, settings)
+    if verdict := VERDICTS.get(gold_text.lower()):
+        return chosen_verdict(answer_text) == verdict
+    if looks_symbolic(gold_text):
+        return same_expression(trim(answer), trim(gold), settings.deadline_seconds)
+    return states_span(answer_text, gold_text)
+
+
+def _within_limits(answers: list[str]) -> bool:
+    return 0 < len(answers) <= MAX_STATEMENTS and all(len(answer) <= MAX_ANSWER_LENGTH for answer in answers)
+
+
+def _agreed(answers: list[str]) -> str | None:
+    """The first answer, if the others only restate it."""
+    if not _within_limits(answers):
+        return None
+    first, *others = answers
+    return first if all(_restates(other, first) or _restates(first, other) for other in others) else None
+
+
+def _restates(answer: str, original: str) -> bool:
+    answer, original = plain(answer), plain(original)
+    if quantity := parse_quantity(original):
+        return states_number(result_of(answer), quantity, _DEFAULTS)
+    if letter := chosen_letter(original, {}):
+        return chosen_letter(answer, {}) == letter
+    return answer.casefold().replace(" ", "") == original.casefold().replace(" ", "")

@@ -1,0 +1,70 @@
+"""Compares pieces of text, alone and in sets."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from rlprm.tasks.answers.hedging import is_hedged
+from rlprm.tasks.answers.quantities import SCALE_WORDS, parse_quantity
+
+# Punctuation is dropped, except where it carries meaning: "-1.5%", "CD4+", "Rh-", "< 5", "↑".
+_TOKEN = re.compile(r"(?:(?<![\w%])-)?\d+(?:\.\d+)?|[^\W\d_]+|(?<=\w)-(?![\w ])|[%+<>≤≥↑↓€£¥]")
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}\b)")
+# A closing "a" is a name, as in "vitamin A".
+_ARTICLE = re.compile(r"\b(?:the|an)\b|^a(?= )|(?<= )a(?= [a-z$\d])")
+_LEADING_PREPOSITION = re.compile(r"^(?:in|on|at|during) ")
+_COPULA = re.compile(r" (?:is|are|was|were):? ")
+_SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d{3}\b)| and | & ", re.I)
+_LAST_SCALE = re.compile(rf" (?:{'|'.join(SCALE_WORDS)})$", re.I)
+
+
+def words(text: str) -> list[str]:
+    """What remains of plain text without case, articles and punctuation."""
+    text = _THOUSANDS_SEPARATOR.sub("", text.casefold()).replace("&", " and ")
+    return _TOKEN.findall(_ARTICLE.sub("", _LEADING_PREPOSITION.sub("", text)))
+
+
+def states_span(answer: str, gold: str) -> bool:
+    """Whether the answer is the gold text. Containing it is not enough, or quoting the whole report would win."""
+    expected = words(gold)
+    if not expected:
+        return answer == gold
+    return any(words(reading) == expected for reading in readings(answer))
+
+
+def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool]) -> bool:
+    """Whether the answer lists every gold span, in any order, and nothing else."""
+    # Longest first, so that "Cash" does not take the start of "Cash and equivalents".
+    wanted = sorted(map(_split, golds), key=len, reverse=True)
+    return any(_covers(_share_scale(_split(reading)), wanted, matches) for reading in readings(answer))
+
+
+def readings(answer: str) -> list[str]:
+    """The answer and, if it is a sentence such as "The auditor is X", its X."""
+    subject, *complement = _COPULA.split(answer, maxsplit=1)
+    return [answer] if is_hedged(subject) else [answer, *complement]
+
+
+def _split(text: str) -> list[str]:
+    return [piece.strip() for piece in _SEPARATOR.split(text) if piece.strip()]
+
+
+def _share_scale(pieces: list[str]) -> list[str]:
+    """Reads "5 and 6 million" as 5 million and 6 million."""
+    scale = _LAST_SCALE.search(pieces[-1]) if pieces else None
+    if scale and all((quantity := parse_quantity(piece)) and quantity.scale == 1 for piece in pieces[:-1]):
+        return [piece + scale[0] for piece in pieces[:-1]] + pieces[-1:]
+    return pieces
+
+
+def _covers(pieces: list[str], wanted: list[list[str]], matches: Callable[[str, str], bool]) -> bool:
+    """A span that holds separators of its own must appear as consecutive pieces."""
+    if len(pieces) != sum(map(len, wanted)):
+        return False
+    for span in wanted:
+        for start in range(len(pieces) - len(span) + 1):
+            if all(map(matches, pieces[start:], span)):
+                del pieces[start : start + len(span)]
+                break
+        else:
+            return False
+    return True
