@@ -1,0 +1,112 @@
+"""Choosing a table's rows and filling in their figures."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cache
+from random import Random
+
+from rlprm.tasks.finance.arithmetic import OPERATORS
+from rlprm.tasks.finance.catalogue import Formula, Scale, load_catalogue
+
+_TRIES_PER_ANSWER = 200
+_YEARLY_GROWTH = (0.97, 1.16)
+_YEARLY_DRIFT = 0.25
+"""How much of a row's share of its parent is drawn afresh each year."""
+
+
+def choose_rows(formula: Formula, distractors: int, shuffle: bool, rng: Random) -> list[str]:
+    """The rows that a formula needs, then those most easily taken for them, then others from the same sector."""
+    items = load_catalogue().items
+    needed = list(dict.fromkeys(operand.name for operand in formula.inputs))
+    confusers = [confuser for name in needed for confuser in items[name].confusers]
+    sector = [name for name, item in items.items() if item.sector == items[needed[0]].sector]
+    rng.shuffle(confusers)
+    candidates = dict.fromkeys([*needed, *confusers])
+    if len(candidates) < len(needed) + distractors:
+        candidates |= dict.fromkeys(rng.sample(sector, len(sector)))
+    rows = list(candidates)[: len(needed) + distractors]
+    return rng.sample(rows, len(rows)) if shuffle else sorted(rows, key=sector.index)
+
+
+def small_figures(
+    formula: Formula, rows: Sequence[str], columns: int, asked_column: int, rng: Random
+) -> dict[str, list[int]]:
+    """Round figures for which every step is exact. A needed figure occurs once in its row and once in its column."""
+    items = load_catalogue().items
+    needed = {(name, asked_column - lag): int(value) for (name, lag), value in _easy_inputs(formula, rng).items()}
+
+    def fill(row: str, column: int) -> int:
+        if (row, column) in needed:
+            return needed[row, column]
+        taken = {value for (name, position), value in needed.items() if name == row or position == column}
+        while (value := int(rng.choice(items[row].scale))) in taken:
+            pass
+        return value
+
+    return {row: [fill(row, column) for column in range(columns)] for row in rows}
+
+
+def realistic_figures(rows: Sequence[str], columns: int, rng: Random) -> dict[str, list[int]]:
+    """Figures of three to six digits, each row a steady share of the total that it belongs to."""
+    items = load_catalogue().items
+
+    @cache
+    def series(name: str) -> list[float]:
+        item = items[name]
+        usual = rng.uniform(*item.size)
+        if item.share_of:
+            shares = [usual + _YEARLY_DRIFT * (rng.uniform(*item.size) - usual) for _ in range(columns)]
+            return [total * share for total, share in zip(series(item.share_of), shares, strict=True)]
+        figures = [usual]
+        while len(figures) < columns:
+            figures.append(figures[-1] * rng.uniform(*_YEARLY_GROWTH))
+        return figures
+
+    return {row: [round(figure) for figure in series(row)] for row in rows}
+
+
+def _easy_inputs(formula: Formula, rng: Random) -> dict[tuple[str, int], Decimal]:
+    """The needed figures by (item, lag). The answer is drawn first, so that no answer is much likelier than another."""
+    while True:
+        answer = rng.choice(_reachable_answers(formula.id))
+        if inputs := _inputs_for(formula, answer, rng):
+            return inputs
+
+
+@cache
+def _reachable_answers(formula_id: str) -> Scale:
+    formula = load_catalogue().formulas[formula_id]
+    answers = tuple(answer for answer in formula.target.scale if _inputs_for(formula, answer, Random(0)))
+    if not answers:
+        raise ValueError(f"No small figures give '{formula_id}' an answer on its scale; widen its scales.")
+    return answers
+
+
+def _inputs_for(formula: Formula, answer: Decimal, rng: Random) -> dict[tuple[str, int], Decimal] | None:
+    """Works back from the answer, splitting each result into two operands; None if that keeps failing."""
+    for _ in range(_TRIES_PER_ANSWER):
+        values = {(formula.target.name, 0): answer}
+        for step in reversed(formula.steps):
+            left, right = (step.left.name, step.left.lag), (step.right.name, step.right.lag)
+            pairs = _operand_pairs(step.left.scale, step.symbol, step.right.scale).get(values[step.name, 0], [])
+            if left in values or right in values:
+                pairs = [(a, b) for a, b in pairs if values.get(left, a) == a and values.get(right, b) == b]
+            if not pairs:
+                break
+            values[left], values[right] = rng.choice(pairs)
+        else:
+            inputs = {(operand.name, operand.lag): values[operand.name, operand.lag] for operand in formula.inputs}
+            if len(set(inputs.values())) == len(inputs):
+                return inputs
+    return None
+
+
+@cache
+def _operand_pairs(left: Scale, symbol: str, right: Scale) -> Mapping[Decimal, list[tuple[Decimal, Decimal]]]:
+    """For each exact result, the operands that give it."""
+    pairs = defaultdict(list)
+    for a in left:
+        for b in right:
+            pairs[OPERATORS[symbol](a, b)].append((a, b))
+    return dict(pairs)
