@@ -30,7 +30,8 @@ def gold_letter(gold: str, options: Mapping[str, str]) -> str | None:
 def chosen_letter(answer: str, options: Mapping[str, str]) -> str | None:
     """The one option that the answer picks, by letter, by text or by both."""
     by_capital = {letter.upper(): letter for letter in options}
-    if lone := _LONE_LETTER.fullmatch(answer):
+    lone = _LONE_LETTER.fullmatch(answer)
+    if lone and (not options or lone[1].upper() in by_capital):
         return by_capital.get(lone[1].upper(), lone[1].upper())
     if by_text := _options_with_text(answer, options):
         return by_text[0] if len(by_text) == 1 else None

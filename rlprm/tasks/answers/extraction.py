@@ -16,6 +16,7 @@ _CONTENT = r"(?:\s*+(?P<list>(?:[-*•] .*+\n?)++)|\s*+(?P<line>.*+(?:\n\s*+(?i:
 _ANSWER_LABEL = re.compile(rf"(?:^[ #*>-]{{0,8}}(?i:answer)|\bAnswer|\b(?i:final answer))\**+ ?:\**+{_CONTENT}", re.M)
 _ANSWER_PHRASE = re.compile(rf"\banswer(?: is\b:?|:){_CONTENT}", re.I)
 _LEADING_MARKER = re.compile(r"^(?:the )?(?:final |correct )?answer(?: is\b:?|:) ", re.I)
+_MARKER_WITHIN_LINE = re.compile(r"(?<=[.,;!]) (?=(?:so )?(?:the )?(?:final |correct )?answer(?: is\b|:))", re.I)
 _SHORT_LABEL = re.compile(r"(?:(?<!#)####|^(?P<letter>A):)(?P<line>.*)", re.M)
 _OPTION_LIST = re.compile(r"^B:", re.M)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
@@ -35,7 +36,8 @@ def after_thinking(response: str) -> str:
 def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
     """Every distinct answer that the reply commits to."""
     tagged = list(_tagged(reply))
-    reply = reply.replace("<answer>", "").replace("</answer>", "\n")
+    # A marker's content runs to the end of its line, so the next marker needs a line of its own.
+    reply = _MARKER_WITHIN_LINE.sub("\n", reply.replace("<answer>", "").replace("</answer>", "\n"))
     firm = [*map(_content, _ANSWER_LABEL.finditer(reply)), *tagged, *_boxed(reply)]
     # These markers also occur in prose, headings and lists of options. They count when they
     # introduce a bare number or letter, or when the reply has nothing firmer.

@@ -52,10 +52,10 @@ def same_quantity(answer: Quantity, gold: Quantity, settings: CheckerSettings) -
 
 
 def _candidates(answer: str) -> list[Quantity]:
-    if quantity := parse_quantity(answer):
-        return [quantity]
     if is_hedged(answer):
         return []
+    if quantity := parse_quantity(answer):
+        return [quantity]
     # A year that dates the statement is no candidate, unless there is no other.
     undated = _PERIOD.sub("", answer)
     text = undated if find_quantities(undated) else answer
@@ -96,11 +96,11 @@ def _agree_after_rounding(answer: Quantity, gold: Quantity, tolerance: float) ->
     rounded = max(gold, answer, key=lambda quantity: quantity.last_place * quantity.scale)
     if rounded is gold and gold.last_place == 1:
         return False  # A gold without decimals is exact: 18.1 is not 18.
-    if gold.value.denominator == 1 and gold.scale == 1 and abs(gold.value) < _YEARS_AND_COUNTS_END and answer.scale > 1:
+    if gold.scale == 1 and abs(gold.value) < _YEARS_AND_COUNTS_END and answer.last_place * answer.scale > 1:
         return False  # Otherwise "2.02 thousand" would match every recent year.
 
     has_two_digits = abs(rounded.number) >= 10 * rounded.last_place
     is_correct_rounding = 2 * error <= rounded.last_place * rounded.scale
     # The floor lets 1.3% stand for 1.266%, as it does in any report.
-    size = max(abs(gold.value), _SMALL_PERCENTAGE if rounded.is_percentage else 0)
+    size = max(abs(gold.value), _SMALL_PERCENTAGE if rounded is answer and answer.is_percentage else 0)
     return has_two_digits and is_correct_rounding and error <= tolerance * size

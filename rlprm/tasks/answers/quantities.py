@@ -32,7 +32,8 @@ _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL_NUMBERS.split()
 _CURRENCY = "|".join(map(re.escape, sorted(_CURRENCIES, key=len, reverse=True)))
 _NOT_A_UNIT = (
     r"(?:a|an|and|or|to|of|in(?= )|on|at|by|for|from|per|each|the|is|was|are|were|as|over|during|than|times"
-    r"|increase|decrease|decline|drop|higher|lower|more|less|total"
+    r"|increase|decrease|decline|drop|higher|lower|more|less|total|plus|minus|squared|cubed|pi"
+    rf"|{'|'.join([*_NUMBER_WORDS, *SCALE_WORDS])}"
     r"|january|february|march|april|may|june|july|august|september|october|november|december)\b"
 )
 _UNIT_WORD = r"(?:(?:square|cubic|degrees?)\ )?(?:°\ ?)?[a-zµ]{1,20}(?:\^?[23]|[²³])?"
@@ -51,7 +52,7 @@ _QUANTITY = re.compile(
         \ ?(?P<percent>%|(?:percentage\ points?|percent|per\ cent|pct|pp)\b)
       | \ ?(?P<basis_points>(?:basis\ points?|bps?)\b)
       | \ ?(?P<scale>{"|".join(SCALE_WORDS)}|mn|mln|bn|bln|tn)s?\b
-      | \ ?(?:x|times)\b
+      | \ ?(?:x|times|:\ ?1(?![.,]\d))\b
     )?
     (?:\ ?(?P<currency>{_CURRENCY})(?!\w))?
     (?:(?P<gap>[ -]?)(?!{_NOT_A_UNIT})(?P<unit>{_UNIT_WORD}(?:(?:\ ?/\ ?|\ per\ ){_UNIT_WORD}){{0,3}}|°)(?!\w))?

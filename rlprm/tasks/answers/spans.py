@@ -13,7 +13,7 @@ _THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _ARTICLE = re.compile(r"\b(?:the|an)\b|^a(?= )|(?<= )a(?= [a-z$\d])")
 _LEADING_PREPOSITION = re.compile(r"^(?:in|on|at|during) ")
 _COPULA = re.compile(r" (?:is|are|was|were):? ")
-_SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d{3}\b)| and | & ", re.I)
+_SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d{3}\b)|(?:^| )and | & ", re.I)
 _LAST_SCALE = re.compile(rf" (?:{'|'.join(SCALE_WORDS)})$", re.I)
 
 
@@ -35,7 +35,10 @@ def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str]
     """Whether the answer lists every gold span, in any order, and nothing else."""
     # Longest first, so that "Cash" does not take the start of "Cash and equivalents".
     wanted = sorted(map(_split, golds), key=len, reverse=True)
-    return any(_covers(_share_scale(_split(reading)), wanted, matches) for reading in readings(answer))
+    return any(
+        _covers(pieces, wanted, matches) or _covers(_share_scale(pieces), wanted, matches)
+        for pieces in map(_split, readings(answer))
+    )
 
 
 def readings(answer: str) -> list[str]:
@@ -60,10 +63,11 @@ def _covers(pieces: list[str], wanted: list[list[str]], matches: Callable[[str, 
     """A span that holds separators of its own must appear as consecutive pieces."""
     if len(pieces) != sum(map(len, wanted)):
         return False
+    unused = list(pieces)
     for span in wanted:
-        for start in range(len(pieces) - len(span) + 1):
-            if all(map(matches, pieces[start:], span)):
-                del pieces[start : start + len(span)]
+        for start in range(len(unused) - len(span) + 1):
+            if all(map(matches, unused[start:], span)):
+                del unused[start : start + len(span)]
                 break
         else:
             return False
