@@ -6,9 +6,12 @@ from typing import Annotated
 
 import typer
 
+from rlprm.cli import data, grade
 from rlprm.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(grade.grade)
+app.add_typer(data.app, name="data")
 
 
 def _print_version(requested: bool) -> None:

@@ -27,7 +27,7 @@ class _RepeatedKeys(dict[str, Any]):
 
 
 def read_records(path: str | Path) -> list[Record]:
-    """The objects in a file, whose content rather than its suffix tells JSON Lines from JSON. Blank lines are skipped."""
+    """The objects in a file. Its content, not its suffix, tells JSON Lines from JSON; blank lines are skipped."""
     text = read_text(path)
     # Not splitlines(), which also splits at U+2028 and others that JSON allows inside strings.
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from string import ascii_letters, digits, punctuation
 
 from rlprm.knowledge.retrieval import Index
 from rlprm.knowledge.tables import is_table_line, read_table
@@ -12,6 +13,11 @@ from rlprm.types import Passage
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[\"“(]?[A-Z])")
 _ABBREVIATION = re.compile(r"(?:\b[A-Za-z]|\b(?:Inc|Corp|Co|Ltd|No|Mr|Mrs|Ms|Dr|St|vs|approx))\.$")
 _AMOUNT = re.compile(r"[$€£]\s*\d|\d\s*%|\d\.\d|\d,\d{3}|\d (?:thousand|million|billion)|\b(?!19\d\d|20\d\d)\d{3,}")
+
+# A question often needs figures that it does not name, such as a total. These shares of the best match's score favour
+# them, and were chosen on the dev files of FinQA and TAT-QA with benchmarks/report_cutting.py.
+_ROW_BONUS = 0.5
+_AMOUNT_BONUS = 0.25
 
 
 @dataclass(frozen=True, order=True)
@@ -53,8 +59,14 @@ def cut_report(question: str, context: str, max_chars: int) -> str:
             kept.update(piece.spans)
     if kept or not ranked:
         return _join(kept)
-    # Nothing fits whole. Stop at a space, since part of a number would be a wrong number.
-    return ranked[0].passage.text[: max_chars + 1].rpartition(" ")[0]
+    return _shorten(ranked[0].passage.text, max_chars)
+
+
+def _shorten(text: str, max_chars: int) -> str:
+    """Ends between words, since part of a number would be a wrong number."""
+    if len(text) <= max_chars:
+        return text
+    return text[: max_chars + 1].rstrip(ascii_letters + digits + punctuation)[:max_chars].rstrip()
 
 
 def _pieces(context: str) -> Iterator[_Piece]:
@@ -83,11 +95,12 @@ def _sentences(line: str) -> list[str]:
 
 def _rank(question: str, pieces: Sequence[_Piece]) -> list[_Piece]:
     matches = Index([piece.passage for piece in pieces]).scores(question)
-    worth = [
-        match + piece.is_row + bool(_AMOUNT.search(piece.passage.text))
-        for match, piece in zip(matches, pieces, strict=True)
-    ]
-    return [pieces[position] for position in sorted(range(len(pieces)), key=lambda position: -worth[position])]
+    best = max(matches, default=0) or 1
+    worth = {
+        piece: match / best + _ROW_BONUS * piece.is_row + _AMOUNT_BONUS * bool(_AMOUNT.search(piece.passage.text))
+        for piece, match in zip(pieces, matches, strict=True)
+    }
+    return sorted(pieces, key=lambda piece: -worth[piece])
 
 
 def _join(spans: set[_Span]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 _YEAR = re.compile(r"(?<![\d.,$])(?:19|20)\d\d(?!\d|[.,]\d)")
-_BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w\s*\)|\*)*")
+_BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w\s*\)|\*)*(?:\s*[$€£%]\S*)?")
 _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)?(?:\s*\(.*\))?\W*", re.IGNORECASE)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
 _UNIT = re.compile(r"thousand|million|billion|000|[$€£%]", re.IGNORECASE)
@@ -109,9 +109,13 @@ def _describe(cells: Sequence[str], titles: Sequence[str], header: Sequence[Sequ
 
     subject = ", ".join(part.rstrip(":") for part in (*titles, label) if part)
     if notes:
-        subject = f"{subject} ({'; '.join(note.strip('(),: ') for note in notes)})".strip()
+        subject = f"{subject} ({'; '.join(map(_bare, notes))})".strip()
     facts = [f"{name} = {value}" if name else value for name, value in zip(columns, values, strict=True) if value]
     return ": ".join(filter(None, [subject, "; ".join(facts)]))
+
+
+def _bare(note: str) -> str:
+    return note.replace("(", "").replace(")", "").strip(",: ")
 
 
 def _spread(names: list[str]) -> list[str]:

@@ -1,0 +1,42 @@
+"""Tells a record's format from its fields, and hands it to that format's reader."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlprm.errors import UserError
+from rlprm.files.records import Record
+from rlprm.tasks.readers.finqa import read_finqa
+from rlprm.tasks.readers.gsm8k import unpack_solution
+from rlprm.tasks.readers.plain import problem_from_row
+from rlprm.tasks.readers.sources import load_records
+from rlprm.tasks.readers.tatqa import read_tatqa
+from rlprm.types import Problem
+
+
+def read_problems(source: str, *, split: str | None = None, subset: str | None = None) -> list[Problem]:
+    """Every problem in a JSON or JSON Lines file, or in a Hugging Face dataset given by name or folder."""
+    name = "-".join(filter(None, [Path(source).stem, subset, split]))
+    problems = []
+    first_use: dict[str, str] = {}
+    for number, record in enumerate(load_records(source, split, subset), start=1):
+        for problem in _read_record(record, default_id=f"{name}-{number}"):
+            if problem.id in first_use:
+                raise UserError(
+                    f"{record.where}: the id '{problem.id}' is already used at {first_use[problem.id]}. "
+                    "Give each problem its own id, or remove the ids."
+                )
+            first_use[problem.id] = record.where
+            problems.append(problem)
+    if not problems:
+        raise UserError(f'{source}: no problems found. Write lines such as {{"question": "...", "answer": "..."}}.')
+    return problems
+
+
+def _read_record(record: Record, default_id: str) -> Iterator[Problem]:
+    keys = record.fields.keys()
+    if keys >= {"pre_text", "table"}:
+        yield read_finqa(record, default_id)
+    elif keys >= {"paragraphs", "questions"}:
+        yield from read_tatqa(record, default_id)
+    else:
+        yield unpack_solution(problem_from_row(record.fields, record.where, default_id=default_id))
