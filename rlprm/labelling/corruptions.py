@@ -1,9 +1,11 @@
 """Training data for a PRM: gold derivations, most of them with one planted error."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from random import Random
 
 from rlprm.errors import UserError
+from rlprm.labelling.derivations import Derivation
 from rlprm.tasks.finance.case import Case, is_generated
 from rlprm.tasks.finance.mistakes import plant_mistake
 from rlprm.types import LabelledTrace, Problem, Trace
@@ -12,21 +14,36 @@ CLEAN_SHARE = 0.2
 
 
 def corrupted_traces(problems: Sequence[Problem], count: int, seed: int) -> list[LabelledTrace]:
-    usable = [problem for problem in problems if is_generated(problem)]
+    """Whole solutions, answer line included, labelled True before their error, False at it and None after it.
+
+    Later steps carry the wrong value forward. Problems that cannot be corrupted are passed over altogether: as clean
+    traces only, they would teach a PRM that their kind of step is always right.
+    """
+    usable = [problem for problem in problems if is_generated(problem) or Derivation(problem).is_corruptible]
     if not usable:
-        raise UserError("No problem has gold steps to corrupt.")
+        raise UserError(
+            f"None of the {len(problems)} problems has gold steps with arithmetic to corrupt. Use generated finance "
+            "problems, FinQA, TAT-QA or GSM8K, or give rows `steps` such as '812 - 790 = 22' that end in the answer."
+        )
     rng = Random(seed)
     rng.shuffle(usable)
-    traces = []
-    for index in range(count):
-        problem = usable[index % len(usable)]
-        if rng.random() < CLEAN_SHARE:
-            steps = (*problem.reference.steps, f"Answer: {problem.reference.answer}")
-            traces.append(LabelledTrace(Trace(problem.query, steps), (True,) * len(steps), (None,) * len(steps)))
-            continue
-        mistake, error = plant_mistake(Case.of(problem), rng)
-        steps, at = tuple(map(str, mistake.lines)), mistake.position
-        after = (None,) * (len(steps) - at - 1)
-        labels, errors = (*(True,) * at, False, *after), (*(None,) * at, error, *after)
-        traces.append(LabelledTrace(Trace(problem.query, steps), labels, errors))
-    return traces
+    return [
+        _clean(problem) if rng.random() < CLEAN_SHARE else _corrupted(problem, rng)
+        for problem in islice(cycle(usable), count)
+    ]
+
+
+def _clean(problem: Problem) -> LabelledTrace:
+    steps = (*problem.reference.steps, f"Answer: {problem.reference.answer}")
+    return LabelledTrace(Trace(problem.query, steps), (True,) * len(steps), (None,) * len(steps))
+
+
+def _corrupted(problem: Problem, rng: Random) -> LabelledTrace:
+    if is_generated(problem):
+        steps, position, error = plant_mistake(Case.of(problem), rng)
+    else:
+        steps, position, error = Derivation(problem).plant_mistake(rng)
+    after = (None,) * (len(steps) - position - 1)
+    labels = (*(True,) * position, False, *after)
+    errors = (*(None,) * position, error, *after)
+    return LabelledTrace(Trace(problem.query, tuple(steps)), labels, errors)

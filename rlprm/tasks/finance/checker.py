@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from rlprm.tasks.finance.arithmetic import COMMUTATIVE, OPERATORS, decimal_places
+from rlprm.tasks.finance.arithmetic import COMMUTATIVE, rounds_to
 from rlprm.tasks.finance.case import Case
 from rlprm.tasks.finance.catalogue import Operand, Quantity, load_catalogue
 from rlprm.tasks.finance.steps import FinalAnswer, MalformedStep, Step, Term, parse_line, parse_number
@@ -119,6 +119,4 @@ class _Marker:
     def _arithmetic_error(self, step: Step) -> str | None:
         if step.symbol == "/" and not step.right.value:
             return "arithmetic"
-        exact = OPERATORS[step.symbol](step.left.value, step.right.value)
-        tolerance = Decimal("0.5").scaleb(-max(self.case.decimals, decimal_places(step.result)))
-        return None if abs(step.result - exact) <= tolerance else "arithmetic"
+        return None if rounds_to(step.exact, step.result, self.case.decimals) else "arithmetic"

@@ -10,7 +10,7 @@ from rlprm.tasks.finance.case import Case
 from rlprm.tasks.finance.catalogue import load_catalogue
 from rlprm.tasks.finance.steps import FinalAnswer, Step, Term
 
-_CONSPICUOUS_SHARE = 0.15
+CONSPICUOUS_SHARE = 0.15
 """How often a mistake is kept although its result is negative, inexact or far too large, as a policy's often is."""
 _INVENTED_PREFIXES = ("net", "total", "adjusted", "operating", "current", "liquid", "gross", "available")
 _INVENTED_NOUNS = ("assets", "income", "capital", "value", "profit", "cash flow", "debt", "earnings")
@@ -27,18 +27,19 @@ Finder = Callable[[int], Iterator[Mistake]]
 """Every mistake of one kind that can be made at the step with the given index."""
 
 
-def plant_mistake(case: Case, rng: Random) -> tuple[Mistake, str]:
-    """A solution with one mistake, and the mistake's error type."""
+def plant_mistake(case: Case, rng: Random) -> tuple[list[str], int, str]:
+    """The lines of a solution with one mistake, its index and its type."""
     planter = _Planter(case, rng)
     error_types, finders, weights = zip(*planter.kinds(), strict=True)
     while True:
         [kind] = rng.choices(range(len(finders)), weights)
         index = rng.randrange(len(planter.steps))
         mistakes = list(finders[kind](index))
-        if rng.random() >= _CONSPICUOUS_SHARE:
+        if rng.random() >= CONSPICUOUS_SHARE:
             mistakes = [mistake for mistake in mistakes if planter.is_inconspicuous(mistake)]
         if mistakes:
-            return rng.choice(mistakes), error_types[kind]
+            mistake = rng.choice(mistakes)
+            return list(map(str, mistake.lines)), mistake.position, error_types[kind]
 
 
 class _Planter:
@@ -80,7 +81,7 @@ class _Planter:
         return resembles(wrong.result, right.result) and (self._is_exact(wrong) or not self._is_exact(right))
 
     def _is_exact(self, step: Step) -> bool:
-        return not OPERATORS[step.symbol](step.left.value, step.right.value).scaleb(self.case.decimals) % 1
+        return not step.exact.scaleb(self.case.decimals) % 1
 
     # Wrong versions of one step. Their results are recomputed by `_rewrites`.
 
@@ -147,11 +148,8 @@ class _Planter:
 
     def _slips(self, index: int) -> Iterator[Mistake]:
         step = self.steps[index]
-        exact = OPERATORS[step.symbol](step.left.value, step.right.value)
-        for slip in slips(step.result):
-            # At an exact tie, rounding the other way is not a mistake.
-            if abs(slip - exact) > abs(step.result - exact):
-                yield from self._carry_forward(self.steps, index, replace(step, result=slip), recompute=False)
+        for slip in slips(step.result, step.exact):
+            yield from self._carry_forward(self.steps, index, replace(step, result=slip), recompute=False)
 
     def _skipped_intermediates(self, index: int) -> Iterator[Mistake]:
         """The step takes an intermediate's first ingredient in place of the intermediate."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 
-from rlprm.tasks.finance.arithmetic import calculate, show
+from rlprm.tasks.finance.arithmetic import OPERATORS, rounded, show
 from rlprm.tasks.finance.catalogue import load_catalogue
 
 # Lengths are bounded so that a policy's runaway digits stay within Decimal's precision.
@@ -40,7 +40,12 @@ class Step:
 
     @classmethod
     def computed(cls, name: str, left: Term, symbol: str, right: Term, decimals: int) -> "Step":
-        return cls(name, left, symbol, right, calculate(left.value, symbol, right.value, decimals))
+        return cls(name, left, symbol, right, rounded(OPERATORS[symbol](left.value, right.value), decimals))
+
+    @property
+    def exact(self) -> Decimal:
+        """What the written figures come to, unrounded."""
+        return OPERATORS[self.symbol](self.left.value, self.right.value)
 
     @property
     def terms(self) -> tuple[Term, Term]:

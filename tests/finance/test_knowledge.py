@@ -1,0 +1,55 @@
+import json
+import re
+from decimal import Decimal
+
+import pytest
+
+from rlprm.files.bundled import BUNDLED
+from rlprm.tasks.finance.catalogue import load_catalogue, slug
+
+CATALOGUE = load_catalogue()
+
+
+@pytest.fixture(scope="module")
+def entries():
+    lines = (BUNDLED / "data" / "finance" / "knowledge.jsonl").read_text(encoding="utf-8").splitlines()
+    by_id = {entry["id"]: entry for entry in map(json.loads, lines)}
+    assert len(by_id) == len(lines)
+    return by_id
+
+
+def test_entries_are_short_marked_and_sourced(entries):
+    assert len(entries) >= 100
+    for entry in entries.values():
+        assert entry["provenance"] == "model-written"
+        assert entry["text"].startswith(entry["title"])
+        assert len(entry["text"].split()) <= 30
+        assert entry["kind"] in {"ratio", "definition", "identity", "rule"}
+        assert bool(entry.get("source")) == (entry["kind"] == "rule")
+
+
+def test_every_step_has_an_entry_that_states_its_formula_in_the_same_names(entries):
+    for quantity in CATALOGUE.quantities.values():
+        left, right = (f"prior-year {each.name}" if each.lag else each.name for each in quantity.operands)
+        formula = f"{quantity.name} = {left} {quantity.symbol} {right}."
+        assert entries[slug(quantity.name)]["text"].lower().startswith(formula.lower())
+
+
+def test_thresholds_agree_wherever_they_are_stated(entries):
+    uses = [(each.right.name, each.name) for each in CATALOGUE.quantities.values() if each.right.kind == "rule"]
+    assert {rule for rule, _ in uses} == set(CATALOGUE.rules)
+    for rule, quantity in uses:
+        for name in (rule, quantity):
+            text = entries[slug(name)]["text"]
+            assert [Decimal(percent) / 100 for percent in re.findall(r"([\d.]+)%", text)] == [CATALOGUE.rules[rule]]
+            assert str(CATALOGUE.rules[rule]) in text
+
+
+def test_no_name_means_two_things():
+    assert len(CATALOGUE.spellings) == len(CATALOGUE.items) + len(CATALOGUE.rules) + len(CATALOGUE.quantities)
+
+
+def test_the_core_is_twelve_short_single_year_formulas():
+    core = [CATALOGUE.formulas[name] for name in set(CATALOGUE.core)]
+    assert len(core) == 12
+    assert {(formula.years, len(formula.steps)) for formula in core} == {(1, 2), (1, 3)}
