@@ -51,11 +51,22 @@ def _parse(text: str, path: str | Path, first_line: int = 1) -> Any:
         return json.loads(text, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{where}: not valid JSON ({error.msg.removesuffix(' at')}). {_EXPECTED_LAYOUT}") from None
+        raise UserError(f"{where}: not valid JSON. {_remedy(error)}") from None
     except (RecursionError, ValueError):
         raise UserError(
             f"{path}, line {first_line}: a value is nested too deeply or has too many digits. Write it as a string."
         ) from None
+
+
+def _remedy(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith("```"):
+        return "Remove the Markdown fence."
+    if after.startswith(("#", "//", "/*")):
+        return "Remove the comment."
+    if after.rstrip() == "," or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "Remove the trailing comma."
+    return f"{error.msg.removesuffix(' at').removesuffix(' starting')}. {_EXPECTED_LAYOUT}"
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

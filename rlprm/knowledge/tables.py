@@ -30,7 +30,7 @@ def format_table(rows: Iterable[Iterable[object]]) -> str:
 
 
 def is_table_line(line: str) -> bool:
-    return " | " in f" {line} " or ("|" in line and bool(_MARKDOWN_RULE.fullmatch(line)))
+    return "|" in line.split() or ("|" in line and bool(_MARKDOWN_RULE.fullmatch(line)))
 
 
 def read_table(lines: Sequence[str]) -> Iterator[Row]:

@@ -33,6 +33,7 @@ def test_sentences_survive_decimals_and_abbreviations():
         ("Item | 2022 | 2023\nWool | 35 | 55", ["Wool: 2022 = 35; 2023 = 55"]),
         ("Item | 2022 | 2023\nWool | 1990 | 2010\nDye | 1 | ", ["Wool: 2022 = 1990; 2023 = 2010", "Dye: 2022 = 1"]),
         ("| Item | 2022 |\n|---|--:|\n| Wool | 35 |", ["Wool: 2022 = 35"]),
+        ("Item\xa0|\xa02022\nWool\xa0|\xa035", ["Wool: 2022 = 35"]),
         ("Wool | $ 35\nDye | (4)", ["Wool: $ 35", "Dye: (4)"]),
         ("Site | Use\nLeeds | Mill\nYork | Shop", ["Leeds: Use = Mill", "York: Use = Shop"]),
         (

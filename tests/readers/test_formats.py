@@ -85,6 +85,12 @@ def test_a_bad_tatqa_question_is_located(tmp_path):
         read_rows(tmp_path, record)
 
 
+def test_a_tatqa_paragraph_is_not_lost_to_a_misspelt_key(tmp_path):
+    record = first_record("tatqa.json") | {"paragraphs": [{"txt": "Fares rose."}]}
+    with pytest.raises(UserError, match="line 1: a paragraph has no 'text'"):
+        read_rows(tmp_path, record)
+
+
 def test_gsm8k_solutions_become_steps_and_a_value():
     pears, cold = read("gsm8k.jsonl")
     assert pears.reference == Reference("1050", ("She packs 40*30 = 1200 pears.", "She has 1200-150 = 1,050 left."))

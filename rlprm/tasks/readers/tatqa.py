@@ -19,8 +19,10 @@ def read_tatqa(record: Record, default_id: str) -> Iterator[Problem]:
     fields, where = record.fields, record.where
     table = as_mapping(fields.get("table"), "table", where)
     paragraphs = as_list(fields["paragraphs"], "paragraphs", where, of=dict)
+    if not all(isinstance(paragraph.get("text"), str) for paragraph in paragraphs):
+        raise UserError(f"{where}: a paragraph has no 'text'. Add it as a string, or remove the paragraph.")
     lines = [
-        *(" ".join(str(paragraph.get("text") or "").split()) for paragraph in paragraphs),
+        *(" ".join(paragraph["text"].split()) for paragraph in paragraphs),
         format_table(as_list(table.get("table"), "table.table", where, of=list)),
     ]
     context = "\n".join(filter(None, lines))
