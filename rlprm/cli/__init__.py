@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from rlprm.cli import data, grade
+from rlprm.cli import data, grade, init, train
 from rlprm.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train.train)
+app.command()(init.init)
 app.command()(grade.grade)
 app.add_typer(data.app, name="data")
 
@@ -31,10 +33,10 @@ def _options(
     """RL training of reasoning models with process rewards."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     """Runs a command. A user's mistake is reported on stderr, without a traceback, and exits with 2."""
     try:
-        app(prog_name="rlprm")
+        app(arguments, prog_name="rlprm")
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,0 +1,31 @@
+# The quick start: GRPO on generated finance problems, with outcome accuracy and a grounded PRM's step rewards.
+# The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
+launch: 0; import rlprm; rlprm.launch(__file__); r"""
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+seed: 0
+lora: {r: 16, lora_alpha: 32}      # null trains all weights
+
+data:
+  train: finance
+  validation: {source: finance, size: 96}
+  eval: {source: finance, size: 240}
+  finance:                         # an easy slice, within reach of a 135M model
+    years: 1
+    figures: small
+    formulas: [quick_ratio, cash_ratio, working_capital_turnover, capital_turnover, debt_to_equity, equity_multiplier,
+               net_debt, operating_income, interest_coverage, earnings_per_share, book_value_per_share,
+               free_cash_flow_per_share]
+
+warm_start: {examples: 48, epochs: 2, batch_size: 4, learning_rate: 1.0e-3}
+
+rewards:
+  - outcome
+  - grounded_prm
+
+trainer:
+  preset: grpo
+  max_steps: 40
+  learning_rate: 3.0e-4
+  max_completion_length: 128
+  eval_steps: 20
+# """

@@ -1,0 +1,33 @@
+"""`rlprm train`: run a recipe."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+
+def train(
+    context: typer.Context,
+    recipe: Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the recipe; load no weights.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in output_dir.")] = False,
+) -> None:
+    """Run a recipe. Any of its keys can be overridden, as in `--trainer.max_steps 10`."""
+    from rlprm.pipeline.resolve import parse_overrides, read_recipe
+
+    # Read before torch is imported, so that a missing file or bad YAML is reported at once.
+    fields, places = read_recipe(recipe, parse_overrides(context.args))
+
+    from rlprm.pipeline.job import prepare
+    from rlprm.pipeline.run import run
+
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("rlprm")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+
+    job = prepare(fields, places)
+    if dry_run:
+        print(job.describe())
+    elif report := run(job, resume):
+        print(report)

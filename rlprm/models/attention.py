@@ -1,0 +1,75 @@
+"""An attention backend for transformers whose pattern is supplied with each forward pass."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+BACKEND = "rlprm_shared_prefix"
+
+# In these, tokens meet only in attention and are placed only by `position_ids`. Each is tested against plain passes.
+ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+
+
+class Layout(Protocol):
+    """Decides which tokens each token of a forward pass sees."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """From (1, heads, tokens, dim) each to (1, tokens, heads, dim)."""
+
+
+def obstacle_to_sharing(model: PreTrainedModel) -> str | None:
+    """Why prefixes cannot be shared exactly in this model; None if they can."""
+    config = model.config
+    if config.model_type not in ARCHITECTURES:
+        return f"its architecture, {config.model_type}, is not known to pack exactly"
+    if config._attn_implementation not in ("sdpa", BACKEND):
+        return f"it is set to {config._attn_implementation} attention, not sdpa"
+    if getattr(config, "sliding_window", None) and "sliding_attention" in _layer_types(config):
+        return "it has sliding-window attention"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its position encoding depends on the length of the batch"
+    if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
+        return "its adapter adds virtual tokens"
+    return None
+
+
+def enable_sharing(model: PreTrainedModel) -> None:
+    """Let the model take a layout. Without one it behaves as under sdpa."""
+    AttentionInterface.register(BACKEND, _attend)
+    AttentionMaskInterface.register(BACKEND, sdpa_mask)
+    # For good, not for a block: activation checkpointing runs the layers again during the backward pass.
+    model.config._attn_implementation = BACKEND
+
+
+def layout_inputs(layout: Layout, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+    """Model arguments that run one row of tokens, shaped (tokens,), under a layout."""
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        # Any 4D mask stops transformers from building its own, which would be (tokens, tokens).
+        "attention_mask": torch.zeros(1, 1, 1, 1, device=tokens.device),
+        "use_cache": False,
+        "rlprm_layout": layout,
+    }
+
+
+def _layer_types(config: Any) -> list[str]:
+    return getattr(config, "layer_types", None) or ["sliding_attention"]  # unlisted: the window is on every layer
+
+
+def _attend(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    rlprm_layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if rlprm_layout is None:
+        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
+    return rlprm_layout.attend(layer, query, key, value, **options), None

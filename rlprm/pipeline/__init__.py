@@ -1,0 +1,1 @@
+"""From a recipe to a finished run. Only this package knows the whole recipe."""

@@ -1,0 +1,118 @@
+"""The `data` section of a recipe, and loading what it names."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from rlprm.errors import UserError
+from rlprm.knowledge.reports import cut_report
+from rlprm.pipeline.places import Places
+from rlprm.settings import Settings
+from rlprm.tasks.finance import FinanceSettings, Split, generate_problems
+from rlprm.tasks.readers import read_problems
+from rlprm.tasks.splits import hold_out, mix
+from rlprm.types import Problem
+
+logger = logging.getLogger(__name__)
+
+GENERATOR = "finance"
+_GENERATED_SIZES = {"train": 4000, "validation": 96, "eval": 240}
+
+
+class Source(Settings):
+    source: str
+    """A file, a Hugging Face dataset, or "finance" for generated problems."""
+    name: str | None = None
+    """An evaluation set's name in the results; by default the file's."""
+    split: str | None = None
+    subset: str | None = None
+    size: int | None = Field(None, gt=0)
+    """Take only this many problems, from the start."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of a training mixture. Without weights, every problem counts the same."""
+
+
+def _as_sources(value: Any) -> Any:
+    return [{"source": item} if isinstance(item, str) else item for item in (value if isinstance(value, list) else [value])]
+
+
+Sources = Annotated[list[Source], BeforeValidator(_as_sources), Field(min_length=1)]
+SourcesOrShare = Annotated[
+    Annotated[Sources, Tag("sources")] | Annotated[float, Field(gt=0, lt=1), Tag("share")],
+    Discriminator(lambda value: "share" if isinstance(value, int | float) else "sources"),
+]
+
+
+class DataSettings(Settings):
+    train: Sources
+    validation: SourcesOrShare | None = None
+    """For every choice, such as best/ and early stopping. A number holds out that share of the training data."""
+    eval: Sources | None = None
+    """Only for reporting. The first set gives the headline figures."""
+    max_context_chars: int | None = Field(None, gt=0)
+    """Cut longer reports to the passages that their questions need."""
+    finance: FinanceSettings = FinanceSettings()
+
+    @model_validator(mode="after")
+    def _weights_make_sense(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a weight to every training source, or to none")
+        others = [*(self.validation if isinstance(self.validation, list) else ()), *(self.eval or ())]
+        if any(source.weight for source in others):
+            raise ValueError("only training sources take a weight")
+        return self
+
+    def located(self, places: Places) -> Self:
+        """With absolute paths, so that a saved recipe runs from anywhere."""
+
+        def locate(source: Source) -> Source:
+            return source if source.source == GENERATOR else source.model_copy(update={"source": places.data(source.source)})
+
+        lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
+        return self.model_copy(update={split: list(map(locate, sources)) for split, sources in lists.items()})
+
+
+@dataclass(frozen=True)
+class Datasets:
+    train: list[Problem]
+    validation: list[Problem]
+    eval: dict[str, list[Problem]]
+
+
+def load_datasets(settings: DataSettings) -> Datasets:
+    parts = [_load(source, "train", settings) for source in settings.train]
+    validation: list[Problem] = []
+    if isinstance(settings.validation, float):
+        for index, part in enumerate(parts):
+            parts[index], held = hold_out(part, settings.validation)
+            validation += held
+    else:
+        validation = [p for source in settings.validation or () for p in _load(source, "validation", settings)]
+    train = mix(parts, [source.weight or len(part) for source, part in zip(settings.train, parts, strict=True)])
+
+    evaluation = {}
+    seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)}
+    for source in settings.eval or ():
+        name = source.name or Path(source.source).stem
+        if name in evaluation:
+            raise UserError(f"data.eval: two sets are called '{name}'. Give each its own `name`.")
+        evaluation[name] = _load(source, "eval", settings)
+        if leaked := sum((p.query.question, p.query.context) in seen for p in evaluation[name]):
+            logger.warning("%d problems of the evaluation set '%s' are also trained or validated on.", leaked, name)
+    return Datasets(train, validation, evaluation)
+
+
+def _load(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
+    if source.source == GENERATOR:
+        if source.split or source.subset:
+            raise UserError(f"data.{split}: generated problems take no `split` or `subset`. Use data.finance.hold_out.")
+        problems = generate_problems(settings.finance, split, source.size or _GENERATED_SIZES[split])
+    else:
+        problems = read_problems(source.source, split=source.split, subset=source.subset)[: source.size]
+    if limit := settings.max_context_chars:
+        queries = [replace(p.query, context=cut_report(p.query.question, p.query.context, limit)) for p in problems]
+        problems = [replace(problem, query=query) for problem, query in zip(problems, queries, strict=True)]
+    return problems

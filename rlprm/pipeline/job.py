@@ -1,0 +1,100 @@
+"""Everything that can be checked before any weights load."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trl import GRPOConfig
+
+from rlprm.errors import UserError
+from rlprm.knowledge.base import load_knowledge
+from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.pipeline.data import Datasets, load_datasets
+from rlprm.pipeline.places import Places
+from rlprm.pipeline.recipe import Recipe, validate_recipe
+from rlprm.pipeline.rewards import PrmSpec, build_plugin
+from rlprm.pipeline.trainer_config import make_config
+from rlprm.rewards.base import Reward, StepReward
+from rlprm.scorers.classifier import read_settings
+from rlprm.trainers.arguments import check_arguments
+from rlprm.trainers.sft import choose_demonstrations
+
+
+@dataclass(frozen=True)
+class Job:
+    file: Path
+    recipe: Recipe
+    args: GRPOConfig
+    data: Datasets
+    plugins: dict[str, Reward | StepReward]
+    """By name, the rewards that need no PRM."""
+
+    def describe(self) -> str:
+        """The resolved recipe, with its batch layout and data as comments."""
+        args, data = self.args, self.data
+        notes = [
+            f"Each round samples {args.generation_batch_size // args.num_generations} problems x {args.num_generations} "
+            f"rollouts on {args.world_size} rank(s), in {'bf16' if args.bf16 else 'fp16' if args.fp16 else 'float32'}.",
+            f"Each update takes {args.gradient_accumulation_steps} micro-batch(es) of "
+            f"{args.per_device_train_batch_size} rollouts on each rank.",
+            f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"
+            + "".join(f", {len(problems)} in '{name}' to evaluate on" for name, problems in data.eval.items()),
+        ]
+        return "".join(f"# {note}\n" for note in notes) + self.recipe.to_yaml().rstrip()
+
+
+def prepare(fields: Mapping[str, Any], places: Places) -> Job:
+    file = places.recipes[0]
+    recipe = validate_recipe(fields, file)
+    with _naming(file):
+        recipe = recipe.model_copy(
+            update={
+                "model": places.data(recipe.model),
+                "data": recipe.data.located(places),
+                "rewards": [spec.located(places) for spec in recipe.rewards],
+            }
+        )
+        names = [spec.name for spec in recipe.rewards]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"two rewards are called '{repeated[0]}'. Give each its own `name`.")
+        # Plug-ins come first: once ZeRO-3 is set up, a model that one of them loads would be partitioned.
+        plugins = {spec.name: build_plugin(spec) for spec in recipe.rewards if spec.prm is None}
+        prms = [spec.prm for spec in recipe.rewards if spec.prm is not None]
+
+        args = make_config(recipe, recipe.output_dir or "runs")
+        check_arguments(args, bool(prms) or any(isinstance(reward, StepReward) for reward in plugins.values()))
+        if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
+            raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
+        if recipe.early_stopping_patience and args.eval_strategy == "no":
+            raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
+
+        data = load_datasets(recipe.data)
+        for reward in plugins.values():
+            reward.check(data.train)
+        for prm in prms:
+            _check_prm(prm, data)
+        if recipe.warm_start:
+            choose_demonstrations(data.train, 1, recipe.seed)
+    return Job(file, recipe, args, data, plugins)
+
+
+def _check_prm(prm: PrmSpec, data: Datasets) -> None:
+    if prm.knowledge:
+        load_knowledge(prm.knowledge)
+    if prm.path:
+        read_settings(Path(prm.path))
+        return
+    try:
+        corrupted_traces(data.train, 1, prm.training.seed)
+    except UserError as error:
+        raise UserError(f"no PRM can be trained on data.train. {error} Or name a saved PRM as `prm.path`.") from None
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None

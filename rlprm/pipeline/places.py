@@ -1,0 +1,43 @@
+"""Where the files that a recipe names are looked for. It is the same under every launcher."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlprm.errors import UserError, suggest
+from rlprm.files.bundled import BUNDLED
+
+
+@dataclass(frozen=True)
+class Places:
+    recipes: tuple[Path, ...] = ()
+    """The recipe's file, then those that it extends."""
+
+    def find(self, name: str, kind: str) -> Path | None:
+        """A preset or plug-in, where `kind` is the folder that holds its like, such as "rewards"."""
+        return next((path.resolve() for folder in self._folders(kind) if (path := folder / name).is_file()), None)
+
+    def find_yaml(self, name: str, kind: str) -> Path | None:
+        """A file that is not the recipe itself: `outcome.yaml` may be a recipe that uses the preset `outcome`."""
+        file = Path(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml").expanduser()
+        paths = ((folder / file).resolve() for folder in self._folders(kind))
+        return next((path for path in paths if path.is_file() and path not in self.recipes), None)
+
+    def require_yaml(self, name: str, kind: str) -> Path:
+        if found := self.find_yaml(name, kind):
+            return found
+        bundled = [path.stem for path in (BUNDLED / kind).glob("*.yaml")]
+        within = f"{self.recipes[-1]}: there" if self.recipes else "There"
+        raise UserError(f"{within} is no file '{name}', nor is it among the bundled {kind}. {suggest(name, bundled)}")
+
+    def data(self, name: str) -> str:
+        """An absolute path if the name is a file or folder, which is looked for in the working folder first."""
+        for folder in (Path.cwd(), *(recipe.parent for recipe in self.recipes), BUNDLED):
+            if name and (path := folder / Path(name).expanduser()).exists():
+                return str(path.resolve())
+        return name
+
+    def _folders(self, kind: str) -> Iterator[Path]:
+        for recipe in self.recipes:
+            yield from (recipe.parent / kind, recipe.parent.parent / kind, recipe.parent)
+        yield from (Path.cwd(), BUNDLED / kind)

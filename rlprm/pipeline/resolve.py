@@ -1,0 +1,115 @@
+"""A recipe's fields before they are checked. Later wins: presets, the recipes it extends, the file, the flags."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlprm.errors import UserError, suggest
+from rlprm.files.yaml import parse_yaml_value, read_yaml
+from rlprm.pipeline.places import Places
+
+Fields = dict[str, Any]
+
+# Keys whose text is short for a mapping with this one field.
+_SHORTHANDS = {"train": "source", "validation": "source", "eval": "source", "credit": "rule", "trainer": "preset"}
+
+
+def parse_overrides(arguments: Sequence[str]) -> Fields:
+    """From `--a.b VALUE` and `--a.b=VALUE`."""
+    overrides = {}
+    words = iter(arguments)
+    for word in words:
+        key, has_value, value = word.removeprefix("--").partition("=")
+        if not word.startswith("--") or not all(key.split(".")):
+            raise UserError(f"Cannot read '{word}'. Write an override as `--key.subkey VALUE`, after the recipe.")
+        if not has_value and (value := next(words, "--")).startswith("--"):
+            raise UserError(f"--{key} has no value. Write `--{key} VALUE`.")
+        overrides[key] = parse_yaml_value(value)
+    return overrides
+
+
+def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, Places]:
+    places = Places()
+    fields: Fields = {}
+    path: Path | None = Path(name).resolve() if Path(name).is_file() else places.require_yaml(name, "recipes")
+    while path is not None:
+        places = Places((*places.recipes, path))
+        own = read_yaml(path)
+        _check_launch_line(own.pop("launch", ""), path)
+        parent = own.pop("extends", None)
+        fields = _merge(own, fields)
+        path = None if parent is None else _parent(str(parent), places)
+    for key, value in overrides.items():
+        # Rewards take their names from their presets, and an override may go by name.
+        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
+        _override(fields, key.split("."), value, f"--{key}")
+    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
+    trainer = fields.get("trainer") or {}
+    trainer = {"preset": trainer} if isinstance(trainer, str) else trainer
+    fields["trainer"] = _expand({"preset": "grpo", **trainer}, "trainers", places) if isinstance(trainer, dict) else trainer
+    return fields, places
+
+
+def _parent(name: str, places: Places) -> Path:
+    """Looked for from the file that names it. A recipe may extend the bundled one of its own name."""
+    parent = Places(places.recipes[-1:]).require_yaml(name, "recipes")
+    if parent in places.recipes:
+        raise UserError(f"{places.recipes[-1]}: `extends` leads back to {parent}. Remove one of them.")
+    return parent
+
+
+def _check_launch_line(value: Any, path: Path) -> None:
+    if value and "rlprm.launch(__file__)" not in str(value):
+        raise UserError(f"{path}: `launch` is the line that makes a recipe a script. Copy it from a bundled recipe.")
+
+
+def _merge(base: Fields, changes: Fields) -> Fields:
+    """Mappings merge key by key; anything else, a list included, is replaced."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_mappings else value
+    return merged
+
+
+def _expand(section: Fields, kind: str, places: Places) -> Fields:
+    own = dict(section)
+    preset = own.pop("preset", None)
+    return own if preset is None else _merge(read_yaml(places.require_yaml(str(preset), kind)), own)
+
+
+def _expand_rewards(rewards: Any, places: Places) -> Any:
+    expanded = []
+    for reward in rewards if isinstance(rewards, list) else [rewards]:
+        if isinstance(reward, str):
+            reward = {"preset" if places.find_yaml(reward, "rewards") else "use": reward}
+        if isinstance(reward, dict):
+            origin = Path(str(reward["preset"])).stem if "preset" in reward else reward.get("use", "")
+            reward = {"name": str(origin).rpartition(":")[2], **_expand(reward, "rewards", places)}
+        expanded.append(reward)
+    return expanded
+
+
+def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
+    key: Any = _position(node, path[0], flag) if isinstance(node, list) else path[0]
+    if len(path) == 1:
+        node[key] = value
+        return
+    child = node[key] if isinstance(node, list) else node.get(key)
+    if isinstance(child, str) and key in _SHORTHANDS:
+        child = {_SHORTHANDS[key]: child}
+    if not isinstance(child, dict | list | None):
+        raise UserError(f"{flag}: '{path[0]}' is a single value, with no keys under it. Set it whole.")
+    node[key] = {} if child is None else child
+    _override(node[key], path[1:], value, flag)
+
+
+def _position(items: list[Any], key: str, flag: str) -> int:
+    """An item of a list goes by its name or its index."""
+    names = [item.get("name") if isinstance(item, dict) else None for item in items]
+    if key in names:
+        return names.index(key)
+    if key.isdecimal() and int(key) < len(items):
+        return int(key)
+    known = [str(name or index) for index, name in enumerate(names)]
+    raise UserError(f"{flag}: the list has no item '{key}'. {suggest(key, known)}")

@@ -1,0 +1,62 @@
+"""Held-out accuracy before and after RL."""
+
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from transformers import TrainerCallback
+
+from rlprm.metrics import wilson_interval
+from rlprm.runs.folder import PREDICTIONS, RunFolder
+from rlprm.trainers.evaluation import shares
+from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.types import Problem
+
+PHASES = ("before", "after")
+
+
+class HeldOut(TrainerCallback):
+    """Answers the evaluation sets as training begins and ends: only then is the policy on its devices."""
+
+    def __init__(self, trainer: GRPOTrainer, sets: Mapping[str, Sequence[Problem]], folder: RunFolder) -> None:
+        self._trainer, self._sets, self._folder = trainer, sets, folder
+        self.seconds = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == 0:  # a resumed run has these answers in its folder
+            self._answer("before", state)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._answer("after", state)
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        """For each set, its size and the accuracy, interval and parsable share of each phase."""
+        rows = list(self._folder.read(PREDICTIONS))
+        results: dict[str, dict[str, Any]] = {}
+        for name, problems in self._sets.items():
+            results[name] = {"eval_size": len(problems)}
+            for phase in PHASES:
+                answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
+                figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
+                results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
+        return results
+
+    def _answer(self, phase: str, state: Any) -> None:
+        start = perf_counter()
+        for name, problems in self._sets.items():
+            answers = self._trainer.answer(problems)
+            if state.is_world_process_zero:
+                head = {"update": state.global_step, "phase": phase, "set": name}
+                self._folder.append(PREDICTIONS, (head | answer for answer in answers))
+        self.seconds += perf_counter() - start
+
+
+def describe_results(results: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    lines = []
+    for name, figures in results.items():
+        lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, greedy, 95% intervals")
+        for phase in PHASES:
+            low, high = figures[f"interval_{phase}"]
+            accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]
+            lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.0%} parsable)")
+    return lines

@@ -1,0 +1,154 @@
+"""A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
+
+from collections import Counter
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import transformers
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+
+from rlprm.errors import UserError
+from rlprm.files.yaml import read_yaml
+from rlprm.models.loading import load_policy
+from rlprm.pipeline.job import Job
+from rlprm.pipeline.recipe import validate_recipe
+from rlprm.pipeline.results import HeldOut, describe_results
+from rlprm.pipeline.rewards import build_prm_reward
+from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
+from rlprm.pipeline.trainer_config import make_config, model_options, trackers
+from rlprm.runs.atomic import write_text
+from rlprm.runs.folder import RunFolder
+from rlprm.runs.tracking import Tracker, start_wandb
+from rlprm.trainers.best import KeepBest, save_policy, validations
+from rlprm.trainers.experience import timed
+from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.progress import show_progress
+
+_LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
+
+
+def run(job: Job, resume: bool = False) -> str | None:
+    """Returns the report for the terminal, on the main process."""
+    start, seconds = perf_counter(), Counter[str]()
+    recipe, is_main = job.recipe, PartialState().is_main_process
+    transformers.logging.disable_progress_bar()
+    folder, checkpoint = _open_folder(job, resume)
+    with ExitStack() as cleanup:
+        if is_main:
+            cleanup.callback(folder.release_if_unused)
+        with timed(seconds, "warm_start"):
+            policy = starting_policy(recipe, job.data.train)
+        with timed(seconds, "prm"):
+            prms = {spec.name: prm_folder(spec.prm, job.data.train) for spec in recipe.rewards if spec.prm}
+        trainer = build_trainer(job, policy, prms, folder.path)
+
+        held_out = HeldOut(trainer, job.data.eval, folder)
+        trainer.add_callback(held_out)
+        trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
+        show_progress(trainer, "GRPO")
+        wandb_run = None
+        if is_main and "wandb" in trackers(recipe):
+            name = recipe.trainer.get("run_name") or folder.path.name
+            wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, recipe.model_dump(mode="json")))
+        if is_main:
+            trainer.add_callback(Tracker(folder, wandb_run))
+
+        with timed(seconds, "rl"):
+            trainer.train(checkpoint)
+        seconds.update(rl=-held_out.seconds, evaluation=held_out.seconds)  # type: ignore[call-overload]
+        save_policy(trainer, folder.path / "final")
+        if trainer.args.push_to_hub:
+            trainer.push_to_hub()
+        if not is_main:
+            return None
+
+        results = held_out.results()
+        summary = {
+            **next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}),
+            "eval_sets": results,
+            **_training_summary(trainer),
+            "seconds": perf_counter() - start,
+            "seconds_by_phase": dict(seconds),
+            "starting_policy": policy,
+            "prms": {name: str(path) for name, path in prms.items()},
+            "versions": {name: version(name) for name in _LIBRARIES},
+        }
+        folder.write_summary(summary)
+        if wandb_run is not None:
+            wandb_run.summary.update(summary)
+        return "\n".join([*describe_results(results), f"Results: {folder.path}", *_wandb_line(wandb_run)])
+
+
+def build_trainer(job: Job, policy: str, prms: dict[str, Path], output_dir: Path) -> GRPOTrainer:
+    recipe = job.recipe
+    args = make_config(recipe, str(output_dir))  # anew, since a stage's own trainer resets accelerate's state
+    args.reward_weights = [spec.weight for spec in recipe.rewards]
+    rewards = [job.plugins.get(spec.name) or build_prm_reward(spec, prms[spec.name]) for spec in recipe.rewards]
+    transformers.set_seed(recipe.seed)
+    return GRPOTrainer(
+        load_policy(policy, recipe.lora, model_options(recipe)),
+        rewards,
+        args,
+        job.data.train,
+        job.data.validation or None,
+        steps=recipe.steps,
+        system_prompt=recipe.system_prompt,
+        resample_flat=recipe.resample_flat,
+        share_prefixes=recipe.share_prefixes,
+        processing_class=make_prompter(recipe).tokenizer,
+    )
+
+
+def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
+    """The folder, and the checkpoint to resume from. The main process decides, and a refusal reaches every rank."""
+    outcome: Any = None
+    if PartialState().is_main_process:
+        try:
+            outcome = _reopen(job) if resume else (RunFolder.claim(job.recipe.output_dir, job.file.stem), None)
+            write_text(outcome[0].recipe, job.recipe.to_yaml())
+        except UserError as error:
+            outcome = error
+    (outcome,) = broadcast_object_list([outcome])
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
+
+
+def _reopen(job: Job) -> tuple[RunFolder, str]:
+    if job.recipe.output_dir is None and job.file.name != "recipe.yaml":
+        raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
+    folder = RunFolder(Path(job.recipe.output_dir or job.file.parent).expanduser().resolve())
+    checkpoint, update = folder.last_checkpoint()
+    saved = validate_recipe({k: v for k, v in read_yaml(folder.recipe).items() if k != "launch"}, folder.recipe)
+    lengths = {"output_dir": True, "trainer": {"max_steps", "num_train_epochs"}}
+    old, new = (recipe.model_dump(exclude=lengths) for recipe in (saved, job.recipe))  # type: ignore[arg-type]
+    if changed := [key for key in old if old[key] != new[key]]:
+        raise UserError(
+            f"`{changed[0]}` differs from {folder.recipe}, and only a run's length can change when it resumes. "
+            f"Run `rlprm train {folder.recipe} --resume`."
+        )
+    if 0 < job.args.max_steps < update:
+        raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
+    folder.rewind(update)
+    return folder, str(checkpoint)
+
+
+def _training_summary(trainer: GRPOTrainer) -> dict[str, Any]:
+    best = max(validations(trainer.state), key=lambda row: row["eval_accuracy"], default=None)
+    return {
+        "best": best and {"update": best["step"], "validation_accuracy": best["eval_accuracy"]},
+        "updates": trainer.state.global_step,
+        "world_size": trainer.args.world_size,
+        "shares_prefixes": trainer.shares_prefixes,
+        **trainer.token_counts,
+    }
+
+
+def _wandb_line(run: Any) -> list[str]:
+    if run is None or run.disabled:
+        return []
+    return [f"W&B: offline; upload with `wandb sync {Path(run.dir).parent}`" if run.offline else f"W&B: {run.url}"]

@@ -1,0 +1,88 @@
+"""The `trainer` section of a recipe as TRL's `GRPOConfig`, with defaults that suit the device."""
+
+import os
+from dataclasses import fields
+from typing import Any, get_type_hints
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+from trl import GRPOConfig
+
+from rlprm.errors import UserError, suggest
+from rlprm.models.loading import bf16_is_fast
+from rlprm.pipeline.recipe import Recipe
+
+_SET_ELSEWHERE = {
+    "seed": "Set `seed`, at the top of the recipe.",
+    "output_dir": "Set `output_dir`, at the top of the recipe.",
+    "reward_weights": "Give each reward its `weight`.",
+    "resume_from_checkpoint": "Pass --resume.",
+    "save_only_model": "Checkpoints are for resuming; the model alone is saved as final/.",
+    "hub_token": "Recipes are saved and logged, so run `hf auth login` instead.",
+}
+_AT_LEAST_ONE = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "steps_per_generation")
+
+
+def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
+    """Keywords for `GRPOConfig`, checked for name and type."""
+    given = {name: _typed(name, value) for name, value in recipe.trainer.items()}
+    on_cpu = given.get("use_cpu", not torch.cuda.is_available())
+    defaults = {
+        "seed": recipe.seed,
+        "use_cpu": on_cpu,
+        "bf16": bf16_is_fast() and not given.get("fp16"),
+        "num_generations_eval": 1,
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+        "disable_tqdm": False,
+    }
+    if on_cpu and "gradient_checkpointing" not in given:
+        defaults["activation_checkpointing"] = False
+    if recipe.data.validation is not None:
+        defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
+    return defaults | given
+
+
+def model_options(recipe: Recipe) -> dict[str, Any]:
+    """Keywords for `from_pretrained`. Weights that are trained stay in float32; frozen ones need not."""
+    arguments = trainer_arguments(recipe)
+    dtype = "bfloat16" if arguments["bf16"] and recipe.lora else "float32"
+    trust = arguments.get("trust_remote_code", False)
+    return {"dtype": dtype, "trust_remote_code": trust, **(arguments.get("model_init_kwargs") or {})}
+
+
+def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
+    """This also joins the process group, when there is one."""
+    arguments = trainer_arguments(recipe)
+    # W&B is run by the tracker; transformers' own callback would log everything a second time.
+    arguments["report_to"] = [name for name in trackers(recipe) if name != "wandb"]
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and arguments["use_cpu"]:
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+    try:
+        return GRPOConfig(output_dir=output_dir, **arguments)
+    except ValueError as error:
+        raise UserError(f"trainer: {error}") from None
+
+
+def trackers(recipe: Recipe) -> list[str]:
+    named = recipe.trainer.get("report_to") or []
+    return [name for name in ([named] if isinstance(named, str) else named) if name != "none"]
+
+
+def _typed(name: str, value: Any) -> Any:
+    if name in _SET_ELSEWHERE:
+        raise UserError(f"trainer.{name} cannot be set. {_SET_ELSEWHERE[name]}")
+    known = {field.name: field.type for field in fields(GRPOConfig)}
+    if name not in known:
+        raise UserError(f"unknown key 'trainer.{name}'. {suggest(str(name), known)}")
+    annotation = get_type_hints(GRPOConfig)[name] if isinstance(known[name], str) else known[name]
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    try:
+        typed = TypeAdapter(list[annotation], config=config).validate_python([value])[0]  # type: ignore[valid-type]
+    except ValidationError as error:
+        raise UserError(f"trainer.{name}: {error.errors()[0]['msg']} (it is {value!r}).") from None
+    if name in _AT_LEAST_ONE and typed is not None and typed < 1:
+        raise UserError(f"trainer.{name} is {typed}. Make it 1 or more.")
+    return typed

@@ -1,0 +1,1 @@
+"""Rewards score rollouts or their steps. They know no trainer."""

@@ -1,0 +1,41 @@
+"""The two kinds of reward."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from rlprm.credit import DEFAULT_RULE
+from rlprm.types import Group, Problem, Verdict
+
+
+class BaseReward:
+    @property
+    def name(self) -> str:
+        """Its series in the logs."""
+        return getattr(self, "_name", type(self).__name__)
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Raise `UserError` if the reward cannot apply to these problems. Called before the policy loads."""
+
+
+class Reward(BaseReward, ABC):
+    """Scores whole rollouts."""
+
+    @abstractmethod
+    def score(self, groups: Sequence[Group]) -> Sequence[float | None]:
+        """A score for each rollout of each group, in order; None where there is none to give."""
+
+
+class StepReward(BaseReward, ABC):
+    """Scores steps."""
+
+    credit: Any = DEFAULT_RULE
+    """The rule that turns scores into advantages: a name, or a mapping with `rule` and its settings."""
+
+    @abstractmethod
+    def score(self, groups: Sequence[Group]) -> Sequence[Verdict | Sequence[float | None] | None]:
+        """For each rollout of each group, in order, a score from 0 to 1 for each of its `step_texts`; or None."""

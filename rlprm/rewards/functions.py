@@ -1,0 +1,68 @@
+"""Reward functions written for TRL."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+from trl.trainer.utils import get_callable_name
+
+from rlprm.errors import UserError
+from rlprm.rewards.base import Reward
+from rlprm.types import Group, Problem
+
+_SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+
+
+class FunctionReward(Reward):
+    """Calls a function, plain or async, with the keywords that TRL would give it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = get_callable_name(function)
+        self._function = function
+        self._columns: list[str] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def attach(self, tokenizer: PreTrainedTokenizerBase, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
+        self._tokenizer, self._trainer_keywords = tokenizer, trainer_keywords
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        # In a mixture, a column is passed even when no problem of the batch has it.
+        self._columns = sorted({column for problem in problems for column in _row(problem)})
+        try:
+            inspect.signature(self._function).bind(**dict.fromkeys([*self._columns, *_SUPPLIED]))
+        except TypeError as error:
+            raise UserError(
+                f"The reward function '{self.name}' cannot be called: {error}. It must take `**kwargs`, and may ask "
+                f"for: {', '.join([*sorted(_SUPPLIED), *self._columns])}."
+            ) from None
+
+    def score(self, groups: Sequence[Group]) -> Sequence[float | None]:
+        owners = [group for group in groups for _ in group.rollouts]
+        rows = [_row(group.problem) for group in owners]
+        ids = [rollout.ids for group in groups for rollout in group.rollouts]
+        texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        keywords = {column: [row.get(column) for row in rows] for column in self._columns} | self._trainer_keywords()
+        keywords["prompts"] = [group.prompt for group in owners]
+        keywords["completion_ids"] = ids
+        keywords["completions"] = [
+            text if isinstance(group.prompt, str) else [{"role": "assistant", "content": text}]
+            for group, text in zip(owners, texts, strict=True)
+        ]
+        scores = self._function(**keywords)
+        return self._wait(scores) if inspect.isawaitable(scores) else scores
+
+    def _wait(self, pending: Awaitable[Sequence[float | None]]) -> Sequence[float | None]:
+        # One loop for all calls, as async clients expect; on another thread, because a notebook's has a loop already.
+        self._loop = self._loop or asyncio.new_event_loop()
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._loop.run_until_complete, pending).result()
+
+
+def _row(problem: Problem) -> dict[str, Any]:
+    query, reference = problem.query, problem.reference
+    row = {"id": problem.id, "question": query.question, "context": query.context, "options": dict(query.options)}
+    gold = {"answer": reference.answer, "steps": list(reference.steps)} if reference.answer else {}
+    return {name: value for name, value in {**row, **gold, **problem.columns}.items() if name != "prompt"}

@@ -1,0 +1,90 @@
+"""Sampling from a model in this process."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from rlprm.models.attention import BACKEND
+from rlprm.models.cache import TreeDecoder
+from rlprm.models.cpu import packed_linears
+from rlprm.rollout.sampling import Continuation, Request, Sampler, Sampling
+
+
+class Backend(Protocol):
+    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
+        """One continuation for each request, in order."""
+
+
+@contextmanager
+def local_backend(model: PreTrainedModel) -> Iterator[Backend]:
+    """A backend for the model's present weights, which must not change inside the block."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad(), packed_linears(model):
+            yield SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
+    finally:
+        model.train(was_training)
+
+
+class SharedBackend:
+    """Computes each distinct prefix once: requests share a row until they differ, and lose it when they end."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    @torch.inference_mode()
+    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
+        sampler = Sampler(requests, sampling)
+        copies = Counter(request.prefix for request in requests)
+        roots = {prefix: lane for lane, prefix in enumerate(copies)}
+        lane_of = [roots[request.prefix] for request in requests]
+        decoder = TreeDecoder(self.model, list(roots), room=max(copies.values()) * sampling.max_tokens)
+
+        sampler.choose(decoder.start(), lane_of)
+        while sampler.open:
+            lanes: dict[tuple[int, int], int] = {}  # (old lane, token) to new lane
+            for request in sampler.open:
+                move = lane_of[request], sampler.continuations[request].ids[-1]
+                lane_of[request] = lanes.setdefault(move, len(lanes))
+            logits = decoder.advance([parent for parent, _ in lanes], [token for _, token in lanes])
+            sampler.choose(logits, [lane_of[request] for request in sampler.open])
+        return sampler.continuations
+
+
+class GenerateBackend:
+    """Works for any model: `generate` runs it, a row to a request, and is made to take the sampler's tokens."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model
+
+    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
+        sampler = Sampler(requests, sampling)
+
+        def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+            if sampler.open:
+                sampler.choose(logits, sampler.open)
+            chosen = torch.tensor([[c.ids[-1]] for c in sampler.continuations], device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0.0)
+
+        width = max(len(request.prefix) for request in requests)
+        ids = torch.tensor([(0,) * (width - len(r.prefix)) + r.prefix for r in requests], device=self.model.device)
+        mask = ids.new_tensor([[0] * (width - len(r.prefix)) + [1] * len(r.prefix) for r in requests])
+        config = GenerationConfig(
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.end_tokens),
+            pad_token_id=0,
+            do_sample=False,
+            repetition_penalty=1.0,  # or the model's own default would apply
+            disable_compile=True,
+        )
+        # Ranks finish at different times; the weights are gathered beforehand, so none need wait for another.
+        self.model.generate(
+            input_ids=ids, attention_mask=mask, generation_config=config, logits_processor=[force_choice], synced_gpus=False
+        )
+        return sampler.continuations

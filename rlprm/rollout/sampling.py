@@ -1,0 +1,84 @@
+"""Choosing next tokens so that a rollout depends on its own seed alone, not on what it is batched with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    end_tokens: tuple[int, ...]
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    prefix: tuple[int, ...]
+    seed: tuple[int, ...] = (0,)
+
+
+@dataclass
+class Continuation:
+    ids: list[int] = field(default_factory=list)
+    entropy: float = 0.0
+    """Summed over tokens; not measured when greedy."""
+    ended: bool = False
+    """Whether the last token is an end token, as opposed to the limit being reached."""
+
+
+class Sampler:
+    """Builds the continuations of a batch of requests from their logits, one position at a time."""
+
+    def __init__(self, requests: Sequence[Request], sampling: Sampling) -> None:
+        self.continuations = [Continuation() for _ in requests]
+        self.open = list(range(len(requests)))
+        """The requests that need another token."""
+        self._sampling = sampling
+        self._draws = np.stack([np.random.default_rng(r.seed).random(sampling.max_tokens) for r in requests])
+        self._position = 0
+        self._filters = LogitsProcessorList()
+        if sampling.top_k:
+            self._filters.append(TopKLogitsWarper(sampling.top_k))
+        if sampling.top_p < 1:
+            self._filters.append(TopPLogitsWarper(sampling.top_p))
+        if sampling.min_p:
+            self._filters.append(MinPLogitsWarper(sampling.min_p))
+
+    def choose(self, logits: Tensor, rows: list[int]) -> None:
+        """Give each open request a token, from the row of `logits` (rows, vocabulary) that `rows` names for it."""
+        if self._sampling.temperature == 0:
+            tokens, entropies = logits.argmax(-1)[rows].tolist(), [0.0] * len(rows)
+        else:
+            tokens, entropies = self._draw(logits.float() / self._sampling.temperature, rows)
+        for request, token, entropy in zip(self.open, tokens, entropies, strict=True):
+            continuation = self.continuations[request]
+            continuation.ids.append(token)
+            continuation.entropy += entropy
+            continuation.ended = token in self._sampling.end_tokens
+        self._position += 1
+        has_room = self._position < self._sampling.max_tokens
+        self.open = [request for request in self.open if has_room and not self.continuations[request].ended]
+
+    def _draw(self, logits: Tensor, rows: list[int]) -> tuple[list[int], list[float]]:
+        probabilities = logits.softmax(-1)
+        entropies = -(probabilities * logits.log_softmax(-1)).nansum(-1)
+        if self._filters:
+            probabilities = self._filters(None, logits).softmax(-1)
+        # Inverse transform sampling. In float32 the running sum would swallow the tail of a large vocabulary.
+        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+        if rows != list(range(len(cumulative))):
+            cumulative = cumulative[rows]
+        if not cumulative[:, -1].isfinite().all():
+            raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid float16.")
+        draws = torch.as_tensor(self._draws[self.open, self._position], device=logits.device)
+        tokens = torch.searchsorted(cumulative, (draws * cumulative[:, -1])[:, None], right=True)
+        return tokens[:, 0].tolist(), entropies[rows].tolist()

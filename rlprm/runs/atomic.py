@@ -1,0 +1,24 @@
+"""Files and folders that appear whole or not at all."""
+
+import shutil
+from pathlib import Path
+
+
+def staging(path: Path) -> Path:
+    """Where to build what `publish` will move to `path`."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(path: Path) -> None:
+    """Move the staged folder into place, replacing any that is there."""
+    old = path.with_name(f".{path.name}.old")
+    shutil.rmtree(old, ignore_errors=True)
+    if path.exists():
+        path.rename(old)
+    staging(path).rename(path)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    staging(path).write_text(text, encoding="utf-8")
+    staging(path).replace(path)

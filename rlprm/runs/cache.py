@@ -1,0 +1,44 @@
+"""Products that are built once for their inputs, whichever run or rank asks first."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from rlprm.runs.atomic import publish, staging
+
+logger = logging.getLogger(__name__)
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "rlprm")
+    return Path(os.environ.get("RLPRM_CACHE", default)).expanduser().resolve()
+
+
+def cached(kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on."""
+    key = sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+    folder = cache_root() / f"{kind}-{key}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Other ranks wait on the lock and not in a collective call, which would time out.
+    with FileLock(folder.with_suffix(".lock")):
+        if folder.is_dir():
+            logger.info("Reusing %s", folder)
+        else:
+            shutil.rmtree(staging(folder), ignore_errors=True)
+            staging(folder).mkdir()
+            build(staging(folder))
+            publish(folder)
+    return folder
+
+
+def fingerprint(model: str) -> Any:
+    """Tells apart models that have stood in the same folder; a hub name is taken at its word."""
+    files = sorted(Path(model).iterdir()) if Path(model).is_dir() else []
+    return [model, *((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)]

@@ -1,0 +1,92 @@
+"""A run's folder."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from rlprm.errors import UserError
+from rlprm.runs.atomic import staging, write_text
+
+FORMAT = 1
+"""Of summary.json, and of the logs beside it."""
+
+METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions.jsonl"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def claim(cls, output_dir: str | None, name: str) -> Self:
+        """A folder that no other run has: `output_dir`, or by default a new one under runs/."""
+        try:
+            path = Path(output_dir).expanduser() if output_dir else _new_folder(name)
+            path.mkdir(parents=True, exist_ok=True)
+            if any(path.iterdir()):
+                raise FileExistsError
+            (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
+        except FileExistsError:
+            raise UserError(f"{output_dir} is in use. Choose another output_dir, or pass --resume to continue.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir.") from None
+        return cls(path.resolve())
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    def release_if_unused(self) -> None:
+        """Give up the claim of a run that failed before it had any result."""
+        if list(self.path.iterdir()) == [self.recipe]:
+            self.recipe.unlink()
+
+    def last_checkpoint(self) -> tuple[Path, int]:
+        """The newest whole checkpoint, and its update. The trainer's state is the last file to be written."""
+        found = {
+            int(match[1]): state.parent
+            for state in self.path.glob("checkpoint-*/trainer_state.json")
+            if (match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name))
+        }
+        if not found:
+            raise UserError(f"{self.path} has no checkpoint to resume from. Start a new run, without --resume.")
+        return found[max(found)], max(found)
+
+    def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+
+    def read(self, name: str) -> Iterable[dict[str, Any]]:
+        """A log's rows, less a last line that an interruption left unfinished."""
+        if (self.path / name).exists():
+            with (self.path / name).open(encoding="utf-8") as file:
+                yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def rewind(self, update: int) -> None:
+        """Drop what was logged after an update, since a resumed run will log it again."""
+        for name in (METRICS, ROLLOUTS, PREDICTIONS):
+            scratch = staging(self.path / name)
+            scratch.unlink(missing_ok=True)
+            kept = (row for row in self.read(name) if row["update"] <= update and row.get("phase") != "after")
+            self.append(scratch.name, kept)
+            scratch.replace(self.path / name)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_text(self.path / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
+
+
+def _new_folder(name: str) -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path

@@ -1,0 +1,102 @@
+"""Which of TRL's arguments the trainer honours. The others are refused, never ignored."""
+
+from dataclasses import fields
+
+from trl import GRPOConfig
+
+from rlprm.errors import UserError, suggest
+
+LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
+
+_CHOICES = {
+    "loss_type": LOSS_TYPES,
+    "scale_rewards": ("group", "batch", "none"),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+}
+
+# Reasons, and the arguments (or their prefixes) that must keep their defaults for each.
+_UNSUPPORTED = {
+    "rollouts are sampled by rlprm, which takes temperature, top_p, top_k and min_p": (
+        "use_vllm", "vllm_", "use_transformers_", "transformers_continuous_batching_config", "generation_kwargs",
+        "cache_implementation", "repetition_penalty", "max_tool_calling_iterations", "torch_compile",
+    ),
+    "ranks sample for different lengths of time, which needs each to hold all the weights": (
+        "ds3_gather_for_generation", "fsdp", "parallelism_config",
+    ),
+    "validation measures greedy accuracy, and the best model is saved as best/": (
+        "load_best_model_at_end", "eval_accumulation_steps", "batch_eval_metrics",
+        "bf16_full_eval", "fp16_full_eval", "prediction_loss_only",
+    ),
+    "the order of problems follows from the seed and the update's number": (
+        "ignore_data_skip", "train_sampling_strategy", "remove_unused_columns", "dataloader_num_workers",
+        "dataloader_drop_last",
+    ),
+    "the policy's loss has no use for it": ("label_smoothing_factor", "neftune_noise_alpha"),
+    "tokens are counted as `num_tokens`": ("include_num_input_tokens_seen",),
+}  # fmt: skip
+
+
+def check_arguments(args: GRPOConfig, has_step_rewards: bool) -> None:
+    for field in fields(args):
+        for reason, prefixes in _UNSUPPORTED.items():
+            value = getattr(args, field.name)
+            if field.name.startswith(prefixes) and value != field.default and (value or field.default):
+                raise UserError(f"trainer.{field.name} is not supported: {reason}. Remove it.")
+    for name, choices in _CHOICES.items():
+        if (value := getattr(args, name)) not in choices:
+            raise UserError(f"trainer.{name} cannot be '{value}'. {suggest(str(value), choices)}")
+    if args.num_generations_eval not in (None, 1):
+        raise UserError("trainer.num_generations_eval is not supported: validation is greedy. Remove it, or make it 1.")
+    _check_ranges(args)
+    _check_batches(args)
+    if has_step_rewards:
+        _check_step_credit_survives(args)
+
+
+def micro_batches_per_generation(args: GRPOConfig) -> int:
+    """How many forward and backward passes one round of sampling feeds."""
+    return args.steps_per_generation * args.num_iterations
+
+
+def _check_ranges(args: GRPOConfig) -> None:
+    for name in ("temperature", "top_p", "max_completion_length", "num_iterations", "per_device_eval_batch_size"):
+        if not (getattr(args, name) or 0) > 0:
+            raise UserError(f"trainer.{name} is {getattr(args, name)}. Make it more than 0.")
+    for name in ("top_k", "beta", "learning_rate"):
+        if (getattr(args, name) or 0) < 0:
+            raise UserError(f"trainer.{name} is {getattr(args, name)}. Make it 0 or more.")
+    if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
+        raise UserError("trainer.max_steps leaves nothing to train. Make it, or trainer.num_train_epochs, more than 0.")
+
+
+def _check_batches(args: GRPOConfig) -> None:
+    rollouts = args.per_device_train_batch_size * args.steps_per_generation
+    if rollouts % args.num_generations:
+        raise UserError(
+            f"Each rank would sample {rollouts} rollouts at a time, which is no whole number of groups of "
+            f"{args.num_generations}. Make trainer.per_device_train_batch_size times "
+            "trainer.gradient_accumulation_steps a multiple of trainer.num_generations."
+        )
+    cycle = micro_batches_per_generation(args)
+    if args.save_strategy == "steps" and args.gradient_accumulation_steps % cycle:
+        between_saves = args.save_steps * args.gradient_accumulation_steps
+        if args.save_steps < 1 or between_saves % cycle:
+            raise UserError(
+                "trainer.save_steps would save while rollouts are still in use, and such a checkpoint does not resume "
+                f"exactly. Make it times trainer.gradient_accumulation_steps a multiple of {cycle}."
+            )
+
+
+def _check_step_credit_survives(args: GRPOConfig) -> None:
+    conflicts = {
+        "importance_sampling_level: sequence": args.importance_sampling_level == "sequence",
+        "loss_type: vespo": args.loss_type == "vespo",
+        "off_policy_mask_threshold": args.off_policy_mask_threshold is not None,
+    }
+    for setting, is_set in conflicts.items():
+        if is_set:
+            raise UserError(
+                f"trainer.{setting} takes one advantage for a whole rollout, and would erase step credit. "
+                "Remove it, or the step rewards."
+            )

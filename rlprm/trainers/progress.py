@@ -1,0 +1,38 @@
+"""A progress bar on stderr, in place of transformers' own, which prints every log row to stdout."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+
+_SHOWN = ("accuracy", "eval_accuracy", "loss")
+
+
+class Progress(TrainerCallback):
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._latest: dict[str, float] = {}
+        self._bar: tqdm | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        hidden = not state.is_world_process_zero or args.disable_tqdm
+        self._bar = tqdm(desc=self._title, initial=state.global_step, total=state.max_steps, disable=hidden, mininterval=2)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._latest |= {name: logs[name] for name in _SHOWN if logs.get(name) is not None}
+        if self._bar is not None:
+            self._bar.set_postfix(self._latest, refresh=False)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def show_progress(trainer: Trainer, title: str) -> None:
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(Progress(title))
