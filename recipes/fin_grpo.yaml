@@ -11,12 +11,11 @@ data:
   eval: {source: finance, size: 240}
   finance:                         # an easy slice, within reach of a 135M model
     years: 1
-    figures: small
-    formulas: [quick_ratio, cash_ratio, working_capital_turnover, capital_turnover, debt_to_equity, equity_multiplier,
-               net_debt, operating_income, interest_coverage, earnings_per_share, book_value_per_share,
-               free_cash_flow_per_share]
+    figures: digits
+    formulas: [quick_ratio, cash_ratio, working_capital_turnover, equity_multiplier, net_debt, operating_income,
+               earnings_per_share, free_cash_flow_per_share]
 
-warm_start: {examples: 48, epochs: 2, batch_size: 4, learning_rate: 1.0e-3}
+warm_start: {examples: 32, epochs: 3, batch_size: 4, learning_rate: 1.0e-3}
 
 rewards:
   - outcome
@@ -26,6 +25,6 @@ trainer:
   preset: grpo
   max_steps: 40
   learning_rate: 3.0e-4
-  max_completion_length: 128
+  max_completion_length: 72
   eval_steps: 20
 # """

@@ -25,8 +25,6 @@ class ClipDelta(Settings):
         return rewards
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
-        if len({tuple(rollout.scores) for rollout in group}) < 2:
-            return [[0.0] * len(rollout.scores) for rollout in group]
         threshold = fmean(s for rollout in group for s in rollout.scores) if self.threshold is None else self.threshold
         returns = [suffix_sums(self.shape(rollout.scores, threshold)) for rollout in group]
         baseline = fmean(value for rollout in returns for value in rollout)  # stands in for the paper's critic

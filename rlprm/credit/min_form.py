@@ -22,8 +22,6 @@ class MinForm(Settings):
         return (softmax(-rewards / self.temperature) * rewards).tolist()
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
-        if len({tuple(rollout.scores) for rollout in group}) < 2:
-            return [[0.0] * len(rollout.scores) for rollout in group]
         rewards = [self.shape(rollout.scores) for rollout in group]
         total_reward = sum(map(sum, rewards))
         total_tokens = sum(sum(rollout.lengths) for rollout in group)

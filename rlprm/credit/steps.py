@@ -22,7 +22,7 @@ def step_advantages(
         for index in members
     ]
     advantages = [[0.0] * len(rollout.steps) for rollout in rollouts]
-    if len(group) > 1:
+    if len({(tuple(member.scores), member.complete) for member in group}) > 1:  # else there is nothing to compare
         for index, values in zip(members, rule.advantages(group), strict=True):
             for step, value in zip(scored[index], values, strict=True):
                 advantages[index][step] = value

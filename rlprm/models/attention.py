@@ -8,10 +8,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from rlprm.models.cpu import attention_dtype
+
 BACKEND = "rlprm_shared_prefix"
 
-# In these, tokens meet only in attention and are placed only by `position_ids`. Each is tested against plain passes.
-ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+# In these, tokens meet only in attention, `position_ids` alone places them, and the head's output is the logits.
+# Each is tested against plain passes.
+ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 
 
 class Layout(Protocol):
@@ -72,4 +75,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if rlprm_layout is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
-    return rlprm_layout.attend(layer, query, key, value, **options), None
+    dtype = attention_dtype(value)
+    with torch.autocast(value.device.type, enabled=False):
+        output = rlprm_layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), **options)
+    return output.to(value.dtype), None

@@ -65,7 +65,6 @@ class TreeDecoder:
         return self._model(**inputs).logits[0]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves rotated tensors in float32
         if self._pack is not None:
             self._shelves[layer] = self._shelve(key, self._pack), self._shelve(value, self._pack)
             return self._pack.attend(layer, query, key, value, **options)

@@ -1,12 +1,21 @@
 """Log-probabilities of completions from one packed forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from rlprm.models.packing import Pack
+from rlprm.models.patching import replaced_forward
+
+KEPT_LOGITS = 2**27
+"""More logits than this are computed again in the backward pass, and not kept for it."""
+CPU_CHUNK_LOGITS = 2**23 - 1
+"""Under 32 MiB, above which each tensor is fresh memory from the kernel and faults on every page."""
 
 
 def packed_logprobs(
@@ -17,17 +26,15 @@ def packed_logprobs(
     width: int,
     temperature: float = 1.0,
     entropy: bool = False,
-    fused_backbone: nn.Module | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each completion token's log-probability and entropy, both (rows, width) and zero past a row's end.
 
-    Entropies are zero unless asked for. Given the backbone of a model that has TRL's fused head, that head computes
-    the logits in tiles; otherwise those of all distinct completion tokens are held at once.
+    Entropies are zero unless asked for. `model` may be wrapped for distributed training, and is called exactly once.
     """
-    device = next(model.parameters()).device
+    policy = extract_model_from_parallel(model)
     rows = [row for row, completion in enumerate(completions) if completion]
     # With nothing to score, one token still goes through, because every rank must run forward and backward.
-    pack = Pack([[*prompts[row], *completions[row]] for row in rows] or [[0, 0]], device)
+    pack = Pack([[*prompts[row], *completions[row]] for row in rows] or [[0, 0]], policy.device)
     starts = [len(prompts[row]) for row in rows] or [1]
 
     # A token that several rows share is predicted once.
@@ -36,35 +43,33 @@ def packed_logprobs(
         parents[path[1:]] = path[:-1]
     places = [path[start:] for path, start in zip(pack.paths, starts, strict=True)]
     scored, lookup = torch.cat(places).unique(return_inverse=True)
-    if fused_backbone is None:
-        values = _plain_head(model, pack, parents[scored], pack.tokens[scored], temperature, entropy)
-    else:
-        values = _fused_head(model, pack, parents[scored], pack.tokens[scored], fused_backbone)
 
-    grid = torch.full((len(completions), width), len(scored), device=device)  # padding looks up an appended zero
+    # The head itself returns the scores, so that ZeRO-3 gathers its weights as usual and all logits never coexist.
+    head = policy.get_output_embeddings()
+    score = partial(_score_chunk, head.forward, temperature=temperature, entropy=entropy)
+    with replaced_forward(head, partial(_in_chunks, score, pack.tokens[scored], policy.config.vocab_size)):
+        values = model(**pack.model_inputs(), logits_to_keep=parents[scored]).logits[0]  # (scored, 2)
+
+    grid = torch.full((len(completions), width), len(scored), device=policy.device)  # padding finds an appended zero
     if rows:
         found = pad_sequence(lookup.split([len(p) for p in places]), batch_first=True, padding_value=len(scored))
         grid[rows, : found.size(1)] = found
-    logprobs, entropies = (nn.functional.pad(value, (0, 1))[grid] for value in values)
+    logprobs, entropies = nn.functional.pad(values, (0, 0, 0, 1))[grid].unbind(-1)
     return logprobs, entropies
 
 
-def _plain_head(
-    model: nn.Module, pack: Pack, positions: Tensor, targets: Tensor, temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor]:
-    logits = model(**pack.model_inputs(), logits_to_keep=positions).logits.squeeze(0).float()
+def _in_chunks(score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, vocabulary: int, hidden: Tensor) -> Tensor:
+    size = max((CPU_CHUNK_LOGITS if hidden.is_cpu else KEPT_LOGITS) // vocabulary, 1)
+    if torch.is_grad_enabled() and len(targets) * vocabulary > KEPT_LOGITS:
+        score = partial(checkpoint, score, use_reentrant=False)
+    return torch.cat([score(*chunk) for chunk in zip(hidden[0].split(size), targets.split(size), strict=True)])[None]
+
+
+def _score_chunk(
+    project: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, entropy: bool
+) -> Tensor:
+    logits = project(hidden).float()
     distributions = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
-    return logprobs, -(distributions.exp() * distributions).sum(-1) if entropy else torch.zeros_like(logprobs)
-
-
-def _fused_head(
-    model: nn.Module, pack: Pack, positions: Tensor, targets: Tensor, backbone: nn.Module
-) -> tuple[Tensor, Tensor]:
-    def keep_positions(_module: nn.Module, _inputs: tuple, output: dict[str, Tensor]) -> None:
-        output["last_hidden_state"] = output["last_hidden_state"][:, positions]
-
-    # The head takes one target a position, but a fork has several; so it is given one hidden state a target.
-    with backbone.register_forward_hook(keep_positions):
-        output = model(**pack.model_inputs(), shift_labels=targets[None], fused_lm_head=True)
-    return output.log_probs[0], torch.zeros_like(output.log_probs[0]) if output.entropy is None else output.entropy[0]
+    entropies = -(distributions.exp() * distributions).sum(-1) if entropy else torch.zeros_like(logprobs)
+    return torch.stack([logprobs, entropies], dim=-1)

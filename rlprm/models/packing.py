@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from rlprm.models.attention import layout_inputs
 
-BLOCK_TOKENS = 256
+BLOCK_TOKENS = 128
 """Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
 
 
@@ -103,5 +103,7 @@ def _block(run: list[_Branch], device: torch.device | str) -> _Block:
     if run[0].is_mostly_new:
         return _Block(size, torch.as_tensor(keys, device=device), None)
     # A token sees the keys on its branch's path that do not stand after it.
-    visible = np.concatenate([np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run])
+    visible = np.concatenate(
+        [np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run]
+    )
     return _Block(size, torch.as_tensor(keys, device=device), torch.as_tensor(visible, device=device)[None, None])

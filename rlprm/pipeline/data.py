@@ -36,7 +36,9 @@ class Source(Settings):
 
 
 def _as_sources(value: Any) -> Any:
-    return [{"source": item} if isinstance(item, str) else item for item in (value if isinstance(value, list) else [value])]
+    return [
+        {"source": item} if isinstance(item, str) else item for item in (value if isinstance(value, list) else [value])
+    ]
 
 
 Sources = Annotated[list[Source], BeforeValidator(_as_sources), Field(min_length=1)]
@@ -69,7 +71,11 @@ class DataSettings(Settings):
         """With absolute paths, so that a saved recipe runs from anywhere."""
 
         def locate(source: Source) -> Source:
-            return source if source.source == GENERATOR else source.model_copy(update={"source": places.data(source.source)})
+            return (
+                source
+                if source.source == GENERATOR
+                else source.model_copy(update={"source": places.data(source.source)})
+            )
 
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
         return self.model_copy(update={split: list(map(locate, sources)) for split, sources in lists.items()})

@@ -34,9 +34,11 @@ class Job:
     def describe(self) -> str:
         """The resolved recipe, with its batch layout and data as comments."""
         args, data = self.args, self.data
+        groups = args.generation_batch_size // args.num_generations
+        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "float32"
         notes = [
-            f"Each round samples {args.generation_batch_size // args.num_generations} problems x {args.num_generations} "
-            f"rollouts on {args.world_size} rank(s), in {'bf16' if args.bf16 else 'fp16' if args.fp16 else 'float32'}.",
+            f"Each round samples {groups} problems x {args.num_generations} rollouts on {args.world_size} rank(s), "
+            f"in {precision}.",
             f"Each update takes {args.gradient_accumulation_steps} micro-batch(es) of "
             f"{args.per_device_train_batch_size} rollouts on each rank.",
             f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"

@@ -22,7 +22,9 @@ def locate_plugin(reference: str, places: Places) -> str:
     file = module if module.endswith(".py") else f"{module}.py"
     found = places.find(str(Path(file).expanduser()), "rewards") if colon else None
     if found is None and module.endswith(".py"):
-        raise UserError(f"The reward '{reference}' names a file that is not beside the recipe or in the working folder.")
+        raise UserError(
+            f"The reward '{reference}' names a file that is not beside the recipe or in the working folder."
+        )
     return reference if found is None else f"{found}:{name}"
 
 

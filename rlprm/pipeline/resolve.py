@@ -46,7 +46,9 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, Places
     fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
     trainer = fields.get("trainer") or {}
     trainer = {"preset": trainer} if isinstance(trainer, str) else trainer
-    fields["trainer"] = _expand({"preset": "grpo", **trainer}, "trainers", places) if isinstance(trainer, dict) else trainer
+    fields["trainer"] = (
+        _expand({"preset": "grpo", **trainer}, "trainers", places) if isinstance(trainer, dict) else trainer
+    )
     return fields, places
 
 

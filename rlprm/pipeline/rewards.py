@@ -77,7 +77,9 @@ def build_plugin(spec: RewardSpec) -> Reward | StepReward:
     if spec.credit is not None and isinstance(reward, StepReward):
         reward.credit = spec.credit
     elif spec.credit is not None and spec.credit.rule != "outcome":
-        raise UserError(f"rewards.{spec.name} scores whole rollouts, so no rule for steps applies. Remove its `credit`.")
+        raise UserError(
+            f"rewards.{spec.name} scores whole rollouts, so no rule for steps applies. Remove its `credit`."
+        )
     return reward
 
 

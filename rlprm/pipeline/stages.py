@@ -85,7 +85,9 @@ def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:
 def _leave_job() -> None:
     rank = int(os.environ["LOCAL_RANK"])
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank % len(devices)] if "CUDA_VISIBLE_DEVICES" in os.environ else str(rank)
+    os.environ["CUDA_VISIBLE_DEVICES"] = (
+        devices[rank % len(devices)] if "CUDA_VISIBLE_DEVICES" in os.environ else str(rank)
+    )
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
     transformers.logging.disable_progress_bar()

@@ -20,7 +20,12 @@ _SET_ELSEWHERE = {
     "save_only_model": "Checkpoints are for resuming; the model alone is saved as final/.",
     "hub_token": "Recipes are saved and logged, so run `hf auth login` instead.",
 }
-_AT_LEAST_ONE = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations", "steps_per_generation")
+_AT_LEAST_ONE = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "num_generations",
+    "steps_per_generation",
+)
 
 
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:

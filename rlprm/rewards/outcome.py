@@ -24,7 +24,9 @@ class OutcomeReward(Reward):
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
             if not problem.reference.answer:
-                raise UserError(f"Problem '{problem.id}' has no gold answer to check. Give the data an `answer` column.")
+                raise UserError(
+                    f"Problem '{problem.id}' has no gold answer to check. Give the data an `answer` column."
+                )
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         return [

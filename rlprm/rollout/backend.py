@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from rlprm.models.attention import BACKEND
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.cpu import packed_linears
+from rlprm.models.patching import evaluating
 from rlprm.rollout.sampling import Continuation, Request, Sampler, Sampling
 
 
@@ -23,13 +24,8 @@ class Backend(Protocol):
 @contextmanager
 def local_backend(model: PreTrainedModel) -> Iterator[Backend]:
     """A backend for the model's present weights, which must not change inside the block."""
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad(), packed_linears(model):
-            yield SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
-    finally:
-        model.train(was_training)
+    with evaluating(model), torch.no_grad(), packed_linears(model):
+        yield SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
 
 
 class SharedBackend:
@@ -85,6 +81,10 @@ class GenerateBackend:
         )
         # Ranks finish at different times; the weights are gathered beforehand, so none need wait for another.
         self.model.generate(
-            input_ids=ids, attention_mask=mask, generation_config=config, logits_processor=[force_choice], synced_gpus=False
+            input_ids=ids,
+            attention_mask=mask,
+            generation_config=config,
+            logits_processor=[force_choice],
+            synced_gpus=False,
         )
         return sampler.continuations

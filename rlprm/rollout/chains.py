@@ -24,7 +24,9 @@ class Chains:
         prompts = [self.prompter.prompt(problem) for problem in problems]
         encoded = [self.prompter.encode(prompt) for prompt in prompts]
         requests = [
-            Request(ids, (*seed, sample)) for ids, seed in zip(encoded, seeds, strict=True) for sample in range(self.size)
+            Request(ids, (*seed, sample))
+            for ids, seed in zip(encoded, seeds, strict=True)
+            for sample in range(self.size)
         ]
         continuations = iter(backend.extend(requests, self.sampling))
 

@@ -61,8 +61,8 @@ class Prompter:
             length = len(self.encode(self.prompt(problem)))
             if limit and length + completion_tokens > limit:
                 raise UserError(
-                    f"Problem '{problem.id}' has a prompt of {length} tokens; with {completion_tokens} more, it exceeds "
-                    f"the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length."
+                    f"Problem '{problem.id}' has a prompt of {length} tokens; with {completion_tokens} more, it "
+                    f"exceeds the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length."
                 )
 
     def _as_text(self, text: str) -> str:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -43,7 +45,7 @@ class Sampler:
         self.open = list(range(len(requests)))
         """The requests that need another token."""
         self._sampling = sampling
-        self._draws = np.stack([np.random.default_rng(r.seed).random(sampling.max_tokens) for r in requests])
+        self._draws = np.stack([np.random.default_rng(r.seed).random((sampling.max_tokens, 2)) for r in requests])
         self._position = 0
         self._filters = LogitsProcessorList()
         if sampling.top_k:
@@ -69,16 +71,24 @@ class Sampler:
         self.open = [request for request in self.open if has_room and not self.continuations[request].ended]
 
     def _draw(self, logits: Tensor, rows: list[int]) -> tuple[list[int], list[float]]:
-        probabilities = logits.softmax(-1)
-        entropies = -(probabilities * logits.log_softmax(-1)).nansum(-1)
+        logprobs = logits.log_softmax(-1)
+        probabilities = logprobs.exp()
+        entropies = -logprobs.mul_(probabilities).nansum(-1)
         if self._filters:
             probabilities = self._filters(None, logits).softmax(-1)
-        # Inverse transform sampling. In float32 the running sum would swallow the tail of a large vocabulary.
-        cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-        if rows != list(range(len(cumulative))):
-            cumulative = cumulative[rows]
-        if not cumulative[:, -1].isfinite().all():
-            raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid float16.")
+        # A block of the vocabulary is drawn, then a token in it: far cheaper than a running sum over all of it.
+        if spare := -probabilities.size(1) % _BLOCK:
+            probabilities = torch.nn.functional.pad(probabilities, (0, spare))
+        blocks = probabilities.unflatten(1, (-1, _BLOCK))
         draws = torch.as_tensor(self._draws[self.open, self._position], device=logits.device)
-        tokens = torch.searchsorted(cumulative, (draws * cumulative[:, -1])[:, None], right=True)
-        return tokens[:, 0].tolist(), entropies[rows].tolist()
+        block = _pick(blocks.sum(-1)[rows], draws[:, 0])
+        tokens = block * _BLOCK + _pick(blocks[rows, block], draws[:, 1])
+        return tokens.tolist(), entropies[rows].tolist()
+
+
+def _pick(weights: Tensor, draws: Tensor) -> Tensor:
+    """An index for each row, in proportion to its weights, from a uniform draw in [0, 1)."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    if not cumulative[:, -1].isfinite().all():
+        raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid float16.")
+    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]

@@ -61,7 +61,10 @@ def cut_steps(
     ends_mid_step = not continuation.ended and len(ids) not in cuts
 
     steps = []
-    for start, end in [*_spans(0, thought_end, cuts, pieces, settings), *_spans(thought_end, len(ids), cuts, pieces, settings)]:
+    for start, end in [
+        *_spans(0, thought_end, cuts, pieces, settings),
+        *_spans(thought_end, len(ids), cuts, pieces, settings),
+    ]:
         role: Role = "thought" if end <= thought_end and settings.thinking == "skip" else "step"
         if end == len(ids) and ends_mid_step:
             role = "partial"
@@ -107,5 +110,7 @@ def _spans(start: int, end: int, cuts: list[int], pieces: list[str], settings: S
     spans: list[tuple[int, int]] = []
     for first, last in pairwise([*edges, end]):
         parts = -(-(last - first) // settings.max_tokens)
-        spans += [(first + (last - first) * k // parts, first + (last - first) * (k + 1) // parts) for k in range(parts)]
+        spans += [
+            (first + (last - first) * k // parts, first + (last - first) * (k + 1) // parts) for k in range(parts)
+        ]
     return spans

@@ -32,9 +32,13 @@ class RunFolder:
                 raise FileExistsError
             (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
         except FileExistsError:
-            raise UserError(f"{output_dir} is in use. Choose another output_dir, or pass --resume to continue.") from None
+            raise UserError(
+                f"{output_dir} is in use. Choose another output_dir, or pass --resume to continue."
+            ) from None
         except OSError as error:
-            raise UserError(f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir.") from None
+            raise UserError(
+                f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir."
+            ) from None
         return cls(path.resolve())
 
     @property

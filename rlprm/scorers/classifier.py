@@ -90,14 +90,16 @@ class GroundedPRM:
         device = self.model.device
         with torch.inference_mode(), packed_linears(self.model.eval()):
             for batch in _batches(windows, _BATCH_TOKENS[device.type]):
-                inputs = {name: tensor.to(device) for name, tensor in self.builder.collate(batch).items()}
+                inputs = self.builder.collate(batch, device)
                 scores.update(zip(batch, self.model(**inputs).logits[:, 0].float().sigmoid().tolist(), strict=True))
         return scores
 
 
 def read_settings(folder: Path) -> ReadingSettings:
     if not (folder / _SETTINGS_FILE).is_file():
-        raise UserError(f"{folder} is not a PRM: it has no {_SETTINGS_FILE}. A run's summary.json names its PRM's folder.")
+        raise UserError(
+            f"{folder} is not a PRM: it has no {_SETTINGS_FILE}. A run's summary.json names its PRM's folder."
+        )
     saved = json.loads((folder / _SETTINGS_FILE).read_text())
     if (version := saved.pop("format", None)) != FORMAT:
         raise UserError(f"{folder} is a PRM of format {version}, and this release reads {FORMAT}. Upgrade rlprm.")

@@ -49,9 +49,9 @@ class WindowBuilder:
         passages = [self._encode(f"{passage.text} ;") for passage in evidence]
         return [self._window(step, context, part) for part in _fill(passages, self._room - len(step) - len(context))]
 
-    def collate(self, windows: Sequence[Window]) -> dict[str, Tensor]:
+    def collate(self, windows: Sequence[Window], device: torch.device) -> dict[str, Tensor]:
         def pad(rows: list[Sequence[int]], value: int = 0) -> Tensor:
-            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
 
         return {
             "input_ids": pad([window.ids for window in windows], self._tokenizer.pad_token_id),

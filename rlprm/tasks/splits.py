@@ -11,10 +11,12 @@ _LARGEST_MIXTURE = 20_000_000
 
 
 def mix(datasets: Sequence[Sequence[Problem]], weights: Sequence[float]) -> list[Problem]:
-    """An epoch in which each dataset has its weight's share. Nothing is dropped; datasets repeat to fill their share."""
+    """An epoch in which each dataset has its weight's share. Nothing is dropped; datasets repeat to fill it."""
     scale = max(len(dataset) / weight for dataset, weight in zip(datasets, weights, strict=True))
     if scale * sum(weights) > _LARGEST_MIXTURE:
-        raise UserError(f"These weights make an epoch of over {_LARGEST_MIXTURE:,} problems. Bring them closer together.")
+        raise UserError(
+            f"These weights make an epoch of over {_LARGEST_MIXTURE:,} problems. Bring them closer together."
+        )
     return [
         problem
         for dataset, weight in zip(datasets, weights, strict=True)
@@ -33,7 +35,9 @@ def hold_out(problems: Sequence[Problem], share: float) -> tuple[list[Problem], 
             break
         held += documents.pop(document)
     if not documents:
-        raise UserError("data.validation: holding out that share leaves nothing to train on. Lower it, or make it null.")
+        raise UserError(
+            "data.validation: holding out that share leaves nothing to train on. Lower it, or make it null."
+        )
     return [problem for problem in problems if _document(problem) in documents], held
 
 

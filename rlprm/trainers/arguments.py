@@ -78,6 +78,11 @@ def _check_batches(args: GRPOConfig) -> None:
             f"{args.num_generations}. Make trainer.per_device_train_batch_size times "
             "trainer.gradient_accumulation_steps a multiple of trainer.num_generations."
         )
+    if args.loss_type == "bnpo" and args.steps_per_generation > 1:
+        raise UserError(
+            "trainer.loss_type: bnpo weighs tokens by the micro-batch they fall in, and rlprm forms micro-batches by "
+            "group where TRL does by length. Use dapo, which is bnpo over the whole update."
+        )
     cycle = micro_batches_per_generation(args)
     if args.save_strategy == "steps" and args.gradient_accumulation_steps % cycle:
         between_saves = args.save_steps * args.gradient_accumulation_steps

@@ -6,14 +6,15 @@ The batching is ours and the loss is TRL's: groups stay whole and in order, so t
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from math import ceil, lcm
+from contextlib import ExitStack, contextmanager
+from math import ceil, lcm, nan
+from statistics import fmean
 from time import perf_counter
 from typing import Any
 
 import torch
 import trl
-from accelerate.utils import gather_object, is_peft_model
+from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -23,7 +24,9 @@ from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.cpu import fast_products
 from rlprm.models.logprobs import packed_logprobs
+from rlprm.models.patching import evaluating
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.panel import AnyReward, RewardPanel
 from rlprm.rollout.backend import Backend, local_backend
@@ -36,12 +39,13 @@ from rlprm.trainers.batches import Row, collate, through_last_advantage
 from rlprm.trainers.datasets import Rows, as_problems
 from rlprm.trainers.evaluation import Prediction, predict_answers, shares
 from rlprm.trainers.experience import Collector
-from rlprm.trainers.records import Record, summarise
+from rlprm.trainers.records import Record, attach_columns, summarise
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
 MicroBatch = dict[str, Tensor]
+_TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens")
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -90,7 +94,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs)
         prompter.check_lengths([*self.problems, *validation], self.model.config, args.max_completion_length)
         end_tokens = tuple(dict.fromkeys([*self.eos_token_ids, prompter.end_token]))
-        sampling = Sampling(args.max_completion_length, end_tokens, args.temperature, args.top_p, args.top_k, args.min_p)
+        sampling = Sampling(
+            args.max_completion_length, end_tokens, args.temperature, args.top_p, args.top_k, args.min_p
+        )
         chains = Chains(prompter, sampling, steps or StepSettings(), args.num_generations)
         self.collector = Collector(self.problems, chains, panel, args, resample_flat)
         for reward in panel.rollout_rewards:
@@ -113,7 +119,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             prefix = "_".join(filter(None, [metric_key_prefix, name]))
             predictions = self.answer(as_problems(rows, "eval_dataset"))
             metrics |= {f"{prefix}_{key}": value for key, value in shares(predictions).items()}
-        with _evaluating(self.model):  # or TRL would log its pending training series with these
+        with evaluating(self.model):  # or TRL would log its pending training series with these
             self.log({**metrics, "seconds/validation": perf_counter() - start})
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
@@ -180,7 +186,13 @@ class GRPOTrainer(trl.GRPOTrainer):
                     batch["ref_per_token_logps"] = logprobs(self.model)
         return batch
 
+    def training_step(self, model: nn.Module, tick: Any, num_items_in_batch: Any = None) -> Tensor:
+        # Entered only once the rollouts are ready, since the mode slows the many small operations of sampling.
+        with ExitStack() as self._update_modes:
+            return super().training_step(model, tick, num_items_in_batch)
+
     def compute_loss(self, model: nn.Module, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Tensor:
+        self._update_modes.enter_context(fast_products(self.accelerator.device, self.args.bf16))
         if not (self.beta or self._loss_reads_entropy):
             self._needed_tokens = through_last_advantage(inputs["advantages"], inputs["completion_ids"].size(1))
         try:
@@ -192,7 +204,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **options: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         if not self.shares_prefixes:
-            return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, logits_to_keep, **options)
+            return super()._get_per_token_logps_and_entropies(
+                model, input_ids, attention_mask, logits_to_keep, **options
+            )
         # Tokens that cannot affect the gradient are not computed. They stay in the loss's mask and normaliser.
         wanted = attention_mask.bool().clone()
         if self._needed_tokens is not None:
@@ -206,7 +220,6 @@ class GRPOTrainer(trl.GRPOTrainer):
                 width=logits_to_keep,
                 temperature=self.temperature,
                 entropy=self._loss_reads_entropy,
-                fused_backbone=self._backbone(model) if self._uses_fused_head else None,
             )
         return logprobs, entropies, None
 
@@ -225,15 +238,6 @@ class GRPOTrainer(trl.GRPOTrainer):
     @property
     def _loss_reads_entropy(self) -> bool:
         return self._entropy_bonus_enabled or self.top_entropy_quantile < 1
-
-    @property
-    def _uses_fused_head(self) -> bool:
-        """Its tiles save memory on an accelerator. On a CPU, without its kernels, they only cost time."""
-        return self.accelerator.device.type != "cpu" or self.args.cast_lm_head_to_fp32
-
-    def _backbone(self, model: nn.Module) -> nn.Module:
-        policy = self.accelerator.unwrap_model(model)
-        return (policy.get_base_model() if is_peft_model(policy) else policy).base_model
 
     def _start_sharing(self) -> bool:
         if obstacle := obstacle_to_sharing(self.model):
@@ -260,10 +264,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _log_rollouts(self, own: list[Record], seconds: float) -> None:
         """Gathers every rank's records, so that each series describes the whole batch."""
-        for column, values in self._pending_extra_logs.items():
-            if len(values) == len(own):  # after resampling they no longer line up
-                for record, value in zip(own, values, strict=True):
-                    record.setdefault("extra", {})[column] = value
+        attach_columns(own, self._pending_extra_logs)
         ranks = gather_object([(own, self.collector.costs, dict(self._pending_metrics))])
         self._pending_extra_logs.clear()
         self._pending_metrics.clear()
@@ -283,25 +284,22 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.token_counts.update({name: costs[name] for name in _TOKEN_COUNTS})
 
         if self.log_completions:
-            self._logs["prompt"].extend(record["question"] for record in records)
-            self._logs["completion"].extend("".join(step["text"] for step in record["steps"]) for record in records)
-            self._logs["advantages"].extend(record["steps"][-1]["advantage"] for record in records)
-            for name in records[0]["rewards"]:
-                self._logs["rewards"][name].extend(_or_nan(record["rewards"][name]) for record in records)
+            self._fill_completions_table(records)
         for callback in self.callback_handler.callbacks:
             if hasattr(callback, "on_rollouts"):
                 callback.on_rollouts(self.args, self.state, records)
 
-
-_TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens")
+    def _fill_completions_table(self, records: Sequence[Record]) -> None:
+        for record in records:
+            self._logs["prompt"].append(record["question"])
+            self._logs["completion"].append("".join(step["text"] for step in record["steps"]))
+            self._logs["advantages"].append(fmean(step["advantage"] for step in record["steps"]))
+            for name, score in record["rewards"].items():
+                self._logs["rewards"][name].append(nan if score is None else score)
 
 
 def _tokens_so_far(history: list[dict[str, Any]]) -> Counter[str]:
     return Counter({name: max((row.get(name, 0) for row in history), default=0) for name in _TOKEN_COUNTS})
-
-
-def _or_nan(score: float | None) -> float:
-    return float("nan") if score is None else score
 
 
 def _named(datasets: Any) -> Mapping[str, Any]:
@@ -310,13 +308,3 @@ def _named(datasets: Any) -> Mapping[str, Any]:
 
 def _never_called(**_: Any) -> None:
     raise AssertionError("rewards are scored by the collector")
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(was_training)

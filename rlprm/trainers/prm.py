@@ -24,7 +24,7 @@ Example = tuple[list[Window], bool]
 class PrmTraining(ReadingSettings):
     backbone: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
     """An encoder of the BERT family."""
-    traces: int = Field(3000, gt=0)
+    traces: int = Field(2000, gt=0)
     """How many gold solutions are drawn for labelling; most get one planted error."""
     epochs: int = Field(1, gt=0)
     batch_size: int = Field(16, gt=0)
@@ -43,16 +43,17 @@ def train_prm(traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], set
     if dropped:
         logger.warning("%d labelled steps are dropped: they, or a step before them, exceed `prm.max_tokens`.", dropped)
 
-    def collate(batch: list[Example]) -> dict[str, Tensor]:
-        labels = torch.tensor([(len(windows), label) for windows, label in batch])
-        return {**prm.builder.collate([window for windows, _ in batch for window in windows]), "labels": labels}
+    def best_window_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
+        inputs = prm.builder.collate([window for windows, _ in batch for window in windows], model.device)
+        logits = model(**inputs).logits[:, 0].float().split([len(windows) for windows, _ in batch])
+        best = torch.stack([step.max() for step in logits])
+        return nn.functional.binary_cross_entropy_with_logits(best, best.new_tensor([label for _, label in batch]))
 
     fit(
         "PRM",
         prm.model,
         examples,
-        collate,
-        _best_window_loss,
+        best_window_loss,
         num_train_epochs=settings.epochs,
         per_device_train_batch_size=settings.batch_size,
         learning_rate=settings.learning_rate,
@@ -75,12 +76,14 @@ def step_examples(prm: GroundedPRM, traces: Sequence[LabelledTrace]) -> tuple[li
     return examples, dropped
 
 
-def check_backbone(settings: PrmTraining) -> Any:
+def _backbone_config(settings: PrmTraining) -> Any:
     """The backbone's config, if it can serve."""
     with explaining_load_errors(settings.backbone):
         config = AutoConfig.from_pretrained(settings.backbone, num_labels=1)
     if not getattr(config, "type_vocab_size", 0):
-        raise UserError(f"prm.backbone: {settings.backbone} has no token types. Use a BERT, RoBERTa or ELECTRA encoder.")
+        raise UserError(
+            f"prm.backbone: {settings.backbone} has no token types. Use a BERT, RoBERTa or ELECTRA encoder."
+        )
     limit = config.max_position_embeddings - (2 if "roberta" in config.model_type else 0)
     if settings.max_tokens > limit:
         raise UserError(f"prm.max_tokens: {settings.backbone} reads at most {limit} tokens. Lower it.")
@@ -88,24 +91,21 @@ def check_backbone(settings: PrmTraining) -> Any:
 
 
 def _load_backbone(settings: PrmTraining) -> PreTrainedModel:
-    config = check_backbone(settings)
+    config = _backbone_config(settings)
     # Each example is seen about once, and on a CPU drawing dropout masks takes a large share of a step.
     config.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
     with explaining_load_errors(settings.backbone):
         model = AutoModelForSequenceClassification.from_pretrained(
             settings.backbone, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
         )
+    for weight in model.classifier.parameters():  # a reranker's own head starts out sure of itself, and wrong
+        nn.init.normal_(weight, std=0.02)
     # Each new token type starts near the segment embedding that it refines.
     embeddings = model.base_model.embeddings
+    embeddings.word_embeddings.requires_grad_(False)  # words that training never shows must stay comparable
     segments = embeddings.token_type_embeddings.weight.detach()
     types = segments[torch.arange(TOKEN_TYPES) % 2 % len(segments)]
     types[2:] += 0.02 * torch.randn(TOKEN_TYPES // 2 - 1, types.size(1)).repeat_interleave(2, dim=0)
     embeddings.token_type_embeddings = nn.Embedding.from_pretrained(types, freeze=False)
     model.config.type_vocab_size = TOKEN_TYPES
     return model
-
-
-def _best_window_loss(outputs: Any, labels: Tensor, **_: Any) -> Tensor:
-    """`labels` is (steps, 2): each step's number of windows, and its label."""
-    best = torch.stack([logits.max() for logits in outputs.logits[:, 0].split(labels[:, 0].tolist())])
-    return nn.functional.binary_cross_entropy_with_logits(best.float(), labels[:, 1].float())

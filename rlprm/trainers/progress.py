@@ -16,7 +16,9 @@ class Progress(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         hidden = not state.is_world_process_zero or args.disable_tqdm
-        self._bar = tqdm(desc=self._title, initial=state.global_step, total=state.max_steps, disable=hidden, mininterval=2)
+        self._bar = tqdm(
+            desc=self._title, initial=state.global_step, total=state.max_steps, disable=hidden, mininterval=2
+        )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._bar is not None:

@@ -1,6 +1,6 @@
 """What is logged about rollouts: a plain record of each, and the series that summarise a batch of records."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -38,6 +38,14 @@ def group_records(panel: RewardPanel, scored: ScoredGroup, rows: Sequence[Row]) 
             }
         )
     return records
+
+
+def attach_columns(records: Sequence[Record], columns: Mapping[str, Sequence[Any]]) -> None:
+    """Add what reward functions gave to TRL's `log_extra`. After resampling it no longer lines up, and is left out."""
+    for column, values in columns.items():
+        if len(values) == len(records):
+            for record, value in zip(records, values, strict=True):
+                record.setdefault("extra", {})[column] = value
 
 
 def summarise(records: Sequence[Record]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,16 +10,25 @@ from transformers import Trainer, TrainingArguments
 
 from rlprm.trainers.progress import show_progress
 
+Example = TypeVar("Example")
+
+
+class _Trainer(Trainer):
+    batch_loss: Callable[[nn.Module, Any], torch.Tensor]
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
+        with self.accelerator.autocast():
+            return self.batch_loss(model, inputs["examples"])
+
 
 def fit(
     title: str,
     model: nn.Module,
-    examples: Sequence[Any],
-    collate: Callable[[list[Any]], dict[str, Any]],
-    loss: Callable[..., torch.Tensor] | None = None,
+    examples: Sequence[Example],
+    batch_loss: Callable[[Any, list[Example]], torch.Tensor],
     **arguments: Any,
 ) -> None:
-    """Train in place. `loss` is a `compute_loss_func` and `arguments` are `TrainingArguments`, as in transformers."""
+    """Train in place. `arguments` are transformers' `TrainingArguments`."""
     with TemporaryDirectory() as scratch:
         args = TrainingArguments(
             output_dir=scratch,
@@ -32,7 +41,8 @@ def fit(
             logging_steps=10,
             **arguments,
         )
-        trainer = Trainer(model, args, data_collator=collate, train_dataset=examples, compute_loss_func=loss)
+        trainer = _Trainer(model, args, data_collator=lambda batch: {"examples": batch}, train_dataset=examples)
+        trainer.batch_loss = batch_loss
         show_progress(trainer, title)
         trainer.train()
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)

@@ -198,3 +198,16 @@ def test_settings_that_leave_nothing_to_ask_are_refused(settings, message):
 def test_an_unknown_split_is_refused():
     with pytest.raises(UserError, match="no split 'test'"):
         generate_problems(FinanceSettings(), "test", 1)
+
+
+def test_digit_problems_have_single_digits_and_exact_steps():
+    problems = generate_problems(FinanceSettings(figures="digits", years=4, distractor_rows=8), "train", 200)
+    assert len({problem.columns["formula"] for problem in problems}) >= 12
+    for problem in problems:
+        assert all(1 <= figure <= 9 for row in problem.reference.truth["figures"] for figure in row)
+        for step in problem.reference.steps:
+            left, symbol, right, _, result = step.split()[-5:]
+            a, b = Fraction(left), Fraction(right)
+            assert {"+": a + b, "-": a - b, "*": a * b, "/": a / b}[symbol] == Fraction(result)
+    with pytest.raises(ValueError, match="no exact problems in single digits"):
+        FinanceSettings(figures="digits", formulas=["cet1_surplus"])

@@ -147,7 +147,7 @@ def test_operands_may_commute_and_independent_steps_come_in_any_order():
     assert check_steps(BANK, steps) == [None] * 4
 
 
-@pytest.mark.parametrize("figures", ["small", "realistic"])
+@pytest.mark.parametrize("figures", ["digits", "small", "realistic"])
 def test_every_gold_solution_passes(figures):
     for problem in generate_problems(FinanceSettings(figures=figures), "train", 2 * len(load_catalogue().formulas)):
         assert not any(check_steps(problem, [*problem.reference.steps, f"Answer: {problem.reference.answer}"]))

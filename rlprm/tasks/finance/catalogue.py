@@ -79,6 +79,8 @@ class Catalogue:
     rules: Mapping[str, Decimal]
     quantities: Mapping[str, Quantity]
     formulas: Mapping[str, Formula]
+    amounts: Scale
+    """The default scale."""
     core: tuple[str, ...]
     """Ids of well-known, easily confused formulas of two or three steps within one year."""
     wordings: tuple[str, ...]
@@ -128,7 +130,7 @@ def load_catalogue() -> Catalogue:
         if len(steps) > 1 and fields.get("asked", True):
             formulas[slug(name)] = Formula(slug(name), steps)
 
-    return Catalogue(items, rules, quantities, formulas, tuple(data["core"]), tuple(data["wordings"]))
+    return Catalogue(items, rules, quantities, formulas, scale_of({}), tuple(data["core"]), tuple(data["wordings"]))
 
 
 def _derivation(quantity: Quantity, quantities: Mapping[str, Quantity]) -> Iterator[Quantity]:

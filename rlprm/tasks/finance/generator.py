@@ -12,14 +12,14 @@ from rlprm.settings import Settings
 from rlprm.tasks.finance.arithmetic import show
 from rlprm.tasks.finance.case import Case
 from rlprm.tasks.finance.catalogue import Formula, load_catalogue
-from rlprm.tasks.finance.tables import choose_rows, realistic_figures, small_figures
+from rlprm.tasks.finance.tables import choose_rows, realistic_figures, small_figures, suits_digits
 from rlprm.types import Problem, Query, Reference
 
 Split = Literal["train", "validation", "eval"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 
 _LATEST_YEARS = range(2019, 2025)
-_DECIMALS = {"small": 2, "realistic": 3}
+_DECIMALS = {"digits": 2, "small": 2, "realistic": 3}
 _HELD_OUT_ONE_IN = 6
 """Validation and evaluation each take one in this many of the wordings or formulas."""
 
@@ -36,8 +36,8 @@ class FinanceSettings(Settings):
     distractor_rows: int = Field(default=2, ge=0, le=8)
     """Rows that the problem does not need."""
     asked_year: Literal["latest", "any"] = "any"
-    figures: Literal["small", "realistic"] = "small"
-    """Round figures and exact results, or three to six digits and results rounded to three decimals."""
+    figures: Literal["digits", "small", "realistic"] = "small"
+    """Single digits or round figures, with exact results; or three to six digits, rounded to three decimals."""
     shuffle_rows: bool = True
     hold_out: Literal["instances", "wordings", "formulas"] = "instances"
     """What validation and evaluation have that training never sees."""
@@ -78,16 +78,16 @@ def _draw_case(formula: Formula, settings: FinanceSettings, rng: Random) -> Case
     years = range(latest - settings.years + 1, latest + 1)
     asked = latest if settings.asked_year == "latest" else rng.choice(years[formula.years - 1 :])
     rows = choose_rows(formula, settings.distractor_rows, settings.shuffle_rows, rng)
-    if settings.figures == "small":
-        figures = small_figures(formula, rows, len(years), years.index(asked), rng)
-    else:
+    if settings.figures == "realistic":
         figures = realistic_figures(rows, len(years), rng)
+    else:
+        figures = small_figures(formula, rows, len(years), years.index(asked), settings.figures == "digits", rng)
     return Case(formula, asked, years, figures, _DECIMALS[settings.figures])
 
 
 def _question(case: Case, wording: int, settings: FinanceSettings) -> str:
     question = load_catalogue().wordings[wording].format(metric=case.formula.target.name, year=case.asked_year)
-    if settings.figures == "small":
+    if settings.figures != "realistic":
         return question
     return f"{question[:-1]}, rounding each step to {case.decimals} decimals{question[-1]}"
 
@@ -99,11 +99,15 @@ def _selected_formulas(settings: FinanceSettings) -> list[Formula]:
             raise UserError(f"There is no formula '{name}'. {suggest(name, known)}")
         if known[name].years > settings.years:
             raise UserError(f"Formula '{name}' compares two years. Set years to 2 or more, or leave it out.")
+        if settings.figures == "digits" and not suits_digits(known[name]):
+            raise UserError(f"Formula '{name}' has no exact problems in single digits. Set figures to small.")
     named = known.values() if settings.formulas is None else [known[name] for name in dict.fromkeys(settings.formulas)]
     selected = [
         formula
         for formula in named
-        if formula.years <= settings.years and settings.min_steps <= len(formula.steps) <= settings.max_steps
+        if formula.years <= settings.years
+        and settings.min_steps <= len(formula.steps) <= settings.max_steps
+        and (settings.figures != "digits" or suits_digits(formula))
     ]
     if not selected:
         raise UserError(

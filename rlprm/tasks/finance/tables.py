@@ -10,6 +10,8 @@ from rlprm.tasks.finance.arithmetic import OPERATORS
 from rlprm.tasks.finance.catalogue import Formula, Scale, load_catalogue
 
 _TRIES_PER_ANSWER = 200
+_DIGITS = tuple(map(Decimal, range(1, 10)))
+_MOST_DIGIT_STEPS = 3
 _YEARLY_GROWTH = (0.97, 1.16)
 _YEARLY_DRIFT = 0.25
 """How much of a row's share of its parent is drawn afresh each year."""
@@ -30,17 +32,21 @@ def choose_rows(formula: Formula, distractors: int, shuffle: bool, rng: Random) 
 
 
 def small_figures(
-    formula: Formula, rows: Sequence[str], columns: int, asked_column: int, rng: Random
+    formula: Formula, rows: Sequence[str], columns: int, asked_column: int, digits: bool, rng: Random
 ) -> dict[str, list[int]]:
-    """Round figures for which every step is exact. A needed figure occurs once in its row and once in its column."""
+    """Round figures for which every step is exact. A needed figure occurs once in its row and once in its column.
+
+    With `digits`, amounts run from 1 to 9.
+    """
     items = load_catalogue().items
-    needed = {(name, asked_column - lag): int(value) for (name, lag), value in _easy_inputs(formula, rng).items()}
+    inputs = _easy_inputs(formula, digits, rng)
+    needed = {(name, asked_column - lag): int(value) for (name, lag), value in inputs.items()}
 
     def fill(row: str, column: int) -> int:
         if (row, column) in needed:
             return needed[row, column]
         taken = {value for (name, position), value in needed.items() if name == row or position == column}
-        while (value := int(rng.choice(items[row].scale))) in taken:
+        while (value := int(rng.choice(_DIGITS if digits else items[row].scale))) in taken:
             pass
         return value
 
@@ -66,30 +72,41 @@ def realistic_figures(rows: Sequence[str], columns: int, rng: Random) -> dict[st
     return {row: [round(figure) for figure in series(row)] for row in rows}
 
 
-def _easy_inputs(formula: Formula, rng: Random) -> dict[tuple[str, int], Decimal]:
+def suits_digits(formula: Formula) -> bool:
+    """Whether a formula has exact problems whose figures are all single digits."""
+    is_short = len(formula.steps) <= _MOST_DIGIT_STEPS
+    has_only_amounts = all(_scale(operand.scale, digits=True) == _DIGITS for operand in formula.inputs)
+    return is_short and has_only_amounts and len(_reachable_answers(formula.id, digits=True)) > 1
+
+
+def _scale(scale: Scale, digits: bool) -> Scale:
+    return _DIGITS if digits and scale == load_catalogue().amounts else scale
+
+
+def _easy_inputs(formula: Formula, digits: bool, rng: Random) -> dict[tuple[str, int], Decimal]:
     """The needed figures by (item, lag). The answer is drawn first, so that no answer is much likelier than another."""
+    answers = _reachable_answers(formula.id, digits)
+    if not answers:
+        raise ValueError(f"No small figures give '{formula.id}' an answer on its scale; widen its scales.")
     while True:
-        answer = rng.choice(_reachable_answers(formula.id))
-        if inputs := _inputs_for(formula, answer, rng):
+        if inputs := _inputs_for(formula, rng.choice(answers), digits, rng):
             return inputs
 
 
 @cache
-def _reachable_answers(formula_id: str) -> Scale:
+def _reachable_answers(formula_id: str, digits: bool) -> Scale:
     formula = load_catalogue().formulas[formula_id]
-    answers = tuple(answer for answer in formula.target.scale if _inputs_for(formula, answer, Random(0)))
-    if not answers:
-        raise ValueError(f"No small figures give '{formula_id}' an answer on its scale; widen its scales.")
-    return answers
+    return tuple(a for a in _scale(formula.target.scale, digits) if _inputs_for(formula, a, digits, Random(0)))
 
 
-def _inputs_for(formula: Formula, answer: Decimal, rng: Random) -> dict[tuple[str, int], Decimal] | None:
+def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) -> dict[tuple[str, int], Decimal] | None:
     """Works back from the answer, splitting each result into two operands; None if that keeps failing."""
     for _ in range(_TRIES_PER_ANSWER):
         values = {(formula.target.name, 0): answer}
         for step in reversed(formula.steps):
             left, right = (step.left.name, step.left.lag), (step.right.name, step.right.lag)
-            pairs = _operand_pairs(step.left.scale, step.symbol, step.right.scale).get(values[step.name, 0], [])
+            by_result = _operand_pairs(_scale(step.left.scale, digits), step.symbol, _scale(step.right.scale, digits))
+            pairs = by_result.get(values[step.name, 0], [])
             if left in values or right in values:
                 pairs = [(a, b) for a, b in pairs if values.get(left, a) == a and values.get(right, b) == b]
             if not pairs:

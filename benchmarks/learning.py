@@ -1,0 +1,107 @@
+"""Compares ways of training on from the quick start's warm start, and appends a row for each run to a CSV file.
+
+Runs that the file holds already are skipped. Other flags override the recipe, as for `rlprm train`.
+"""
+
+import argparse
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from transformers import set_seed
+
+from rlprm.models.loading import load_policy
+from rlprm.pipeline.job import prepare
+from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.pipeline.stages import make_prompter, starting_policy
+from rlprm.pipeline.trainer_config import model_options
+from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.backend import local_backend
+from rlprm.rollout.chains import Chains
+from rlprm.rollout.sampling import Sampling
+from rlprm.runs.folder import METRICS, RunFolder
+from rlprm.trainers.evaluation import predict_answers, shares
+from rlprm.trainers.schedule import Schedule
+from rlprm.trainers.sft import WarmStartSettings, fine_tune
+
+RULES = ("survivor", "process_grpo", "min_form", "clip_delta")
+ARMS = {
+    "prm": [],
+    "outcome": ["--rewards", "[outcome]"],
+    **{rule: ["--rewards.grounded_prm.credit", rule] for rule in RULES},
+    "sft": None,
+}
+SPLITS = {"eval": ["--data.validation", "null"], "validation": ["--data.eval", "null", "--trainer.eval_steps", "1000"]}
+COLUMNS = ["split", "arm", "seed", "flags", "size", "parsable_before", "before", "after", "training_seconds"]
+
+
+def reinforce(flags, split):
+    with TemporaryDirectory() as output:
+        quiet = ["--output_dir", output, "--trainer.report_to", "none"]
+        subprocess.run([sys.executable, "-m", "rlprm", "train", "fin_grpo", *quiet, *SPLITS[split], *flags], check=True)
+        return run_figures(Path(output), split)
+
+
+def run_figures(folder, split):
+    summary = json.loads((folder / "summary.json").read_text())
+    seconds = {"training_seconds": sum(row.get("step_time", 0) for row in RunFolder(folder).read(METRICS))}
+    if split == "validation":
+        return {"after": summary["best"]["validation_accuracy"], **seconds}
+    names = {"size": "eval_size", "before": "accuracy_before", "after": "accuracy_after"}
+    return (
+        {column: summary[key] for column, key in names.items()}
+        | seconds
+        | {"parsable_before": summary["parsable_before"]}
+    )
+
+
+def continue_sft(flags, split):
+    """As many updates as RL takes, on the gold solutions of the problems that RL would see."""
+    job = prepare(*read_recipe("fin_grpo", parse_overrides(flags)))
+    recipe, args, data = job.recipe, job.args, job.data
+    groups = args.generation_batch_size // args.num_generations
+    schedule = Schedule(data.train, groups, recipe.seed)
+    problems = [schedule.problem(update, slot) for update in range(args.max_steps) for slot in range(groups)]
+    model = load_policy(starting_policy(recipe, data.train), recipe.lora, model_options(recipe)).to(args.device)
+    prompter, start = make_prompter(recipe), time.perf_counter()
+    settings = WarmStartSettings(batch_size=groups, learning_rate=recipe.warm_start.learning_rate)
+    set_seed(recipe.seed)
+    fine_tune(model, prompter, recipe.steps, problems, settings, seed=recipe.seed, bf16=args.bf16)
+    seconds = time.perf_counter() - start
+
+    held_out = data.validation if split == "validation" else next(iter(data.eval.values()))
+    chains = Chains(prompter, Sampling(args.max_completion_length, (prompter.end_token,)), recipe.steps, 1)
+    with local_backend(model) as backend:
+        answers = predict_answers(backend, chains, OutcomeReward(), held_out, args.per_device_eval_batch_size)
+    return {"size": len(answers), "after": shares(answers)["accuracy"], "training_seconds": seconds}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["prm", "outcome", "sft"])
+    parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
+    parser.add_argument("--split", choices=SPLITS, default="eval", help="use validation for making choices")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "learning.csv")
+    options, overrides = parser.parse_known_args()
+
+    if not options.results.exists():
+        options.results.write_text(",".join(COLUMNS) + "\n")
+    done = list(csv.DictReader(options.results.read_text().splitlines()))
+    for arm in options.arms:
+        for seed in options.seeds:
+            key = {"split": options.split, "arm": arm, "seed": seed, "flags": " ".join(overrides)}
+            if any(key.items() <= row.items() for row in done):
+                continue
+            flags = ["--seed", seed, *(ARMS[arm] or []), *overrides]
+            figures = (continue_sft if arm == "sft" else reinforce)(flags, options.split)
+            with options.results.open("a") as file:
+                row = key | {name: round(value, 4) for name, value in figures.items()}
+                csv.DictWriter(file, COLUMNS, lineterminator="\n").writerow(row)
+
+
+if __name__ == "__main__":
+    main()

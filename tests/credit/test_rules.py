@@ -1,0 +1,114 @@
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from tiny import rollout
+
+from rlprm.credit import DEFAULT_RULE, credit_rule
+from rlprm.credit.base import ScoredSteps, suffix_sums
+from rlprm.credit.outcome import rollout_advantages
+from rlprm.credit.steps import step_advantages
+from rlprm.types import Verdict
+
+RULES = ["survivor", "process_grpo", "min_form", "clip_delta", "outcome"]
+
+scores = st.floats(0, 1)
+groups = st.lists(st.lists(scores, min_size=1, max_size=6), min_size=2, max_size=6)
+
+
+def advantages(rule, group):
+    return credit_rule(rule).advantages([ScoredSteps(steps, [1] * len(steps)) for steps in group])
+
+
+def close(expected):
+    return [approx(row, abs=1e-3) for row in expected]
+
+
+def test_process_grpo_pools_the_steps_and_sums_from_the_end():
+    found = advantages("process_grpo", [[0.9, 0.7], [0.8, 0.2, 0.4]])
+    assert found == close([[1.3720, 0.3430], [-1.3720, -2.0580, -0.6860]])
+
+
+def test_a_scorers_noise_is_not_blown_up():
+    assert max(chain(*advantages("process_grpo", [[0.9], [0.901], [0.9], [0.899]]))) == approx(0.01, abs=1e-4)
+
+
+def test_min_form_returns_are_close_to_the_worst_step():
+    rewards = credit_rule("min_form").shape([0.9, 0.3, 0.4])
+    assert rewards == approx([0, -0.3523, -0.0238], abs=1e-3)
+    assert suffix_sums(rewards) == approx([-0.3762, -0.3762, -0.0238], abs=1e-3)
+
+
+def test_min_form_baseline_is_the_other_rollouts_reward_per_token():
+    found = credit_rule("min_form").advantages([ScoredSteps([1.0], [2]), ScoredSteps([0.25], [10])])
+    assert found == close([[1 + 0.05 * 2], [-0.5 - 0.5 * 10]])
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"delta": False}, [0, -0.4, -0.1, 0]), ({"clip": False}, [0.6, -0.3, 0.6, 0]), ({}, [0.4, -0.3, -0.1, 0])],
+)
+def test_clip_and_delta(settings, expected):
+    assert credit_rule({"rule": "clip_delta", **settings}).shape([0.9, 0.3, 0.6, 0.8], 0.7) == approx(expected)
+
+
+def test_survivors_are_compared_at_each_index():
+    found = advantages({"rule": "survivor", "settle": False}, [[1, 1], [1, 0], [0, 1]])
+    assert found == close([[0.3333, 0.5], [0.3333, -0.5], [-0.6667, 0]])
+
+
+def test_settled_survivors_sum_to_soundness_less_its_mean():
+    assert advantages("survivor", [[1, 1], [1, 0], [0, 1]]) == close([[0.2667, 0.4], [0.3333, -0.6667], [-0.3333, 0]])
+
+
+def test_putting_off_an_error_pays_only_until_settled():
+    assert sum(advantages({"rule": "survivor", "settle": False}, [[1, 0], [1, 1, 0]])[1]) == 0.5
+    assert advantages("survivor", [[1, 0], [1, 1, 0]])[1] == [0, 0.5, -0.5]
+
+
+def test_a_rollout_that_is_cut_off_is_not_sound():
+    group = [ScoredSteps([1, 1], [1, 1]), ScoredSteps([1, 1, 1, 1], [1] * 4, complete=False)]
+    assert [sum(steps) for steps in credit_rule("survivor").advantages(group)] == [0.5, -0.5]
+
+
+@given(groups, st.data())
+def test_the_default_rule_never_pays_for_padding(group, data):
+    padded = list(group[0])
+    for _ in range(data.draw(st.integers(1, 4))):
+        padded.insert(data.draw(st.integers(0, len(padded))), data.draw(scores | st.sampled_from(padded)))
+    before, after = (sum(advantages(DEFAULT_RULE, [own, *group[1:]])[0]) for own in (group[0], padded))
+    assert after <= before + 1e-9
+
+
+@pytest.mark.parametrize("rule", ["process_grpo", "min_form", "clip_delta"])
+def test_the_published_rules_can_pay_for_padding(rule):
+    others = [[0.1, 0.1], [0.2, 0.1]]
+    assert sum(advantages(rule, [[0.9] * 6, *others])[0]) > sum(advantages(rule, [[0.9] * 2, *others])[0])
+
+
+@pytest.mark.parametrize("rule", RULES)
+@given(st.lists(scores, min_size=1, max_size=5), st.integers(1, 5))
+def test_equal_scores_give_no_advantage(rule, steps, size):
+    rollouts, verdicts = [rollout(*["step"] * len(steps))] * size, [Verdict(tuple(steps))] * size
+    assert not any(chain(*step_advantages(credit_rule(rule), rollouts, verdicts)))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@given(groups)
+def test_advantages_are_finite_and_indifferent_to_the_order_of_rollouts(rule, group):
+    found = advantages(rule, group)
+    assert list(map(len, found)) == list(map(len, group))
+    assert all(abs(value) < 100 for value in chain(*found))
+    assert advantages(rule, group[::-1])[::-1] == close(found)
+
+
+def test_a_missing_reward_is_left_out_of_the_mean():
+    assert rollout_advantages([[[1], [None], [0], [0]]], [1], scale="none") == close([[2 / 3, 0, -1 / 3, -1 / 3]])
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+@pytest.mark.parametrize("group", [[[1], [None]], [[0.1]] * 3, [[None]] * 2])
+def test_single_equal_and_missing_rewards_give_zeros(group, scale):
+    assert rollout_advantages([group], [1], scale) == [[0.0] * len(group)]

@@ -1,0 +1,130 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from tiny import causal_model
+from torch.testing import assert_close
+
+from rlprm.models import logprobs, packing
+from rlprm.models.attention import ARCHITECTURES, enable_sharing, obstacle_to_sharing
+from rlprm.models.cpu import packed_linears
+from rlprm.models.logprobs import packed_logprobs
+from rlprm.models.packing import Pack
+
+sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
+
+PROMPTS = [[*range(10, 40)]] * 4 + [[10, 11, 50, 51, 52]] * 3
+COMPLETIONS = [[1, 2, 3, 4], [1, 2, 5], [1, 2, 3, 4], [], [7], [*range(60, 90)], [60, 61]]
+
+
+def plain_logprobs(model, temperature):
+    logprobs, entropies = torch.zeros(len(PROMPTS), 30), torch.zeros(len(PROMPTS), 30)
+    for row, (prompt, completion) in enumerate(zip(PROMPTS, COMPLETIONS, strict=True)):
+        logits = model(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / temperature
+        logprobs[row, : len(completion)] = logits.log_softmax(-1)[range(len(completion)), completion]
+        entropies[row, : len(completion)] = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+    return logprobs, entropies
+
+
+def with_gradients(model, values):
+    weights = torch.randn(2, *values[0].shape, generator=torch.Generator().manual_seed(0))
+    return values, torch.autograd.grad((torch.stack(values) * weights).sum(), list(model.parameters()))
+
+
+def assert_packs_exactly(model):
+    expected = with_gradients(model, plain_logprobs(model, 0.7))
+    enable_sharing(model)
+    found = with_gradients(model, packed_logprobs(model, PROMPTS, COMPLETIONS, width=30, temperature=0.7, entropy=True))
+    assert_close(found, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_packed_and_unpacked_passes_agree(architecture):
+    model = causal_model(architecture)
+    assert obstacle_to_sharing(model) is None
+    assert_packs_exactly(model)
+
+
+def test_they_agree_with_small_blocks_recomputed_logits_and_checkpointed_layers(monkeypatch):
+    monkeypatch.setattr(packing, "BLOCK_TOKENS", 2)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 1000)
+    monkeypatch.setattr(logprobs, "CPU_CHUNK_LOGITS", 1000)
+    model = causal_model().train()
+    model.activation_checkpointing_enable()
+    assert_packs_exactly(model)
+
+
+def test_they_agree_in_bf16_to_its_precision():
+    model = causal_model()
+    expected, _ = plain_logprobs(model, 1.0)
+    enable_sharing(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, _ = packed_logprobs(model, PROMPTS, COMPLETIONS, width=30)
+    assert_close(found, expected, atol=0.15, rtol=0)
+
+
+def test_a_model_set_up_for_sharing_still_runs_padded_batches():
+    model, ids, mask = causal_model(), torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8]]), torch.tensor([[0, 0, 1, 1], [1] * 4])
+    expected = model(ids, attention_mask=mask).logits
+    enable_sharing(model)
+    assert_close(model(ids, attention_mask=mask).logits, expected)
+
+
+def test_with_nothing_to_score_every_weight_still_gets_a_gradient_of_zero():
+    model = causal_model()
+    enable_sharing(model)
+    packed_logprobs(model, [[1, 2]], [[]], width=3)[0].sum().backward()
+    assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "reason"),
+    [
+        ("mistral", {"sliding_window": 4}, "sliding"),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "sliding"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "position"),
+        ("gemma2", {}, "architecture"),
+    ],
+)
+def test_models_that_would_not_pack_exactly_are_named(architecture, settings, reason):
+    assert reason in obstacle_to_sharing(causal_model(architecture, **settings))
+
+
+@given(sequences)
+def test_each_distinct_prefix_stands_once(batch):
+    pack = Pack(batch, "cpu")
+    assert len(pack.tokens) == len({tuple(row[:end]) for row in batch for end in range(1, len(row) + 1)})
+    for row, path in zip(batch, pack.paths, strict=True):
+        assert pack.tokens[path].tolist() == row
+        assert pack.positions[path].tolist() == list(range(len(row)))
+
+
+@given(sequences)
+def test_each_token_sees_exactly_its_own_prefix(batch):
+    pack = Pack(batch, "cpu")
+    identity = torch.eye(len(pack.tokens))[None, None]  # with equal scores, the output shows what was seen
+    seen = pack.attend(torch.nn.Module(), 0 * identity, identity, identity)[0, :, 0] > 0
+    for path in pack.paths:
+        for depth, place in enumerate(path):
+            assert seen[place].nonzero()[:, 0].tolist() == path[: depth + 1].tolist()
+
+
+def test_masks_grow_with_the_group_and_not_with_its_square():
+    def mask_cells(size):
+        pack = Pack([[0] * 320 + [row + 1] * 64 for row in range(size)], "cpu")
+        return sum(block.mask.numel() for block in pack._blocks if block.mask is not None)
+
+    assert 0 < mask_cells(64) < 10 * mask_cells(8)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_merging_lora_for_sampling_keeps_outputs_and_weights(use_dora):
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False, use_dora=use_dora)
+    model, ids = get_peft_model(causal_model("qwen2"), config).eval(), torch.tensor([[1, 2, 3]])
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    expected = model(ids).logits
+    with torch.no_grad(), packed_linears(model):
+        assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
+    assert_close(model.state_dict(), weights, atol=0, rtol=0)
+    assert not any("forward" in vars(module) for module in model.modules())

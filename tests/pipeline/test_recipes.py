@@ -1,0 +1,136 @@
+import json
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from tiny import problem
+
+from rlprm.files.bundled import BUNDLED
+from rlprm.files.yaml import read_yaml
+from rlprm.pipeline.job import prepare
+from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.tasks.splits import hold_out, mix
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def job(recipe, *flags):
+    return prepare(*read_recipe(str(recipe), parse_overrides(list(map(str, flags)))))
+
+
+def test_later_layers_win(recipe):
+    found = job(
+        recipe, "--trainer.learning_rate=1e-5", "--rewards.grounded_prm.credit.threshold", 0.7, "--lora", "null"
+    )
+    assert found.args.learning_rate == 1e-5  # the flag
+    assert found.args.max_steps == 2  # the file
+    assert found.recipe.data.finance.years == 1  # the recipe that it extends
+    assert found.args.save_total_limit == 2  # the preset
+    assert found.recipe.rewards[2].credit.threshold == 0.7 and found.recipe.lora is None
+
+
+def test_a_dry_run_prints_a_recipe_that_resolves_to_itself_and_makes_nothing(recipe, rlprm, tmp_path):
+    printed = rlprm("train", recipe, "--dry-run", "--output_dir", "out", "--model", "no/such-model").out
+    (tmp_path / "again.yaml").write_text(printed)
+    assert "2 problems x 4 rollouts" in printed
+    assert rlprm("train", "again.yaml", "--dry-run").out == printed
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--modle x", "unknown key 'modle'. Did you mean 'model'?"),
+        ("--trainer.max_step 3", "Did you mean 'max_steps'?"),
+        ("--data.train.sise 3", "Did you mean 'size'?"),
+        ("--data.validation.sise 3", "Did you mean 'size'?"),
+        ("--rewards.grounded_prm.credit.treshold 0.4", "Did you mean 'threshold'?"),
+        ("--rewards.grounded.weight 2", "Did you mean 'grounded_prm'?"),
+        ("--rewards [outcom]", "Did you mean 'outcome'?"),
+        ("--rewards [mine.py:varity]", "Did you mean 'variety'?"),
+        ("--rewards [absent.py:f]", "not beside the recipe"),
+        ("--rewards [absent:f]", "Cannot import"),
+        ("--rewards [outcome,outcome]", "two rewards are called"),
+        ("--rewards.outcome.credit survivor", "scores whole rollouts"),
+        ("--rewards.outcome.options.tolerence 1", "options.tolerence"),
+        ("--rewards.grounded_prm.prm.path nowhere", "is not a PRM"),
+        ("--rewards.grounded_prm.prm.knowledge nowhere.jsonl", "nowhere.jsonl"),
+        ("--trainer.max_steps many", "trainer.max_steps: Input should be a valid integer"),
+        ("--trainer.num_generations 3", "divisible"),
+        ("--trainer.per_device_train_batch_size 0", "1 or more"),
+        ("--trainer.importance_sampling_level sequence", "erase step credit"),
+        ("--trainer.use_vllm true", "not supported"),
+        ("--trainer.seed 1", "at the top of the recipe"),
+        ("--data.train missing.jsonl", "missing.jsonl"),
+        ("--data.train bare.jsonl", "no PRM can be trained"),
+        ("--data.train bare.jsonl --rewards [outcome]", "no training problem has gold `steps`"),
+        ("--data.validation null --early_stopping_patience 2", "needs validation"),
+        ("--format 2", "format"),
+        ("--seed", "has no value"),
+        ("stray", "Cannot read 'stray'"),
+    ],
+)
+def test_mistakes_are_refused_before_any_model_loads(recipe, rlprm, tmp_path, flags, message):
+    (tmp_path / "bare.jsonl").write_text('{"question": "1 + 2?", "answer": "3"}')
+    assert message in rlprm("train", recipe, "--model", "no/such-model", *flags.split(), status=2).err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_recipes_that_extend_each_other_are_refused(rlprm, tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: b.yaml")
+    (tmp_path / "b.yaml").write_text("extends: a.yaml")
+    assert "leads back" in rlprm("train", tmp_path / "a.yaml", status=2).err
+
+
+def test_a_preset_beside_the_recipe_comes_before_the_bundled_one(recipe):
+    (recipe.parent / "outcome.yaml").write_text("use: rlprm:OutcomeReward\nweight: 5")
+    assert job(recipe).recipe.rewards[0].weight == 5
+
+
+@pytest.mark.parametrize(
+    "use", ["mine:variety", "mine.py:variety", "installed_rewards:variety", "shiny", "brevity.py:Brevity"]
+)
+def test_each_way_to_name_a_reward(recipe, tmp_path, monkeypatch, use):
+    site = tmp_path / "site"
+    (site / "shiny-1.dist-info").mkdir(parents=True)
+    (site / "shiny-1.dist-info" / "METADATA").write_text("Name: shiny\nVersion: 1\n")
+    (site / "shiny-1.dist-info" / "entry_points.txt").write_text("[rlprm.rewards]\nshiny = installed_rewards:variety\n")
+    (site / "installed_rewards.py").write_text((recipe.parent / "mine.py").read_text())
+    monkeypatch.syspath_prepend(site)
+    assert list(job(recipe, "--rewards", json.dumps([use])).plugins) == [use.rpartition(":")[2]]
+
+
+@pytest.mark.parametrize("file", ["finqa.json", "tatqa.json"])
+def test_the_finqa_recipe_takes_either_format(file):
+    data = job(
+        "finqa_grpo", "--data.train", FIXTURES / file, "--data.eval", FIXTURES / file, "--data.validation", "null"
+    ).data
+    assert data.train and list(data.eval) == [Path(file).stem]
+    assert all(len(problem.query.context) <= 600 for problem in data.train)
+
+
+@pytest.mark.parametrize("path", sorted((BUNDLED / "recipes").glob("*.yaml")), ids=lambda path: path.name)
+def test_a_recipe_is_a_script_that_does_nothing_when_a_child_process_imports_it(path):
+    assert "rlprm" in runpy.run_path(str(path), run_name="__mp_main__")
+    assert "model" in read_yaml(path)
+
+
+def test_init_copies_files_that_work_and_overwrites_none(rlprm, tmp_path):
+    rlprm("init", tmp_path / "mine")
+    (tmp_path / "mine" / "trainers" / "grpo.yaml").write_text("num_generations: 2")
+    assert job(tmp_path / "mine" / "recipes" / "fin_grpo.yaml").args.num_generations == 2
+    assert "exists already" in rlprm("init", tmp_path / "mine", status=2).err
+
+
+def test_a_mixture_follows_its_weights_and_drops_nothing():
+    small, large = [problem("small")], [problem(f"large {n}") for n in range(6)]
+    counts = Counter(item.id for item in mix([small, large], [1, 2]))
+    assert counts == {"small": 3} | {item.id: 1 for item in large}
+
+
+def test_holding_out_keeps_a_document_on_one_side():
+    problems = [problem(str(n), document=f"report {n // 2}") for n in range(20)]
+    kept, held = hold_out(problems, 0.25)
+    assert (len(kept), len(held)) == (14, 6)
+    assert not {p.columns["document"] for p in kept} & {p.columns["document"] for p in held}

@@ -1,0 +1,99 @@
+import asyncio
+
+import pytest
+from tiny import byte_tokenizer, group, problem, rollout
+
+import rlprm
+from rlprm.credit.outcome import rollout_advantages
+from rlprm.rewards.panel import RewardPanel
+from rlprm.trainers.batches import credited_rows
+from rlprm.types import Verdict
+
+
+class Given(rlprm.StepReward):
+    def __init__(self, results):
+        self.results = results
+
+    def score(self, groups):
+        return self.results
+
+
+class Returns(rlprm.Reward):
+    __init__, score = Given.__init__, Given.score
+
+
+def advantages(rewards, *rollouts):
+    panel = RewardPanel(rewards)
+    (scored,) = panel.score([group(*rollouts)])
+    return [
+        row.advantages for row in credited_rows(scored, rollout_advantages([scored.scores], panel.rollout_weights)[0])
+    ]
+
+
+@pytest.mark.parametrize("weak", [0, 2])
+def test_a_short_right_answer_beats_many_plausible_steps(weak):
+    rollouts = [rollout("a", "b", "Answer: 3"), rollout(*"abcdefghijkl"), *[rollout("a", "Answer: 4")] * weak]
+    steps = Given([[0.9] * 3, [0.9] * 12, *[[0.2, 0.1]] * weak])
+    right, rambling, *_ = advantages([rlprm.OutcomeReward(), steps], *rollouts)
+    assert min(right) > 0 > max(rambling)
+
+
+def test_an_unscored_rollout_or_step_gets_nothing_and_moves_no_other():
+    rollouts = [rollout("a", "b"), rollout("a", "b"), rollout("a", "b")]
+    assert advantages([Given([[1, 1], None, [None, 0]])], *rollouts) == [[0.5, 0], [0, 0], [0, -0.5]]
+
+
+def test_an_empty_answer_gets_the_lowest_step_score():
+    assert advantages([Given([[1], []])], rollout("a"), rollout("")) == [[0.5], [-0.5]]
+
+
+def test_scorers_see_whole_steps_and_no_gold():
+    class Spy:
+        def score(self, traces):
+            self.traces = traces
+            return [Verdict((1.0,) * len(trace.steps)) for trace in traces]
+
+    spy = Spy()
+    asked = problem(answer="secret", hint="secret")
+    RewardPanel([rlprm.ProcessReward(spy)]).score([group(rollout("a", "b", "unfini", truncated=True), asked=asked)])
+    assert spy.traces[0].steps == ("a", "b")
+    assert "secret" not in repr(spy.traces)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (Returns([1.0]), "returned 1 results for 2 rollouts"),
+        (Returns(None), "returned None for 2 rollouts"),
+        (Returns([1.0, "yes"]), "finite number"),
+        (Returns([1.0, float("inf")]), "finite number"),
+        (Given([[1.0], [1.0, 1.0]]), "rollout of 1 steps"),
+        (Given([[1.0], [7.0]]), "from 0 to 1"),
+        (Given([0.5, 0.5]), "each of its `step_texts`"),
+    ],
+)
+def test_a_malformed_result_names_the_reward(reward, message):
+    with pytest.raises(rlprm.UserError, match=f"'{reward.name}'.*{message}"):
+        RewardPanel([reward]).score([group(rollout("a"), rollout("b"))])
+
+
+def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
+    async def sector(sector, **_):
+        await asyncio.sleep(0)
+        return [float(name == "bank") for name in sector]
+
+    panel = RewardPanel([sector, sector])
+    panel.check([problem(sector="bank"), problem()])
+    for reward in panel.rollout_rewards:
+        reward.attach(byte_tokenizer(), dict)
+
+    async def in_a_notebook():
+        return panel.score([group(rollout("a")), group(rollout("a"), asked=problem(sector="bank"))])
+
+    assert [scored.scores for scored in asyncio.run(in_a_notebook())] == [[[0, 0]], [[1, 1]]]
+    assert panel.names == ["sector", "sector_2"]
+
+
+def test_a_function_that_wants_a_missing_column_is_refused():
+    with pytest.raises(rlprm.UserError, match="missing a required argument: 'solution'"):
+        RewardPanel([lambda completions, solution, **_: []]).check([problem()])

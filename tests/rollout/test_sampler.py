@@ -1,0 +1,84 @@
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from tiny import causal_model
+
+from rlprm.models.attention import ARCHITECTURES, enable_sharing
+from rlprm.rollout.backend import GenerateBackend, SharedBackend, local_backend
+from rlprm.rollout.sampling import Request, Sampling
+
+PROMPTS = [(1, 2, 3, 4, 5, 6, 7), (1, 2, 9), (8,), (1, 2, 3, 4, 5, 6, 7), (1, 2)]
+
+
+def extend(model, requests, sampling, shared=True):
+    if shared:
+        enable_sharing(model)
+    with local_backend(model) as backend:
+        assert isinstance(backend, SharedBackend if shared else GenerateBackend)
+        return backend.extend(requests, sampling)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"), [*((name, {}) for name in ARCHITECTURES), ("mistral", {"sliding_window": 3})]
+)
+def test_greedy_sampling_matches_generate_token_for_token(architecture, settings):
+    model, ends = causal_model(architecture, vocab_size=24, **settings), (11, 17)
+    expected = [
+        model.generate(torch.tensor([p]), max_new_tokens=20, eos_token_id=list(ends))[0, len(p) :].tolist()
+        for p in PROMPTS
+    ]
+    found = extend(model, list(map(Request, PROMPTS)), Sampling(20, ends, temperature=0), shared=not settings)
+    assert [continuation.ids for continuation in found] == expected
+    assert [continuation.ended for continuation in found] == [ids[-1] in ends for ids in expected]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.6}, {"top_k": 3}, {"top_p": 0.7, "temperature": 1.5}, {"min_p": 0.3}], ids=str
+)
+def test_samples_are_distributed_as_generates_are(settings):
+    model, prompt, ends, draws = causal_model(vocab_size=6), (1, 2, 3), (4, 5), 6000
+
+    def next_tokens(prefix):
+        options = {"top_k": 0, **settings, "output_scores": True, "return_dict_in_generate": True}
+        output = model.generate(torch.tensor([prefix]), do_sample=True, max_new_tokens=1, **options)
+        return enumerate(output.scores[0][0].double().softmax(-1).tolist())
+
+    exact = {}
+    for first, chance in next_tokens(prompt):
+        exact |= (
+            {(first,): chance} if first in ends else {(first, t): chance * p for t, p in next_tokens((*prompt, first))}
+        )
+    exact = {ids: chance for ids, chance in exact.items() if chance}
+    found = extend(model, [Request(prompt, (seed,)) for seed in range(draws)], Sampling(2, ends, **settings))
+    counts = Counter(tuple(continuation.ids) for continuation in found)
+    assert counts.keys() <= exact.keys()
+    assert chisquare([counts[ids] for ids in exact], [draws * chance for chance in exact.values()]).pvalue > 0.001
+
+
+def test_a_vocabulary_of_several_blocks_is_sampled_in_proportion():
+    model, draws = causal_model(vocab_size=700, initializer_range=0.1), 20000
+    chances = model(torch.tensor([[1, 2]])).logits[0, -1].double().softmax(-1).detach()
+    found = extend(model, [Request((1, 2), (seed,)) for seed in range(draws)], Sampling(1, ()))
+    counts = torch.tensor([continuation.ids[0] for continuation in found]).bincount(minlength=700)
+    assert chisquare(counts, draws * chances).pvalue > 0.001
+    assert found[0].entropy == pytest.approx(torch.special.entr(chances).sum().item(), rel=1e-4)
+
+
+def test_forks_merges_and_dropped_rows_change_no_rollout():
+    model, sampling = causal_model(vocab_size=12), Sampling(24, (10, 11), temperature=0.6)
+    requests = [Request(prompt, (row, seed)) for row, prompt in enumerate(PROMPTS) for seed in range(6)]
+    plain = [continuation.ids for continuation in extend(model, requests, sampling, shared=False)]
+    assert len(set(map(len, plain))) > 3
+    assert [continuation.ids for continuation in extend(model, requests, sampling)] == plain
+    assert extend(model, requests[7:8], sampling)[0].ids == plain[7]
+
+
+def test_no_prefix_is_computed_twice():
+    model, computed = causal_model(vocab_size=12), []
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    requests = [Request(prompt, (seed,)) for prompt in PROMPTS[:2] for seed in range(8)]
+    found = extend(model, requests, Sampling(10, (11,), temperature=0.5))
+    paths = [(*request.prefix, *own.ids[:-1]) for request, own in zip(requests, found, strict=True)]
+    assert sum(computed) == len({path[:end] for path in paths for end in range(1, len(path) + 1)})

@@ -1,0 +1,91 @@
+"""Tiny random models, and hand-made rollouts."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    BertConfig,
+    BertModel,
+    BertTokenizer,
+    PreTrainedTokenizerFast,
+)
+
+from rlprm.types import Group, Problem, Query, Reference, Rollout, Step
+
+END = 256
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer():
+    """A token for each byte, so that any character beyond ASCII spans several; and "A:" as an optional merge."""
+    vocabulary = {symbol: index for index, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    vocabulary |= {"<|end|>": END, "<|start|>": 257, "<|pad|>": 258, "A:": 259}
+    core = Tokenizer(models.BPE(vocabulary, [("A", ":")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|end|>", "<|start|>", "<|pad|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|pad|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def causal_model(architecture="llama", vocab_size=260, initializer_range=0.2, **overrides):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 2048}
+    if architecture == "gpt2":
+        sizes |= {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    else:
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    if architecture == "gpt_neox":
+        del sizes["num_key_value_heads"]
+    if architecture == "mistral":
+        sizes["sliding_window"] = None
+    ids = {"bos_token_id": None, "eos_token_id": min(END, vocab_size - 1), "pad_token_id": None}
+    # Large weights, or attention would be near uniform and a wrong mask would barely show.
+    config = AutoConfig.for_model(
+        architecture, vocab_size=vocab_size, initializer_range=initializer_range, **sizes | ids | overrides
+    )
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def save_policy(folder):
+    """A policy that ends a line or its turn every few tokens, so that rollouts have steps and ragged lengths."""
+    model, tokenizer = causal_model(), byte_tokenizer()
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 3.0
+        model.lm_head.weight[:, 0] = 0.0
+        model.lm_head.weight[tokenizer.encode("\n")[0], 0] = 1.6
+        model.lm_head.weight[END, 0] = 1.2
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_encoder(folder):
+    symbols = [chr(code) for code in range(33, 127) if not chr(code).isupper()]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *symbols, *(f"##{symbol}" for symbol in symbols)]
+    BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    BertModel(BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes)).save_pretrained(folder)
+    return str(folder)
+
+
+def problem(question="What is 1 + 2?", answer="3", **columns):
+    return Problem(question, Query(question), Reference(answer), columns)
+
+
+def rollout(*lines, truncated=False):
+    """Two tokens a step."""
+    steps = [Step((index + 1, index + 2), f"{line}\n") for index, line in enumerate(lines)]
+    if truncated:
+        steps[-1] = Step(steps[-1].ids, lines[-1], "partial")
+    return Rollout(tuple(steps), "".join(step.text for step in steps), truncated)
+
+
+def group(*rollouts, asked=None):
+    return Group(asked or problem(), "What is 1 + 2?", (5, 6, 7), rollouts)
