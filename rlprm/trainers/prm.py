@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from pydantic import Field
+from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel, set_seed
 
@@ -17,6 +18,9 @@ from rlprm.trainers.supervised import fit
 from rlprm.types import LabelledTrace, Passage
 
 logger = logging.getLogger(__name__)
+
+_MOST_HELD_OUT = 200
+_USABLE_AUROC = 0.65
 
 Example = tuple[list[Window], bool]
 
@@ -37,11 +41,12 @@ def train_prm(traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], set
     set_seed(settings.seed)
     reading = ReadingSettings(max_tokens=settings.max_tokens, evidence=settings.evidence)
     prm = GroundedPRM(_load_backbone(settings), load_tokenizer(settings.backbone), knowledge, reading)
-    examples, dropped = step_examples(prm, traces)
+    held_out = min(len(traces) // 20, _MOST_HELD_OUT)
+    examples, dropped = step_examples(prm, traces[held_out:])
     if not examples:
-        raise UserError(f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.max_tokens`.")
+        raise UserError(f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`.")
     if dropped:
-        logger.warning("%d labelled steps are dropped: they, or a step before them, exceed `prm.max_tokens`.", dropped)
+        logger.warning("%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped)
 
     def best_window_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
         inputs = prm.builder.collate([window for windows, _ in batch for window in windows], model.device)
@@ -61,6 +66,7 @@ def train_prm(traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], set
         seed=settings.seed,
         bf16=bf16_is_fast(),
     )
+    _report_quality(prm, traces[:held_out])
     return prm
 
 
@@ -74,6 +80,19 @@ def step_examples(prm: GroundedPRM, traces: Sequence[LabelledTrace]) -> tuple[li
         examples += [(windows, label) for (_, windows), label in pairs if label is not None]
         dropped += sum(label is not None for label in labelled.labels[len(steps) :])
     return examples, dropped
+
+
+def _report_quality(prm: GroundedPRM, held_out: Sequence[LabelledTrace]) -> None:
+    """Training can settle on one score for every step, and RL would then go on as if it had no PRM."""
+    verdicts = prm.score([labelled.trace for labelled in held_out])
+    pairs = [pair for item, v in zip(held_out, verdicts, strict=True) for pair in zip(item.labels, v.scores, strict=True)]
+    pairs = [pair for pair in pairs if None not in pair]
+    if len({label for label, _ in pairs}) < 2:
+        return
+    auroc = roc_auc_score(*zip(*pairs, strict=True))
+    logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(pairs))
+    if auroc < _USABLE_AUROC:
+        logger.warning("It has learnt little. Raise `prm.training.traces`, or lower `prm.training.learning_rate`.")
 
 
 def _backbone_config(settings: PrmTraining) -> Any:
@@ -98,8 +117,6 @@ def _load_backbone(settings: PrmTraining) -> PreTrainedModel:
         model = AutoModelForSequenceClassification.from_pretrained(
             settings.backbone, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
         )
-    for weight in model.classifier.parameters():  # a reranker's own head starts out sure of itself, and wrong
-        nn.init.normal_(weight, std=0.02)
     # Each new token type starts near the segment embedding that it refines.
     embeddings = model.base_model.embeddings
     embeddings.word_embeddings.requires_grad_(False)  # words that training never shows must stay comparable
