@@ -1,9 +1,11 @@
 """An attention backend for transformers whose pattern is supplied with each forward pass."""
 
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -15,6 +17,9 @@ BACKEND = "rlprm_shared_prefix"
 # In these, tokens meet only in attention, `position_ids` alone places them, and the head's output is the logits.
 # Each is tested against plain passes.
 ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+
+# Not cuDNN, which builds and keeps a graph for every new shape; ours change with each token.
+_ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Layout(Protocol):
@@ -76,6 +81,7 @@ def _attend(
     if rlprm_layout is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
     dtype = attention_dtype(value)
-    with torch.autocast(value.device.type, enabled=False):
+    kernels = sdpa_kernel(_ANY_SHAPE_KERNELS) if value.is_cuda else nullcontext()
+    with kernels, torch.autocast(value.device.type, enabled=False):
         output = rlprm_layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), **options)
     return output.to(value.dtype), None

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from pydantic import Field
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.integrations import deepspeed
 
 from rlprm.errors import UserError
@@ -33,20 +40,40 @@ def bf16_is_fast() -> bool:
 
 def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]) -> PreTrainedModel:
     """A trainable model from a hub name, a model's folder or an adapter's. `options` go to `from_pretrained`."""
-    is_adapter = (Path(name) / "adapter_config.json").is_file()
-    base = PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else name
-    with explaining_load_errors(base):
-        model = AutoModelForCausalLM.from_pretrained(base, **options)
+    base = _base_of_adapter(name)
+    with explaining_load_errors(base or name):
+        model = AutoModelForCausalLM.from_pretrained(base or name, **options)
     # ZeRO-3 gathers a layer's weights together, and so needs them in one type.
     in_float32 = not deepspeed.is_deepspeed_zero3_enabled()
-    if is_adapter:
+    if base:
         if lora is None:
             raise UserError(f"{name} is a LoRA adapter, but `lora` is null. Merge it first, or set `lora`.")
         return PeftModel.from_pretrained(model, name, is_trainable=True, autocast_adapter_dtype=in_float32)
     if lora is None:
         return model
     config = LoraConfig(task_type="CAUSAL_LM", **lora.model_dump())
-    return get_peft_model(model, config, autocast_adapter_dtype=in_float32)
+    try:
+        return get_peft_model(model, config, autocast_adapter_dtype=in_float32)
+    except ValueError as error:
+        raise UserError(f"lora: {error}") from None
+
+
+def match_reference_adapter(model: PreTrainedModel) -> None:
+    """TRL's frozen copy of an adapter is always float32, and ZeRO-3 needs it in the adapter's own type."""
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if ".ref." in name:
+            weight.data = weight.data.to(weights[name.replace(".ref.", ".default.")].dtype)
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
+    with explaining_load_errors(name):
+        return AutoConfig.from_pretrained(_base_of_adapter(name) or name, trust_remote_code=trust_remote_code)
+
+
+def _base_of_adapter(name: str) -> str | None:
+    is_adapter = (Path(name) / "adapter_config.json").is_file()
+    return PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else None
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:

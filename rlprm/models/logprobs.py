@@ -26,6 +26,7 @@ def packed_logprobs(
     width: int,
     temperature: float = 1.0,
     entropy: bool = False,
+    autocast_head: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Each completion token's log-probability and entropy, both (rows, width) and zero past a row's end.
 
@@ -46,7 +47,8 @@ def packed_logprobs(
 
     # The head itself returns the scores, so that ZeRO-3 gathers its weights as usual and all logits never coexist.
     head = policy.get_output_embeddings()
-    score = partial(_score_chunk, head.forward, temperature=temperature, entropy=entropy)
+    project = head.forward if autocast_head else torch.autocast(policy.device.type, enabled=False)(head.forward)
+    score = partial(_score_chunk, project, temperature=temperature, entropy=entropy)
     with replaced_forward(head, partial(_in_chunks, score, pack.tokens[scored], policy.config.vocab_size)):
         values = model(**pack.model_inputs(), logits_to_keep=parents[scored]).logits[0]  # (scored, 2)
 

@@ -43,7 +43,8 @@ class Recipe(Settings):
 
     def to_yaml(self) -> str:
         """Whole, and runnable in the same ways as any recipe. Running it makes a new folder."""
-        text = dump_yaml(self.model_dump(mode="json", exclude={"output_dir"}))
+        fields = self.model_dump(mode="json", exclude={"output_dir"})
+        text = dump_yaml(fields | {"trainer": {"preset": None, **fields["trainer"]}})  # its preset is inlined already
         return text if '"""' in text else _SCRIPT.format(text)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 from importlib.metadata import version
+from itertools import chain, takewhile
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,18 +13,19 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
 from rlprm.errors import UserError
-from rlprm.files.yaml import read_yaml
-from rlprm.models.loading import load_policy
+from rlprm.models.loading import load_config, load_policy
 from rlprm.pipeline.job import Job
 from rlprm.pipeline.recipe import validate_recipe
+from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.results import HeldOut, describe_results
 from rlprm.pipeline.rewards import build_prm_reward
 from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
 from rlprm.pipeline.trainer_config import make_config, model_options, trackers
 from rlprm.runs.atomic import write_text
-from rlprm.runs.folder import RunFolder
+from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.tracking import Tracker, start_wandb
-from rlprm.trainers.best import KeepBest, save_policy, validations
+from rlprm.trainers.arguments import micro_batches_per_generation
+from rlprm.trainers.best import KeepBest, read_best, save_policy
 from rlprm.trainers.experience import timed
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.progress import show_progress
@@ -40,6 +42,7 @@ def run(job: Job, resume: bool = False) -> str | None:
     with ExitStack() as cleanup:
         if is_main:
             cleanup.callback(folder.release_if_unused)
+        _check_prompt_lengths(job)
         with timed(seconds, "warm_start"):
             policy = starting_policy(recipe, job.data.train)
         with timed(seconds, "prm"):
@@ -70,7 +73,11 @@ def run(job: Job, resume: bool = False) -> str | None:
         summary = {
             **next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}),
             "eval_sets": results,
-            **_training_summary(trainer),
+            "best": read_best(folder.path / "best"),
+            "updates": trainer.state.global_step,
+            "world_size": trainer.args.world_size,
+            "shares_prefixes": trainer.shares_prefixes,
+            **trainer.token_counts,
             "seconds": perf_counter() - start,
             "seconds_by_phase": dict(seconds),
             "starting_policy": policy,
@@ -123,7 +130,7 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
         raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
     folder = RunFolder(Path(job.recipe.output_dir or job.file.parent).expanduser().resolve())
     checkpoint, update = folder.last_checkpoint()
-    saved = validate_recipe({k: v for k, v in read_yaml(folder.recipe).items() if k != "launch"}, folder.recipe)
+    saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
     lengths = {"output_dir": True, "trainer": {"max_steps", "num_train_epochs"}}
     old, new = (recipe.model_dump(exclude=lengths) for recipe in (saved, job.recipe))  # type: ignore[arg-type]
     if changed := [key for key in old if old[key] != new[key]]:
@@ -133,19 +140,19 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
         )
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
+    if update * job.args.gradient_accumulation_steps % micro_batches_per_generation(job.args):
+        raise UserError(f"{checkpoint} was saved while rollouts were in use. Remove it to resume from the one before.")
+    first_round = sum(1 for _ in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS)))
+    if first_round not in (0, job.args.generation_batch_size):
+        raise UserError(f"{folder.path} was run on another number of ranks. Resume it on the same number.")
     folder.rewind(update)
     return folder, str(checkpoint)
 
 
-def _training_summary(trainer: GRPOTrainer) -> dict[str, Any]:
-    best = max(validations(trainer.state), key=lambda row: row["eval_accuracy"], default=None)
-    return {
-        "best": best and {"update": best["step"], "validation_accuracy": best["eval_accuracy"]},
-        "updates": trainer.state.global_step,
-        "world_size": trainer.args.world_size,
-        "shares_prefixes": trainer.shares_prefixes,
-        **trainer.token_counts,
-    }
+def _check_prompt_lengths(job: Job) -> None:
+    config = load_config(job.recipe.model, job.args.trust_remote_code)
+    problems = [*job.data.train, *job.data.validation, *chain(*job.data.eval.values())]
+    make_prompter(job.recipe).check_lengths(problems, config, job.args.max_completion_length)
 
 
 def _wandb_line(run: Any) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 from trl import GRPOConfig
 
 from rlprm.errors import UserError, suggest
@@ -18,6 +19,8 @@ _SET_ELSEWHERE = {
     "reward_weights": "Give each reward its `weight`.",
     "resume_from_checkpoint": "Pass --resume.",
     "save_only_model": "Checkpoints are for resuming; the model alone is saved as final/.",
+    "use_cpu": "A GPU is used if there is one; hide it with CUDA_VISIBLE_DEVICES=.",
+    "pad_to_multiple_of": "Rollouts are packed, not padded.",
     "hub_token": "Recipes are saved and logged, so run `hf auth login` instead.",
 }
 _AT_LEAST_ONE = (
@@ -31,7 +34,7 @@ _AT_LEAST_ONE = (
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     """Keywords for `GRPOConfig`, checked for name and type."""
     given = {name: _typed(name, value) for name, value in recipe.trainer.items()}
-    on_cpu = given.get("use_cpu", not torch.cuda.is_available())
+    on_cpu = not torch.cuda.is_available()
     defaults = {
         "seed": recipe.seed,
         "use_cpu": on_cpu,
@@ -61,6 +64,12 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
     arguments = trainer_arguments(recipe)
     # W&B is run by the tracker; transformers' own callback would log everything a second time.
     arguments["report_to"] = [name for name in trackers(recipe) if name != "wandb"]
+    if arguments.get("sync_ref_model") and (recipe.lora or not arguments.get("beta")):
+        raise UserError(
+            "trainer.sync_ref_model needs a reference model of its own. Set trainer.beta, and `lora: null`."
+        )
+    for name in set(arguments["report_to"]) - {*INTEGRATION_TO_CALLBACK}:
+        raise UserError(f"trainer.report_to cannot be '{name}'. {suggest(name, INTEGRATION_TO_CALLBACK)}")
     if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and arguments["use_cpu"]:
         import deepspeed
 

@@ -7,7 +7,7 @@ from functools import partial
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Request, Sampling
-from rlprm.rollout.steps import THINK_OPEN, StepSettings, cut_steps
+from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.types import Group, Problem
 
 
@@ -33,7 +33,7 @@ class Chains:
         decode = partial(self.prompter.tokenizer.decode, clean_up_tokenization_spaces=False)
         groups = []
         for problem, prompt, ids in zip(problems, prompts, encoded, strict=True):
-            thinking = decode(ids[-8:]).rstrip().endswith(THINK_OPEN)
+            thinking = self.prompter.opens_thought(ids)
             rollouts = [cut_steps(next(continuations), decode, self.steps, thinking) for _ in range(self.size)]
             groups.append(Group(problem, prompt, ids, tuple(rollouts)))
         return groups

@@ -9,7 +9,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlprm.errors import UserError
-from rlprm.rollout.steps import StepSettings
+from rlprm.rollout.steps import THINK_CLOSE, THINK_OPEN, StepSettings
 from rlprm.types import Problem, Prompt, Query
 
 SYSTEM_PROMPT = 'Work one step per line, then end with "Answer: " and the answer.'
@@ -46,11 +46,17 @@ class Prompter:
         options = {"add_generation_prompt": True, "return_dict": False, **self._template_options}
         return tuple(self.tokenizer.apply_chat_template(prompt, **options))
 
+    def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether the chat template has left the policy inside `<think>`."""
+        return self.tokenizer.decode(prompt_ids[-16:]).rstrip().endswith(THINK_OPEN)
+
     def demonstration(self, problem: Problem, steps: StepSettings) -> tuple[int, ...]:
         """The gold solution as a completion that splits into its steps, with an end token."""
         lines = problem.reference.solution
         if steps.split == "numbered":
             lines = tuple(f"Step {number}: {line}" for number, line in enumerate(lines, start=1))
+        if self.opens_thought(self.encode(self.prompt(problem))):
+            lines = (*lines[:-1], THINK_CLOSE, lines[-1])
         text = ("\n\n" if steps.split == "blank_line" else "\n").join(lines)
         return (*self.tokenizer(self._as_text(text), add_special_tokens=False).input_ids, self.end_token)
 

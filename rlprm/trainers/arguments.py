@@ -48,6 +48,12 @@ def check_arguments(args: GRPOConfig, has_step_rewards: bool) -> None:
             raise UserError(f"trainer.{name} cannot be '{value}'. {suggest(str(value), choices)}")
     if args.num_generations_eval not in (None, 1):
         raise UserError("trainer.num_generations_eval is not supported: validation is greedy. Remove it, or make it 1.")
+    if args.metric_for_best_model is not None and not args.metric_for_best_model.endswith(("accuracy", "parsable")):
+        raise UserError("trainer.metric_for_best_model must name a validation figure, such as accuracy.")
+    if args.n_gpu > 1:
+        raise UserError(
+            "This one process sees several GPUs. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one."
+        )
     _check_ranges(args)
     _check_batches(args)
     if has_step_rewards:

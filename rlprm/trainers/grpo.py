@@ -25,6 +25,7 @@ from trl.trainer.utils import use_adapter
 from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_products
+from rlprm.models.loading import match_reference_adapter
 from rlprm.models.logprobs import packed_logprobs
 from rlprm.models.patching import evaluating
 from rlprm.rewards.functions import FunctionReward
@@ -102,6 +103,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         for reward in panel.rollout_rewards:
             if isinstance(reward, FunctionReward):
                 reward.attach(self._tokenizer, self._reward_keywords)
+        match_reference_adapter(self.model)
         self.shares_prefixes = share_prefixes and self._start_sharing()
         self._needed_tokens: Tensor | None = None
         self.token_counts: Counter[str] = Counter()
@@ -141,11 +143,15 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._buffered_inputs = None
         return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
 
+    def _run_epoch(self, **progress: Any) -> None:
+        if self._buffered_inputs is None:  # starting or resuming
+            self._step = self.state.global_step * self.args.gradient_accumulation_steps
+            self.token_counts = _tokens_so_far(self.state.log_history)
+        if self.state.global_step < self.state.max_steps:  # resumed at its last update, transformers would take another
+            super()._run_epoch(**progress)
+
     def _prepare_inputs(self, _tick: Any) -> MicroBatch:
         args = self.args
-        if self._buffered_inputs is None:  # starting or resuming
-            self._step = self.state.global_step * args.gradient_accumulation_steps
-            self.token_counts = _tokens_so_far(self.state.log_history)
         generation, place = divmod(self._step, micro_batches_per_generation(args))
         if place == 0 or self._buffered_inputs is None:
             self._buffered_inputs = self._generate_and_score_completions(generation)
@@ -220,6 +226,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 width=logits_to_keep,
                 temperature=self.temperature,
                 entropy=self._loss_reads_entropy,
+                autocast_head=not self.args.cast_lm_head_to_fp32,
             )
         return logprobs, entropies, None
 

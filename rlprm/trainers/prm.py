@@ -44,9 +44,13 @@ def train_prm(traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], set
     held_out = min(len(traces) // 20, _MOST_HELD_OUT)
     examples, dropped = step_examples(prm, traces[held_out:])
     if not examples:
-        raise UserError(f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`.")
+        raise UserError(
+            f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`."
+        )
     if dropped:
-        logger.warning("%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped)
+        logger.warning(
+            "%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped
+        )
 
     def best_window_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
         inputs = prm.builder.collate([window for windows, _ in batch for window in windows], model.device)
@@ -85,7 +89,9 @@ def step_examples(prm: GroundedPRM, traces: Sequence[LabelledTrace]) -> tuple[li
 def _report_quality(prm: GroundedPRM, held_out: Sequence[LabelledTrace]) -> None:
     """Training can settle on one score for every step, and RL would then go on as if it had no PRM."""
     verdicts = prm.score([labelled.trace for labelled in held_out])
-    pairs = [pair for item, v in zip(held_out, verdicts, strict=True) for pair in zip(item.labels, v.scores, strict=True)]
+    pairs = [
+        pair for item, v in zip(held_out, verdicts, strict=True) for pair in zip(item.labels, v.scores, strict=True)
+    ]
     pairs = [pair for pair in pairs if None not in pair]
     if len({label for label, _ in pairs}) < 2:
         return
@@ -101,11 +107,11 @@ def _backbone_config(settings: PrmTraining) -> Any:
         config = AutoConfig.from_pretrained(settings.backbone, num_labels=1)
     if not getattr(config, "type_vocab_size", 0):
         raise UserError(
-            f"prm.backbone: {settings.backbone} has no token types. Use a BERT, RoBERTa or ELECTRA encoder."
+            f"prm.training.backbone: {settings.backbone} has no token types. Use a BERT, RoBERTa or ELECTRA encoder."
         )
     limit = config.max_position_embeddings - (2 if "roberta" in config.model_type else 0)
     if settings.max_tokens > limit:
-        raise UserError(f"prm.max_tokens: {settings.backbone} reads at most {limit} tokens. Lower it.")
+        raise UserError(f"prm.training.max_tokens: {settings.backbone} reads at most {limit} tokens. Lower it.")
     return config
 
 

@@ -64,6 +64,17 @@ def test_they_agree_in_bf16_to_its_precision():
     assert_close(found, expected, atol=0.15, rtol=0)
 
 
+@pytest.mark.parametrize("autocast_head", [True, False])
+def test_the_head_can_be_kept_out_of_autocast(autocast_head):
+    model, seen = causal_model(), []
+    project = model.lm_head.forward
+    model.lm_head.forward = lambda hidden: seen.append(torch.is_autocast_enabled("cpu")) or project(hidden)
+    enable_sharing(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        packed_logprobs(model, PROMPTS, COMPLETIONS, width=30, autocast_head=autocast_head)
+    assert seen == [autocast_head]
+
+
 def test_a_model_set_up_for_sharing_still_runs_padded_batches():
     model, ids, mask = causal_model(), torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8]]), torch.tensor([[0, 0, 1, 1], [1] * 4])
     expected = model(ids, attention_mask=mask).logits

@@ -31,6 +31,7 @@ def test_later_layers_win(recipe):
 
 
 def test_a_dry_run_prints_a_recipe_that_resolves_to_itself_and_makes_nothing(recipe, rlprm, tmp_path):
+    (recipe.parent / "grpo.yaml").write_text("logging_steps: 2")  # the bundled preset must not come back
     printed = rlprm("train", recipe, "--dry-run", "--output_dir", "out", "--model", "no/such-model").out
     (tmp_path / "again.yaml").write_text(printed)
     assert "2 problems x 4 rollouts" in printed
@@ -66,6 +67,9 @@ def test_a_dry_run_prints_a_recipe_that_resolves_to_itself_and_makes_nothing(rec
         ("--data.train bare.jsonl", "no PRM can be trained"),
         ("--data.train bare.jsonl --rewards [outcome]", "no training problem has gold `steps`"),
         ("--data.validation null --early_stopping_patience 2", "needs validation"),
+        ("--trainer.report_to wanb", "Did you mean 'wandb'?"),
+        ("--trainer.sync_ref_model true", "reference model of its own"),
+        ("--trainer.metric_for_best_model loss", "validation figure"),
         ("--format 2", "format"),
         ("--seed", "has no value"),
         ("stray", "Cannot read 'stray'"),

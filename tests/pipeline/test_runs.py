@@ -74,6 +74,8 @@ def test_six_updates_equal_three_a_restart_and_three_more(recipe, rlprm, monkeyp
         rlprm("train", recipe, "--output_dir", "broken", *common)
     assert "`seed` differs" in rlprm("train", "broken/recipe.yaml", "--resume", "--seed", 1, status=2).err
     rlprm("train", "broken/recipe.yaml", "--resume")
+    rlprm("train", "broken/recipe.yaml", "--resume")  # with nothing left to do
+    assert summary("broken")["sampled_tokens"] == summary("whole")["sampled_tokens"]
 
     torch.testing.assert_close(weights("broken/final"), weights("whole/final"), atol=0, rtol=0)
     assert any(not torch.equal(w, weights("whole/final")[n]) for n, w in weights("whole/checkpoint-3").items())
@@ -128,6 +130,15 @@ def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unuse
     moved, apart = (torch.cat([(one[name] - other[name]).flatten() for name in one]).norm() for other in (start, two))
     assert apart < 1e-3 * moved
     assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
+
+
+def test_zero3_trains_in_bf16_with_a_reference_adapter(recipe, rlprm, unused_port):
+    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", unused_port]
+    flags = "--output_dir out --trainer.bf16 true --trainer.beta 0.1 --trainer.activation_checkpointing true"
+    accelerate_launch(*launcher, recipe, *flags.split())
+    first, second = (row["kl"] for row in log("out", "metrics") if "kl" in row)
+    assert first < 1e-6 < second
+    assert "another number of ranks" in rlprm("train", "out/recipe.yaml", "--resume", status=2).err
 
 
 def test_the_quick_start_runs_on_the_real_models(tmp_path):

@@ -85,6 +85,7 @@ def test_a_template_that_opens_the_thought_is_noticed():
     chains = Chains(Prompter(tokenizer), Sampling(9, (END,)), StepSettings(), size=2)
     (group,) = chains.sample(backend, [problem()], [(0,)])
     assert [rollout.response for rollout in group.rollouts] == ["", "Answer: 3"]
+    assert tokenizer.decode(chains.prompter.demonstration(problem(), chains.steps)) == "</think>\nAnswer: 3<|end|>"
 
 
 @pytest.mark.parametrize("split", SPLITS)
