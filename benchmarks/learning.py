@@ -50,7 +50,7 @@ def run_figures(folder, split):
     summary = json.loads((folder / "summary.json").read_text())
     seconds = {"training_seconds": sum(row.get("step_time", 0) for row in RunFolder(folder).read(METRICS))}
     if split == "validation":
-        return {"after": summary["best"]["validation_accuracy"], **seconds}
+        return {"after": summary["best"]["validation_accuracy"]}  # its only validation, at the last update
     names = {"size": "eval_size", "before": "accuracy_before", "after": "accuracy_after"}
     return (
         {column: summary[key] for column, key in names.items()}

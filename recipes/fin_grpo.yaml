@@ -8,7 +8,7 @@ lora: {r: 16, lora_alpha: 32}      # null trains all weights
 data:
   train: finance
   validation: {source: finance, size: 96}
-  eval: {source: finance, size: 240}
+  eval: {source: finance, size: 200}
   finance:                         # an easy slice, within reach of a 135M model
     years: 1
     figures: digits
@@ -19,12 +19,12 @@ warm_start: {examples: 32, epochs: 3, batch_size: 4, learning_rate: 1.0e-3}
 
 rewards:
   - outcome
-  - grounded_prm
+  - {preset: grounded_prm, weight: 3}   # outweighs the lucky guesses that one-digit answers allow
 
 trainer:
   preset: grpo
-  max_steps: 40
-  learning_rate: 3.0e-4
+  max_steps: 36
+  learning_rate: 1.0e-4
   max_completion_length: 72
-  eval_steps: 20
+  eval_steps: 18
 # """
