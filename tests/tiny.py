@@ -56,10 +56,10 @@ def save_policy(folder):
     """A policy that ends a line or its turn every few tokens, so that rollouts have steps and ragged lengths."""
     model, tokenizer = causal_model(), byte_tokenizer()
     with torch.no_grad():
-        model.model.embed_tokens.weight[:, 0] = 3.0
+        model.model.embed_tokens.weight[:, 0] = 30.0
         model.lm_head.weight[:, 0] = 0.0
-        model.lm_head.weight[tokenizer.encode("\n")[0], 0] = 1.6
-        model.lm_head.weight[END, 0] = 1.2
+        model.lm_head.weight[tokenizer.encode("\n")[0], 0] = 0.8
+        model.lm_head.weight[END, 0] = 0.6
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

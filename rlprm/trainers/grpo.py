@@ -106,7 +106,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         match_reference_adapter(self.model)
         self.shares_prefixes = share_prefixes and self._start_sharing()
         self._needed_tokens: Tensor | None = None
-        self.token_counts: Counter[str] = Counter()
+        self.token_counts = _tokens_so_far([])
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -140,13 +140,16 @@ class GRPOTrainer(trl.GRPOTrainer):
         cycle = micro_batches_per_generation(args)
         whole = lcm(cycle, args.gradient_accumulation_steps)
         ticks: Any = range(ceil(generations * cycle / whole) * whole)
-        self._buffered_inputs = None
         return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
 
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        progress = super()._init_training_state(*args, **kwargs)  # from the checkpoint, when resuming
+        self._step = self.state.global_step * self.args.gradient_accumulation_steps
+        self._buffered_inputs: list[MicroBatch] | None = None
+        self.token_counts = _tokens_so_far(self.state.log_history)
+        return progress
+
     def _run_epoch(self, **progress: Any) -> None:
-        if self._buffered_inputs is None:  # starting or resuming
-            self._step = self.state.global_step * self.args.gradient_accumulation_steps
-            self.token_counts = _tokens_so_far(self.state.log_history)
         if self.state.global_step < self.state.max_steps:  # resumed at its last update, transformers would take another
             super()._run_epoch(**progress)
 

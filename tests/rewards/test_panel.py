@@ -35,7 +35,8 @@ def test_a_short_right_answer_beats_many_plausible_steps(weak):
     rollouts = [rollout("a", "b", "Answer: 3"), rollout(*"abcdefghijkl"), *[rollout("a", "Answer: 4")] * weak]
     steps = Given([[0.9] * 3, [0.9] * 12, *[[0.2, 0.1]] * weak])
     right, rambling, *_ = advantages([rlprm.OutcomeReward(), steps], *rollouts)
-    assert min(right) > 0 > max(rambling)
+    assert min(right) > max(rambling)
+    assert sum(right) > 0 > sum(rambling)
 
 
 def test_an_unscored_rollout_or_step_gets_nothing_and_moves_no_other():

@@ -54,7 +54,7 @@ def test_a_cut_off_completion_is_masked_or_penalised(policy_folder, tmp_path, ma
         policy_folder, tmp_path, texts, rlprm.OutcomeReward(truncated=-1), mask_truncated_completions=masked
     )
     assert batch["advantages"][1] < 0 < batch["advantages"][0]
-    assert batch["completion_mask"].sum(1).tolist() == [9, 0 if masked else 12]
+    assert batch["completion_mask"].sum(1).tolist() == [10, 0 if masked else 13]
     assert batch["num_items_in_batch"] == batch["completion_mask"].sum()
 
 
