@@ -18,13 +18,13 @@ rewards:
     options: {optional_scale: true}   # FinQA's gold values leave out the report's "in millions"
   - preset: grounded_prm
     prm:
-      training: {traces: 600}
+      training: {traces: 400}
 
 trainer:
   preset: grpo
   max_steps: 10
   learning_rate: 1.0e-4
-  max_completion_length: 80
+  max_completion_length: 64
   per_device_eval_batch_size: 48
   eval_steps: 10
 # """

@@ -14,9 +14,11 @@ def train(
 ) -> None:
     """Run a recipe. Any of its keys can be overridden, as in `--trainer.max_steps 10`."""
     from rlprm.pipeline.resolve import parse_overrides, read_recipe
+    from rlprm.runs.threads import lift_default_thread_limit
 
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
+    lift_default_thread_limit()
 
     from rlprm.pipeline.job import prepare
     from rlprm.pipeline.run import run

@@ -15,7 +15,7 @@ class MinForm(Settings):
     """Weights step rewards so that their sum is close to the worst, less the other rollouts' reward per token."""
 
     rule: Literal["min_form"] = "min_form"
-    temperature: float = Field(0.1, gt=0)
+    temperature: float = Field(default=0.1, gt=0)
 
     def shape(self, scores: Sequence[float]) -> list[float]:
         rewards = 2 * np.asarray(scores) - 1

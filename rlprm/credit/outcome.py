@@ -17,7 +17,7 @@ class Outcome(Settings):
     """Collapses step scores to their minimum: the control for whether credit by step matters."""
 
     rule: Literal["outcome"] = "outcome"
-    min_spread: float = Field(0.1, ge=0)
+    min_spread: float = Field(default=0.1, ge=0)
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         values = standardise([min(rollout.scores) for rollout in group], self.min_spread)

@@ -13,7 +13,7 @@ class ProcessGrpo(Settings):
     """Standardises all the group's step scores together; a step is credited with its own and all later ones."""
 
     rule: Literal["process_grpo"] = "process_grpo"
-    min_spread: float = Field(0.1, ge=0)
+    min_spread: float = Field(default=0.1, ge=0)
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         pooled = iter(standardise([score for rollout in group for score in rollout.scores], self.min_spread))

@@ -18,7 +18,7 @@ class Survivor(Settings):
     """
 
     rule: Literal["survivor"] = "survivor"
-    threshold: float = Field(0.5, gt=0, lt=1)
+    threshold: float = Field(default=0.5, gt=0, lt=1)
     """The score at which a step passes."""
     settle: bool = True
 

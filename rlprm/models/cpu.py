@@ -80,7 +80,7 @@ def _linear_layers(module: nn.Module) -> Iterator[nn.Linear | lora.Linear]:
             yield from _linear_layers(child)
 
 
-def _is_plain_lora(layer: nn.Module) -> bool:
+def _is_plain_lora(layer: Any) -> bool:
     return (
         type(layer) is lora.Linear
         and type(layer.base_layer) is nn.Linear
@@ -88,7 +88,7 @@ def _is_plain_lora(layer: nn.Module) -> bool:
     )
 
 
-def _merged_weight(layer: nn.Linear | lora.Linear) -> Tensor:
+def _merged_weight(layer: Any) -> Tensor:
     weight = layer.weight.detach()
     for name in getattr(layer, "active_adapters", ()):
         if name in layer.lora_A:

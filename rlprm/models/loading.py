@@ -26,9 +26,9 @@ from rlprm.settings import Settings
 class LoraSettings(Settings):
     """Named as in peft's `LoraConfig`."""
 
-    r: int = Field(16, gt=0)
-    lora_alpha: float = Field(32, gt=0)
-    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    r: int = Field(default=16, gt=0)
+    lora_alpha: float = Field(default=32, gt=0)
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     target_modules: str | list[str] = "all-linear"
 
 

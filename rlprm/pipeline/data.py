@@ -29,9 +29,9 @@ class Source(Settings):
     """An evaluation set's name in the results; by default the file's."""
     split: str | None = None
     subset: str | None = None
-    size: int | None = Field(None, gt=0)
+    size: int | None = Field(default=None, gt=0)
     """Take only this many problems, from the start."""
-    weight: float | None = Field(None, gt=0)
+    weight: float | None = Field(default=None, gt=0)
     """Its share of a training mixture. Without weights, every problem counts the same."""
 
 
@@ -54,7 +54,7 @@ class DataSettings(Settings):
     """For every choice, such as best/ and early stopping. A number holds out that share of the training data."""
     eval: Sources | None = None
     """Only for reporting. The first set gives the headline figures."""
-    max_context_chars: int | None = Field(None, gt=0)
+    max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
     finance: FinanceSettings = FinanceSettings()
 

@@ -23,8 +23,8 @@ class Recipe(Settings):
     format: Literal[1] = 1
     model: str = Field(min_length=1)
     """A hub name, a model's folder, or a LoRA adapter's."""
-    seed: int = Field(0, ge=0, lt=2**32)
-    output_dir: str | None = Field(None, min_length=1, coerce_numbers_to_str=True)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    output_dir: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """By default a new folder under runs/."""
     lora: LoraSettings | None = LoraSettings()
     """null trains all weights."""
@@ -35,8 +35,8 @@ class Recipe(Settings):
     rewards: list[RewardSpec] = Field(min_length=1)
     trainer: dict[str, Any]
     """Arguments of TRL's `GRPOConfig`."""
-    resample_flat: int = Field(0, ge=0, le=100)
-    early_stopping_patience: int | None = Field(None, gt=0)
+    resample_flat: int = Field(default=0, ge=0, le=100)
+    early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""
     share_prefixes: bool = True
     wandb: WandbSettings = WandbSettings()

@@ -1,6 +1,6 @@
 """A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
 
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
 from itertools import chain, takewhile
@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
@@ -35,7 +36,7 @@ _LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
 
 def run(job: Job, resume: bool = False) -> str | None:
     """Returns the report for the terminal, on the main process."""
-    start, seconds = perf_counter(), Counter[str]()
+    start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
     folder, checkpoint = _open_folder(job, resume)
@@ -62,7 +63,7 @@ def run(job: Job, resume: bool = False) -> str | None:
 
         with timed(seconds, "rl"):
             trainer.train(checkpoint)
-        seconds.update(rl=-held_out.seconds, evaluation=held_out.seconds)  # type: ignore[call-overload]
+        seconds.update(rl=seconds["rl"] - held_out.seconds, evaluation=held_out.seconds)
         save_policy(trainer, folder.path / "final")
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
@@ -76,6 +77,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "best": read_best(folder.path / "best"),
             "updates": trainer.state.global_step,
             "world_size": trainer.args.world_size,
+            "threads": torch.get_num_threads(),
             "shares_prefixes": trainer.shares_prefixes,
             **trainer.token_counts,
             "seconds": perf_counter() - start,

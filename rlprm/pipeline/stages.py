@@ -52,7 +52,7 @@ def prm_folder(spec: PrmSpec, problems: Sequence[Problem]) -> Path:
     settings = spec.training
     traces = corrupted_traces(problems, settings.traces, settings.seed)
     knowledge = load_knowledge(spec.knowledge) if spec.knowledge else []
-    inputs = [settings.model_dump(), fingerprint(settings.backbone), [asdict(item) for item in (*traces, *knowledge)]]
+    inputs = [settings.model_dump(), fingerprint(settings.backbone), [*map(asdict, traces), *map(asdict, knowledge)]]
     return _stage("prm", inputs, partial(_train_prm, traces, knowledge, settings))
 
 

@@ -35,7 +35,7 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
     """Keywords for `GRPOConfig`, checked for name and type."""
     given = {name: _typed(name, value) for name, value in recipe.trainer.items()}
     on_cpu = not torch.cuda.is_available()
-    defaults = {
+    defaults: dict[str, Any] = {
         "seed": recipe.seed,
         "use_cpu": on_cpu,
         "bf16": bf16_is_fast() and not given.get("fp16"),

@@ -26,9 +26,9 @@ _MOST_PENDING = 64  # tokens; past this, a run of invalid bytes is given up on, 
 class StepSettings(Settings):
     split: Literal["line", "blank_line", "numbered"] = "line"
     """Where a step ends: at a line break, at a blank line, or before a line that starts "Step N"."""
-    min_tokens: int = Field(3, gt=0)
+    min_tokens: int = Field(default=3, gt=0)
     """A shorter step joins its neighbour."""
-    max_tokens: int = Field(256, gt=0)
+    max_tokens: int = Field(default=256, gt=0)
     """A longer step is cut into even parts."""
     thinking: Literal["score", "skip"] = "score"
     """Whether step rewards see the steps inside `<think>`."""

@@ -28,7 +28,7 @@ _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 class ReadingSettings(Settings):
     """What the PRM reads. It is saved with the weights, which were trained on it."""
 
-    max_tokens: int = Field(512, ge=32)
+    max_tokens: int = Field(default=512, ge=32)
     evidence: EvidenceSettings = EvidenceSettings()
 
 

@@ -17,9 +17,9 @@ _CANDIDATES = 20
 class EvidenceSettings(Settings):
     """How many passages are retrieved for each step."""
 
-    knowledge_for_question: int = Field(1, ge=0)
-    knowledge_for_step: int = Field(1, ge=0)
-    report: int = Field(2, ge=0)
+    knowledge_for_question: int = Field(default=1, ge=0)
+    knowledge_for_step: int = Field(default=1, ge=0)
+    report: int = Field(default=2, ge=0)
 
 
 class Retriever:

@@ -1,6 +1,6 @@
 """One round of experience: sample groups, score them, replace flat ones, and assign credit."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -31,18 +31,20 @@ class Collector:
         share = groups // args.world_size
         self._slots = range(args.process_index * share, (args.process_index + 1) * share)
         self.costs: Counter[str] = Counter()
-        """Of the latest round on this rank, discarded groups included."""
+        """Tokens and groups of the latest round on this rank, discarded groups included."""
+        self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def collect(self, backend: Backend, generation: int) -> list[ScoredGroup]:
         """This rank's groups. It makes no collective call, so ranks may resample different numbers of times."""
         self.costs.clear()
+        self.seconds.clear()
         kept: dict[int, ScoredGroup] = {}
         slots = list(self._slots)
         for attempt in range(1 + self._resample_flat):
             problems = [self._schedule.problem(generation, slot, attempt) for slot in slots]
             seeds = [(self._args.seed, generation, slot, attempt) for slot in slots]
             groups = self.chains.sample(backend, problems, seeds)
-            with timed(self.costs, "scoring"):
+            with timed(self.seconds, "scoring"):
                 kept.update(zip(slots, self.panel.score(groups), strict=True))
             self.costs["prompt_tokens"] += sum(len(group.prompt_ids) for group in groups)
             self.costs["sampled_tokens"] += sum(len(rollout.ids) for group in groups for rollout in group.rollouts)
@@ -67,7 +69,7 @@ class Collector:
 
 
 @contextmanager
-def timed(seconds: Counter, phase: str) -> Iterator[None]:
+def timed(seconds: defaultdict[str, float], phase: str) -> Iterator[None]:
     start = perf_counter()
     yield
     seconds[phase] += perf_counter() - start

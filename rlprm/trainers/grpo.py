@@ -116,14 +116,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         if not datasets:
             raise UserError("There is nothing to evaluate on. Give an `eval_dataset`.")
         start = perf_counter()
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, rows in datasets.items():
             prefix = "_".join(filter(None, [metric_key_prefix, name]))
             predictions = self.answer(as_problems(rows, "eval_dataset"))
             metrics |= {f"{prefix}_{key}": value for key, value in shares(predictions).items()}
         with evaluating(self.model):  # or TRL would log its pending training series with these
             self.log({**metrics, "seconds/validation": perf_counter() - start})
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
     def answer(self, problems: Sequence[Problem]) -> list[Prediction]:
@@ -279,12 +279,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._pending_extra_logs.clear()
         self._pending_metrics.clear()
         records = [record for rank_records, _, _ in ranks for record in rank_records]
-        costs = sum((rank_costs for _, rank_costs, _ in ranks), Counter())
+        costs: Counter[str] = sum((rank_costs for _, rank_costs, _ in ranks), Counter())
 
         summary = summarise(records)
         summary["sampled_entropy"] = summary.pop("entropy")
         summary["resampled_groups"] = costs["resampled_groups"]
-        summary["seconds/scoring"] = self.collector.costs["scoring"]
+        summary["seconds/scoring"] = self.collector.seconds["scoring"]
         summary["seconds/sampling"] = seconds - summary["seconds/scoring"]
         for name, value in summary.items():
             self._metrics["train"][name].append(value)

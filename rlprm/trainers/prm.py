@@ -28,12 +28,12 @@ Example = tuple[list[Window], bool]
 class PrmTraining(ReadingSettings):
     backbone: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
     """An encoder of the BERT family."""
-    traces: int = Field(2000, gt=0)
+    traces: int = Field(default=2000, gt=0)
     """How many gold solutions are drawn for labelling; most get one planted error."""
-    epochs: int = Field(1, gt=0)
-    batch_size: int = Field(16, gt=0)
-    learning_rate: float = Field(2e-4, gt=0)
-    seed: int = Field(0, ge=0)
+    epochs: int = Field(default=1, gt=0)
+    batch_size: int = Field(default=16, gt=0)
+    learning_rate: float = Field(default=2e-4, gt=0)
+    seed: int = Field(default=0, ge=0)
     """Apart from the run's seed, so that runs can share a PRM."""
 
 

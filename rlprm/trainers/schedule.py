@@ -18,9 +18,8 @@ class Schedule:
     def problem(self, generation: int, slot: int, attempt: int = 0) -> Problem:
         """The problem for one group of a round. Later attempts replace a flat group, and leave the order as it is."""
         if attempt:
-            return self._problems[
-                np.random.default_rng((self._seed, generation, slot, attempt)).integers(len(self._order))
-            ]
+            rng = np.random.default_rng((self._seed, generation, slot, attempt))
+            return self._problems[int(rng.integers(len(self._problems)))]
         epoch, place = divmod(generation * self._per_generation + slot, len(self._problems))
         if self._shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng((self._seed, epoch)).permutation(len(self._order))

@@ -26,11 +26,11 @@ Example = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class WarmStartSettings(Settings):
-    examples: int = Field(64, gt=0)
+    examples: int = Field(default=64, gt=0)
     """At most this many training problems are drawn."""
-    epochs: int = Field(1, gt=0)
-    batch_size: int = Field(4, gt=0)
-    learning_rate: float = Field(1e-3, gt=0)
+    epochs: int = Field(default=1, gt=0)
+    batch_size: int = Field(default=4, gt=0)
+    learning_rate: float = Field(default=1e-3, gt=0)
 
 
 def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) -> list[Problem]:

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
@@ -141,7 +142,8 @@ def test_zero3_trains_in_bf16_with_a_reference_adapter(recipe, rlprm, unused_por
     assert "another number of ranks" in rlprm("train", "out/recipe.yaml", "--resume", status=2).err
 
 
-def test_the_quick_start_runs_on_the_real_models(tmp_path):
+def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     small = (
         "--data.validation null --data.eval.size 4 --warm_start.examples 8 --warm_start.epochs 1 --trainer.max_steps 1 "
         "--warm_start.batch_size 1 --trainer.gradient_accumulation_steps 1 --trainer.max_completion_length 64 "
@@ -149,6 +151,7 @@ def test_the_quick_start_runs_on_the_real_models(tmp_path):
     )
     done = accelerate_launch(BUNDLED / "recipes" / "fin_grpo.yaml", "--output_dir", tmp_path, *small.split())
     assert done.stdout.startswith("Held-out accuracy on finance: 4 problems")
+    assert summary(tmp_path)["threads"] >= min(psutil.cpu_count(logical=False), 2)
     (update,) = log(tmp_path, "metrics")
     assert 0 < update["rewards/grounded_prm/mean"] < 1 and update["entropy"] > 0
     assert any("=" in row["completion"] for row in log(tmp_path, "predictions"))
