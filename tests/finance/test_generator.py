@@ -14,7 +14,11 @@ from rlprm.tasks.finance import FinanceSettings, generate_problems
 from rlprm.tasks.finance.catalogue import load_catalogue
 
 FORMULAS = load_catalogue().formulas
-CORE = list(load_catalogue().core)
+CORE = [
+    "quick_ratio", "cash_ratio", "working_capital_turnover", "capital_turnover", "debt_to_equity", "equity_multiplier",
+    "net_debt", "operating_income", "interest_coverage", "earnings_per_share", "book_value_per_share",
+    "free_cash_flow_per_share",
+]  # fmt: skip
 SPLITS = ("train", "validation", "eval")
 
 # Written without the catalogue. `now` and `before` are the columns of the asked year and of the year before.

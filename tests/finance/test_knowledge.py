@@ -47,9 +47,3 @@ def test_thresholds_agree_wherever_they_are_stated(entries):
 
 def test_no_name_means_two_things():
     assert len(CATALOGUE.spellings) == len(CATALOGUE.items) + len(CATALOGUE.rules) + len(CATALOGUE.quantities)
-
-
-def test_the_core_is_twelve_short_single_year_formulas():
-    core = [CATALOGUE.formulas[name] for name in set(CATALOGUE.core)]
-    assert len(core) == 12
-    assert {(formula.years, len(formula.steps)) for formula in core} == {(1, 2), (1, 3)}

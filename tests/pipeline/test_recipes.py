@@ -138,3 +138,11 @@ def test_holding_out_keeps_a_document_on_one_side():
     kept, held = hold_out(problems, 0.25)
     assert (len(kept), len(held)) == (14, 6)
     assert not {p.columns["document"] for p in kept} & {p.columns["document"] for p in held}
+
+
+def test_plain_yaml_runs_as_a_module(tmp_path, monkeypatch, capsys):
+    (tmp_path / "plain.yaml").write_text("extends: fin_grpo\nseed: 7")
+    monkeypatch.setattr("sys.argv", ["rlprm", str(tmp_path / "plain.yaml"), "--dry-run"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("rlprm", run_name="__main__")
+    assert "seed: 7" in capsys.readouterr().out

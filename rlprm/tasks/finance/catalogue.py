@@ -81,8 +81,6 @@ class Catalogue:
     formulas: Mapping[str, Formula]
     amounts: Scale
     """The default scale."""
-    core: tuple[str, ...]
-    """Ids of well-known, easily confused formulas of two or three steps within one year."""
     wordings: tuple[str, ...]
 
     @cached_property
@@ -130,7 +128,7 @@ def load_catalogue() -> Catalogue:
         if len(steps) > 1 and fields.get("asked", True):
             formulas[slug(name)] = Formula(slug(name), steps)
 
-    return Catalogue(items, rules, quantities, formulas, scale_of({}), tuple(data["core"]), tuple(data["wordings"]))
+    return Catalogue(items, rules, quantities, formulas, scale_of({}), tuple(data["wordings"]))
 
 
 def _derivation(quantity: Quantity, quantities: Mapping[str, Quantity]) -> Iterator[Quantity]:
