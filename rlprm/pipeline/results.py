@@ -58,5 +58,5 @@ def describe_results(results: Mapping[str, Mapping[str, Any]]) -> list[str]:
         for phase in PHASES:
             low, high = figures[f"interval_{phase}"]
             accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]
-            lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.0%} parsable)")
+            lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")
     return lines
