@@ -1,6 +1,8 @@
 """`rlprm train`: run a recipe."""
 
 import logging
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
@@ -20,16 +22,14 @@ def train(
     fields, places = read_recipe(recipe, parse_overrides(context.args))
     lift_default_thread_limit()
 
-    from rlprm.pipeline.job import prepare
-    from rlprm.pipeline.run import run
-
-    handler = logging.StreamHandler()
     logger = logging.getLogger("rlprm")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    with redirect_stdout(sys.stderr):  # stdout is for results, but libraries print notices, some as they are imported
+        from rlprm.pipeline.job import prepare
+        from rlprm.pipeline.run import run
 
-    job = prepare(fields, places)
-    if dry_run:
-        print(job.describe())
-    elif report := run(job, resume):
+        job = prepare(fields, places)
+        report = job.describe() if dry_run else run(job, resume)
+    if report:
         print(report)

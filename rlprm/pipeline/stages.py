@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -90,4 +91,5 @@ def _leave_job() -> None:
     )
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
+    sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
