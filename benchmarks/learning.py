@@ -26,23 +26,28 @@ from rlprm.rollout.sampling import Sampling
 from rlprm.runs.folder import METRICS, RunFolder
 from rlprm.trainers.evaluation import predict_answers, shares
 from rlprm.trainers.schedule import Schedule
-from rlprm.trainers.sft import WarmStartSettings, fine_tune
+from rlprm.trainers.sft import WarmStartSettings, fine_tune, make_examples
 
 RULES = ("survivor", "process_grpo", "min_form", "clip_delta")
 ARMS = {
-    "prm": [],
-    "outcome": ["--rewards", "[outcome]"],
-    **{rule: ["--rewards.grounded_prm.credit", rule] for rule in RULES},
-    "sft": None,
+    "prm": ["fin_grpo"],
+    "outcome": ["fin_grpo", "--rewards", "[outcome]"],
+    **{rule: ["fin_grpo", "--rewards.grounded_prm.credit", rule] for rule in RULES},
+    "sft": ["fin_grpo"],
+    "tree": ["fin_tree_grpo"],
+    "tool": ["fin_tool_grpo"],
+    "srl": ["fin_srl"],
+    "srl_grpo": ["fin_srl_grpo"],
+    "ppo": ["fin_ppo"],
 }
 SPLITS = {"eval": ["--data.validation", "null"], "validation": ["--data.eval", "null", "--trainer.eval_steps", "1000"]}
 COLUMNS = ["split", "arm", "seed", "flags", "size", "parsable_before", "before", "after", "training_seconds"]
 
 
-def reinforce(flags, split):
+def reinforce(name, flags, split):
     with TemporaryDirectory() as output:
         quiet = ["--output_dir", output, "--trainer.report_to", "none"]
-        subprocess.run([sys.executable, "-m", "rlprm", "train", "fin_grpo", *quiet, *SPLITS[split], *flags], check=True)
+        subprocess.run([sys.executable, "-m", "rlprm", "train", name, *quiet, *SPLITS[split], *flags], check=True)
         return run_figures(Path(output), split)
 
 
@@ -59,9 +64,9 @@ def run_figures(folder, split):
     )
 
 
-def continue_sft(flags, split):
+def continue_sft(name, flags, split):
     """As many updates as RL takes, on the gold solutions of the problems that RL would see."""
-    job = prepare(*read_recipe("fin_grpo", parse_overrides(flags)))
+    job = prepare(*read_recipe(name, parse_overrides(flags)))
     recipe, args, data = job.recipe, job.args, job.data
     groups = args.generation_batch_size // args.num_generations
     schedule = Schedule(data.train, groups, recipe.seed)
@@ -70,7 +75,7 @@ def continue_sft(flags, split):
     prompter, start = make_prompter(recipe), time.perf_counter()
     settings = WarmStartSettings(batch_size=groups, learning_rate=recipe.warm_start.learning_rate)
     set_seed(recipe.seed)
-    fine_tune(model, prompter, recipe.steps, problems, settings, seed=recipe.seed, bf16=args.bf16)
+    fine_tune(model, make_examples(prompter, recipe.steps, problems), settings, seed=recipe.seed, bf16=args.bf16)
     seconds = time.perf_counter() - start
 
     held_out = data.validation if split == "validation" else next(iter(data.eval.values()))
@@ -96,10 +101,10 @@ def main():
             key = {"split": options.split, "arm": arm, "seed": seed, "flags": " ".join(overrides)}
             if any(key.items() <= row.items() for row in done):
                 continue
-            flags = ["--seed", seed, *(ARMS[arm] or []), *overrides]
-            figures = (continue_sft if arm == "sft" else reinforce)(flags, options.split)
+            name, *flags = [*ARMS[arm], "--seed", seed, *overrides]
+            figures = (continue_sft if arm == "sft" else reinforce)(name, flags, options.split)
             with options.results.open("a") as file:
-                row = key | {name: round(value, 4) for name, value in figures.items()}
+                row = key | {column: round(value, 4) for column, value in figures.items()}
                 csv.DictWriter(file, COLUMNS, lineterminator="\n").writerow(row)
 
 

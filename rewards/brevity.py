@@ -12,5 +12,5 @@ class Brevity(rlprm.Reward):
         self.budget = budget
 
     def score(self, groups: Sequence[rlprm.Group]) -> list[float]:
-        overruns = (len(rollout.ids) / self.budget - 1 for group in groups for rollout in group.rollouts)
+        overruns = (sum(rollout.policy_mask) / self.budget - 1 for group in groups for rollout in group.rollouts)
         return [-min(max(overrun, 0.0), 1.0) for overrun in overruns]

@@ -8,33 +8,52 @@ if TYPE_CHECKING:
     from trl import GRPOConfig
 
     from rlprm.errors import UserError
-    from rlprm.rewards.base import Reward, StepReward
+    from rlprm.rewards.base import CallReward, Reward, StepReward
+    from rlprm.rewards.expert import ExpertStepReward
     from rlprm.rewards.outcome import OutcomeReward
     from rlprm.rewards.process import ProcessReward
+    from rlprm.rewards.tool_calls import ReferenceCallReward, UsefulCallReward
     from rlprm.rollout.steps import StepSettings
+    from rlprm.rollout.toolbox import ToolSettings
+    from rlprm.rollout.trees import TreeSettings
     from rlprm.scorers import StepScorer
     from rlprm.scorers.classifier import GroundedPRM
     from rlprm.tasks.readers import read_problems
+    from rlprm.tools.calculator import calculator
+    from rlprm.tools.search import Search
     from rlprm.trainers.grpo import GRPOTrainer
-    from rlprm.types import Group, Passage, Problem, Query, Reference, Rollout, Step, Trace, Verdict
+    from rlprm.trainers.ppo import PPOTrainer
+    from rlprm.trainers.ppo_config import PPOConfig
+    from rlprm.types import Call, Group, Passage, Problem, Query, Reference, Rollout, Step, Trace, Verdict
 
 __all__ = [
-    "GRPOConfig", "GRPOTrainer", "GroundedPRM", "Group", "OutcomeReward", "Passage", "Problem", "ProcessReward",
-    "Query", "Reference", "Reward", "Rollout", "Step", "StepReward", "StepScorer", "StepSettings", "Trace",
-    "UserError", "Verdict", "launch", "read_problems",
+    "Call", "CallReward", "ExpertStepReward", "GRPOConfig", "GRPOTrainer", "GroundedPRM", "Group", "OutcomeReward",
+    "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query", "Reference", "ReferenceCallReward",
+    "Reward", "Rollout", "Search", "Step", "StepReward", "StepScorer", "StepSettings", "ToolSettings", "Trace",
+    "TreeSettings", "UsefulCallReward", "UserError", "Verdict", "calculator", "launch", "read_problems",
 ]  # fmt: skip
 
 _HOMES = {
+    "CallReward": "rlprm.rewards.base",
+    "ExpertStepReward": "rlprm.rewards.expert",
     "GRPOConfig": "trl",
     "GRPOTrainer": "rlprm.trainers.grpo",
     "GroundedPRM": "rlprm.scorers.classifier",
     "OutcomeReward": "rlprm.rewards.outcome",
+    "PPOConfig": "rlprm.trainers.ppo_config",
+    "PPOTrainer": "rlprm.trainers.ppo",
     "ProcessReward": "rlprm.rewards.process",
+    "ReferenceCallReward": "rlprm.rewards.tool_calls",
     "Reward": "rlprm.rewards.base",
+    "Search": "rlprm.tools.search",
     "StepReward": "rlprm.rewards.base",
     "StepScorer": "rlprm.scorers",
     "StepSettings": "rlprm.rollout.steps",
+    "ToolSettings": "rlprm.rollout.toolbox",
+    "TreeSettings": "rlprm.rollout.trees",
+    "UsefulCallReward": "rlprm.rewards.tool_calls",
     "UserError": "rlprm.errors",
+    "calculator": "rlprm.tools.calculator",
     "read_problems": "rlprm.tasks.readers",
 }
 

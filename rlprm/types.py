@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Answer = str | tuple[str, ...]
@@ -19,6 +19,20 @@ class Query:
     """The problem's own report. Tables are consecutive lines of cells joined by " | ", headers first."""
     options: Mapping[str, str] = field(default_factory=dict)
     """Letter to text, for multiple choice."""
+    given: tuple[str, ...] = ()
+    """Steps that are taken already, when the policy is asked only for the next."""
+
+
+@dataclass(frozen=True)
+class GoldCall:
+    """A tool call that a gold derivation makes."""
+
+    tool: str
+    argument: str
+    result: str
+    """The value that it must come to, or text that its output must hold."""
+    step: int
+    """Which gold step makes it, from 0."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,9 @@ class Reference:
     """A gold derivation, one line a step, without the final "Answer: ..." line."""
     truth: Mapping[str, Any] = field(default_factory=dict)
     """JSON data from which a generated problem's steps can be checked exactly."""
+    aliases: tuple[str, ...] = ()
+    """Other answers that count as right."""
+    calls: tuple[GoldCall, ...] = ()
 
     @property
     def solution(self) -> tuple[str, ...]:
@@ -88,12 +105,62 @@ Role = Literal["step", "thought", "partial"]
 """Only a "step" is scored. A "thought" is thinking that is set to be skipped; a "partial" step was cut off."""
 
 
+Failure = Literal["malformed", "error", "timeout", "limit"]
+"""Why a call has no result. One past the "limit" on turns is not run, and ends its rollout."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call in a rollout."""
+
+    tool: str
+    arguments: Mapping[str, Any]
+    output: str = ""
+    """What the policy was shown: the result, or a short account of the failure."""
+    failure: Failure | None = None
+    tokens: range = range(0)
+    """Where the call stands in its rollout's `ids`."""
+    output_tokens: range = range(0)
+    """Where the reply to its turn stands. The policy did not write those tokens."""
+
+    @property
+    def argument_text(self) -> str:
+        return ", ".join(map(str, self.arguments.values()))
+
+    def answered(self, output: str) -> Call:
+        return replace(self, output=output)
+
+    def failed(self, failure: Failure, reason: str) -> Call:
+        return replace(self, output=f"error: {reason}", failure=failure)
+
+
 @dataclass(frozen=True)
 class Step:
+    """A stretch of reasoning, with any calls that it makes and their output."""
+
     ids: tuple[int, ...]
     """Tokens as they were sampled. The text is decoded from them and never encoded again."""
     text: str
     role: Role = "step"
+    entropy: float = 0.0
+    """Of the policy at the sampling temperature, summed over tokens."""
+    calls: tuple[Call, ...] = ()
+    prose: str | None = None
+    """In a step with calls, the text with each one written as "argument = output", whatever its markup."""
+
+    @property
+    def policy_tokens(self) -> int:
+        return len(self.ids) - sum(map(len, {call.output_tokens for call in self.calls}))
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a branch leaves an earlier rollout of its group."""
+
+    trunk: int
+    """That rollout's index."""
+    steps: int
+    """How many steps the two share; 0 for a fork at the root of the trunk's tree."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +169,9 @@ class Rollout:
 
     steps: tuple[Step, ...]
     response: str
-    """The text after any thinking, where the answer is read."""
+    """The policy's text after any thinking and after the last tool output, where the answer is read."""
     truncated: bool = False
-    entropy: float = 0.0
-    """Of the policy at the sampling temperature, summed over tokens."""
+    fork: Fork | None = None
 
     @property
     def ids(self) -> list[int]:
@@ -116,14 +182,29 @@ class Rollout:
         return "".join(step.text for step in self.steps)
 
     @property
+    def calls(self) -> list[Call]:
+        return [call for step in self.steps for call in step.calls]
+
+    @property
+    def policy_mask(self) -> list[bool]:
+        """For each token, whether the policy wrote it."""
+        observed = {position for call in self.calls for position in call.output_tokens}
+        return [position not in observed for position in range(len(self.ids))]
+
+    @property
+    def sampled_tokens(self) -> int:
+        """What it cost: the policy's tokens after any fork."""
+        return sum(step.policy_tokens for step in self.steps[self.fork.steps if self.fork else 0 :])
+
+    @property
     def scorable(self) -> list[int]:
         """Indices of the steps that step rewards score."""
         return [index for index, step in enumerate(self.steps) if step.role == "step" and step.text.strip()]
 
     @property
     def step_texts(self) -> tuple[str, ...]:
-        """The text of each scorable step."""
-        return tuple(self.steps[index].text.strip() for index in self.scorable)
+        """The text of each scorable step, with calls written as prose."""
+        return tuple((self.steps[index].prose or self.steps[index].text).strip() for index in self.scorable)
 
 
 @dataclass(frozen=True)

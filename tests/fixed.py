@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
-from tiny import END
+from tiny import END, continuation
 from transformers import TrainerCallback
 
 import rlprm
-from rlprm.rollout.sampling import Continuation
 
 GROUP, LIMIT = 4, 12
 ROWS = [{"prompt": f"Question {'x' * n}", "flat": n == 1} for n in range(4)]
@@ -38,7 +37,7 @@ class FixedTrainer(rlprm.GRPOTrainer):
     def _backend(self):
         def extend(requests, _):
             drawn = [self.complete(request.prefix, request.seed[-1]) for request in requests]
-            return [Continuation(ids, ended=ids[-1] == END) for ids in drawn]
+            return [continuation(ids) for ids in drawn]
 
         yield SimpleNamespace(extend=extend)
 
@@ -51,7 +50,7 @@ class Gradients(TrainerCallback):
         self.updates.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
 
 
-def config(folder, **settings):
+def config(folder, kind=rlprm.GRPOConfig, **settings):
     defaults = {
         "num_generations": GROUP,
         "per_device_train_batch_size": GROUP,
@@ -69,7 +68,7 @@ def config(folder, **settings):
         "activation_checkpointing": False,
         "disable_tqdm": True,
     }
-    return rlprm.GRPOConfig(str(folder), **defaults | settings)
+    return kind(str(folder), **defaults | settings)
 
 
 def train(trainer):

@@ -1,5 +1,7 @@
 """Tiny random models, and hand-made rollouts."""
 
+from types import SimpleNamespace
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
@@ -11,6 +13,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
+from rlprm.rollout.sampling import Continuation
 from rlprm.types import Group, Problem, Query, Reference, Rollout, Step
 
 END = 256
@@ -73,6 +76,26 @@ def save_encoder(folder):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     BertModel(BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes)).save_pretrained(folder)
     return str(folder)
+
+
+def continuation(ids):
+    return Continuation(list(ids), finish="end" if ids[-1] == END else "length")
+
+
+def scripted_backend(tokenizer, *scripts):
+    """Rollout number n writes the turns of `scripts[n]`, as far as the stop condition and the limit let it."""
+
+    def follow(request, sampling):
+        _, number, turn = (*request.seed, 0)[:3]
+        written = Continuation()
+        for token in tokenizer.encode(scripts[number][turn])[: sampling.max_tokens - request.spent]:
+            written.ids.append(token)
+            if token in sampling.end_tokens or (sampling.stop and sampling.stop(written.ids)):
+                written.finish = "end" if token in sampling.end_tokens else "stop"
+                break
+        return written
+
+    return SimpleNamespace(extend=lambda requests, sampling: [follow(request, sampling) for request in requests])
 
 
 def problem(question="What is 1 + 2?", answer="3", **columns):

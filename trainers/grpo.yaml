@@ -1,4 +1,5 @@
-# rlprm.GRPOTrainer. The keys are arguments of TRL's GRPOConfig.
+# rlprm.GRPOTrainer. The other keys are arguments of TRL's GRPOConfig.
+algorithm: grpo
 num_generations: 8
 per_device_train_batch_size: 8     # one group a pass, so its prompt is computed once
 gradient_accumulation_steps: 4     # four groups an update, on each rank

@@ -4,14 +4,20 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
+from rlprm.credit.calls import PerCall, ToolPo
 from rlprm.credit.clip_delta import ClipDelta
 from rlprm.credit.min_form import MinForm
 from rlprm.credit.outcome import Outcome
 from rlprm.credit.process_grpo import ProcessGrpo
 from rlprm.credit.survivor import Survivor
+from rlprm.credit.tree import Spo, TreeGrpo, TreeRl
+
+StepRule = Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome
+TreeRule = TreeGrpo | TreeRl | Spo
+CallRule = ToolPo | PerCall
 
 CreditRule = Annotated[
-    Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome,
+    StepRule | TreeRule | CallRule,
     Field(discriminator="rule"),
     BeforeValidator(lambda value: {"rule": value} if isinstance(value, str) else value),
 ]

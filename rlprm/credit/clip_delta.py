@@ -24,8 +24,11 @@ class ClipDelta(Settings):
             rewards = [reward - following for reward, following in pairwise([*rewards[:-1], 0.0, 0.0])]
         return rewards
 
-    def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
+    def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         threshold = fmean(s for rollout in group for s in rollout.scores) if self.threshold is None else self.threshold
-        returns = [suffix_sums(self.shape(rollout.scores, threshold)) for rollout in group]
+        return [self.shape(rollout.scores, threshold) for rollout in group]
+
+    def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
+        returns = [suffix_sums(rewards) for rewards in self.rewards(group)]
         baseline = fmean(value for rollout in returns for value in rollout)  # stands in for the paper's critic
         return [[value - baseline for value in rollout] for rollout in returns]

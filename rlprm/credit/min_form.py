@@ -21,8 +21,11 @@ class MinForm(Settings):
         rewards = 2 * np.asarray(scores) - 1
         return (softmax(-rewards / self.temperature) * rewards).tolist()
 
+    def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
+        return [self.shape(rollout.scores) for rollout in group]
+
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
-        rewards = [self.shape(rollout.scores) for rollout in group]
+        rewards = self.rewards(group)
         total_reward = sum(map(sum, rewards))
         total_tokens = sum(sum(rollout.lengths) for rollout in group)
         advantages = []

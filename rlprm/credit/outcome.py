@@ -19,6 +19,9 @@ class Outcome(Settings):
     rule: Literal["outcome"] = "outcome"
     min_spread: float = Field(default=0.1, ge=0)
 
+    def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
+        return [[0.0] * (len(rollout.scores) - 1) + [min(rollout.scores)] for rollout in group]
+
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         values = standardise([min(rollout.scores) for rollout in group], self.min_spread)
         return [[value] * len(rollout.scores) for value, rollout in zip(values, group, strict=True)]

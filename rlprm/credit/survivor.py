@@ -22,6 +22,14 @@ class Survivor(Settings):
     """The score at which a step passes."""
     settle: bool = True
 
+    def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
+        """-1 at the first failure, and nothing for a step that passes, so that adding steps cannot pay."""
+        failures = map(self._first_failure, group)
+        return [
+            [-1.0 if index == failure else 0.0 for index in range(len(rollout.scores))]
+            for rollout, failure in zip(group, failures, strict=True)
+        ]
+
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         failures = [self._first_failure(rollout) for rollout in group]
         advantages = [[0.0] * len(rollout.scores) for rollout in group]

@@ -48,6 +48,16 @@ def split_report(context: str) -> list[Passage]:
     return [piece.passage for piece in _pieces(context)]
 
 
+def split_paragraphs(context: str) -> list[Passage]:
+    """A passage for each line of prose, whole, and one for each table row that carries the row's column headers."""
+    lines = context.split("\n")
+    passages: dict[int, Passage] = {}
+    for piece in _pieces(context):
+        line = piece.spans[-1].line
+        passages[line] = piece.passage if piece.is_row else Passage(f"report:{line + 1}", lines[line].strip())
+    return list(passages.values())
+
+
 def cut_report(question: str, context: str, max_chars: int) -> str:
     """At most `max_chars` characters: the sentences and rows nearest to the question, in order, with their headers."""
     if len(context) <= max_chars:

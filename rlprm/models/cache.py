@@ -1,103 +1,206 @@
 """Decoding with a preallocated KV cache that holds each distinct token once."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.attention import layout_inputs
+from rlprm.models.attention import Layout, layout_inputs
 from rlprm.models.packing import Pack
+from rlprm.models.patching import replaced_forward
+
+PASS_TOKENS = 1024
+"""Tokens that were not sampled, such as a tool's output, are read this many at a time, which bounds their mask."""
+
+Prefix = tuple[int, ...]
+Shelves = dict[nn.Module, tuple[Tensor, Tensor]]
+"""Each attention layer's keys and values, both (trees, kv heads, capacity, dim)."""
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    """A token in the cache. One without a parent is a prompt's last, and stands for the whole prompt."""
+
+    token: int
+    tree: int
+    slot: int
+    position: int
+    parent: "_Node | None" = None
+    hidden: Any = None
+    """What the head reads here, kept so that a fork need not compute its trunk's last token again."""
 
 
 class TreeDecoder:
-    """Grows a tree of continuations from each prompt, a token at a time.
+    """Grows a tree of continuations from each prompt.
 
     A tree keeps its keys and values on one shelf: the prompt's, then its branches' tokens in order of arrival. A
     *lane* is a growing tip with a mask over that shelf. So a fork copies a mask, and never keys or values.
     """
 
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], room: int) -> None:
-        """`room` is the most tokens that any one tree will grow, over all its branches."""
-        self._model = model
-        self._device = model.device
-        self._lengths = torch.tensor([len(prompt) for prompt in prompts], device=self._device)
-        self._filled = max(len(prompt) for prompt in prompts)
-        self._capacity = self._filled + room
-        self._shelves: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # (trees, kv heads, capacity, dim) each
-        self._pack: Pack | None = Pack(prompts, self._device)
-        # One entry a lane.
-        self._trees = list(range(len(prompts)))
-        self._positions = self._lengths - 1
-        self._visible = torch.arange(self._capacity, device=self._device) < self._lengths[:, None]
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prefix]) -> None:
+        self._model, self._head, self._device = model, model.get_output_embeddings(), model.device
+        self._filled = [len(prompt) for prompt in prompts]
+        self._prompt_lengths = sorted(set(self._filled), reverse=True)
+        self._capacity = max(self._filled)
+        self._children: dict[tuple[_Node, int], _Node] = {}
+        self._lanes: list[_Node] = []
+        self._visible = torch.empty(0)  # (lanes, capacity)
 
-    def start(self) -> Tensor:
-        """Read the prompts, which become the first lanes. Returns next-token logits, (lanes, vocabulary)."""
-        pack = self._pack
-        assert pack is not None, "the prompts have been read already"
-        ends = torch.stack([path[-1] for path in pack.paths])
-        logits = self._model(**layout_inputs(self, pack.tokens, pack.positions), logits_to_keep=ends).logits[0]
-        self._pack = None
-        return logits
+        prefill = _Prefill(Pack(prompts, self._device), self._capacity)
+        ends = torch.stack([path[-1] for path in prefill.pack.paths])
+        hidden = self._hidden_states(prefill, prefill.pack.tokens, prefill.pack.positions, ends)
+        self._shelves = prefill.shelves
+        self._roots = {
+            prompt: _Node(prompt[-1], tree, len(prompt) - 1, len(prompt) - 1, hidden=hidden[tree])
+            for tree, prompt in enumerate(prompts)
+        }
+
+    def continues(self, prefix: Prefix) -> bool:
+        """Whether the prefix starts with one of the prompts."""
+        return self._root(prefix) is not None
+
+    def seek(self, prefixes: Sequence[Prefix], rooms: Sequence[int]) -> Tensor:
+        """Make a lane for each prefix, with room for its branches to grow. Returns logits, (lanes, vocabulary)."""
+        known = len(self._children)
+        self._lanes = [self._tip(prefix) for prefix in prefixes]
+        needed = list(self._filled)
+        for lane, room in zip(self._lanes, rooms, strict=True):
+            needed[lane.tree] += room
+        self._reserve(max(needed))
+        for nodes in _passes(list(self._children.values())[known:]):
+            self._compute(nodes, self._visibility(nodes))
+        self._visible = self._visibility(self._lanes)
+        return self._logits()
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Make the lanes anew, each an old lane followed by a token; unnamed old lanes end. Returns their logits."""
-        self._trees = [self._trees[parent] for parent in parents]
-        self._positions = self._positions[parents] + 1
+        self._lanes = [self._child(self._lanes[lane], token) for lane, token in zip(parents, tokens, strict=True)]
         self._visible = self._visible[parents]
+        self._visible[range(len(parents)), [lane.slot for lane in self._lanes]] = True
+        if new := [row for row, lane in enumerate(self._lanes) if lane.hidden is None]:
+            self._compute([self._lanes[row] for row in new], self._visible[new])
+        return self._logits()
 
-        # Lanes are seated in a grid of (trees, width), so that a tree's lanes read its shelf in one product.
-        taken: Counter[int] = Counter()
-        seats = []
-        for tree in self._trees:
-            seats.append(taken[tree])
-            taken[tree] += 1
-        self._width = max(taken.values())
-        self._tree, self._seat = torch.tensor([self._trees, seats], device=self._device)
-        self._slot = self._filled + self._seat
-        self._filled += self._width
-        self._visible[torch.arange(len(parents), device=self._device), self._slot] = True
-        self._mask: Tensor | None = None
+    def _root(self, prefix: Prefix) -> _Node | None:
+        return next(filter(None, (self._roots.get(prefix[:length]) for length in self._prompt_lengths)), None)
 
-        inputs = layout_inputs(self, torch.tensor(tokens, device=self._device), self._positions)
-        return self._model(**inputs).logits[0]
+    def _tip(self, prefix: Prefix) -> _Node:
+        node = self._root(prefix)
+        assert node is not None, "the prefix continues none of the prompts"
+        for token in prefix[node.position + 1 :]:
+            node = self._child(node, token)
+        return node
+
+    def _child(self, parent: _Node, token: int) -> _Node:
+        if (parent, token) not in self._children:
+            tree = parent.tree
+            self._children[parent, token] = _Node(token, tree, self._filled[tree], parent.position + 1, parent)
+            self._filled[tree] += 1
+        return self._children[parent, token]
+
+    def _reserve(self, capacity: int) -> None:
+        if (growth := capacity - self._capacity) > 0:
+            self._capacity = capacity
+            for layer, (keys, values) in self._shelves.items():
+                padding = (0, 0, 0, growth)
+                self._shelves[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
+
+    def _visibility(self, nodes: Sequence[_Node]) -> Tensor:
+        """(nodes, capacity): the slots of each node's path."""
+        visible = np.zeros((len(nodes), self._capacity), dtype=bool)
+        rows: dict[_Node, int] = {}
+        for row, tip in enumerate(nodes):
+            node = tip
+            while node.parent is not None and node not in rows:
+                visible[row, node.slot], node = True, node.parent
+            if node in rows:
+                visible[row] |= visible[rows[node]]
+            else:
+                visible[row, : node.slot + 1] = True
+            rows[tip] = row
+        return torch.as_tensor(visible, device=self._device)
+
+    def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
+        tokens, positions = torch.tensor([(node.token, node.position) for node in nodes], device=self._device).T
+        seating = _Seating(nodes, visible[:, : max(self._filled)], self._shelves)
+        for node, hidden in zip(nodes, self._hidden_states(seating, tokens, positions), strict=True):
+            node.hidden = hidden
+
+    def _hidden_states(self, layout: Layout, tokens: Tensor, positions: Tensor, kept: Tensor | int = 0) -> Tensor:
+        with replaced_forward(self._head, lambda hidden: hidden):
+            return self._model(**layout_inputs(layout, tokens, positions), logits_to_keep=kept).logits[0]
+
+    def _logits(self) -> Tensor:
+        return self._head(torch.stack([lane.hidden for lane in self._lanes]))
+
+
+def _passes(nodes: Sequence[_Node]) -> Iterator[list[_Node]]:
+    """Parents before children, and a like share of each tree, so that few seats are empty."""
+    trees: defaultdict[int, list[_Node]] = defaultdict(list)
+    for node in nodes:
+        trees[node.tree].append(node)
+    share = max(PASS_TOKENS // max(len(trees), 1), 1)
+    for start in range(0, max(map(len, trees.values()), default=0), share):
+        yield [node for own in trees.values() for node in own[start : start + share]]
+
+
+class _Prefill:
+    """Attends over packed prompts, and puts each one's keys and values on its shelf."""
+
+    def __init__(self, pack: Pack, capacity: int) -> None:
+        self.pack, self._capacity = pack, capacity
+        self.shelves: Shelves = {}
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        if self._pack is not None:
-            self._shelves[layer] = self._shelve(key, self._pack), self._shelve(value, self._pack)
-            return self._pack.attend(layer, query, key, value, **options)
+        self.shelves[layer] = self._shelve(key), self._shelve(value)
+        return self.pack.attend(layer, query, key, value, **options)
 
-        keys, values = self._shelves[layer]
-        keys[self._tree, :, self._slot] = key[0].transpose(0, 1)
-        values[self._tree, :, self._slot] = value[0].transpose(0, 1)
-
-        # Query heads that share a key head are folded in with the lanes, so no key is repeated.
-        trees, kv_heads, _, dim = keys.shape
-        _, heads, lanes, _ = query.shape
-        grid = query.new_zeros(trees, kv_heads, self._width, heads // kv_heads, dim)
-        grid[self._tree, :, self._seat] = query[0].transpose(0, 1).view(lanes, kv_heads, -1, dim)
-        if self._mask is None:
-            self._mask = self._grid_mask(heads // kv_heads, query.dtype)
-        output = nn.functional.scaled_dot_product_attention(
-            grid.flatten(2, 3),
-            keys[:, :, : self._filled],
-            values[:, :, : self._filled],
-            attn_mask=self._mask,
-            scale=options.get("scaling"),
-        )
-        return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, lanes, heads, dim)
-
-    def _shelve(self, states: Tensor, pack: Pack) -> Tensor:
+    def _shelve(self, states: Tensor) -> Tensor:
         _, heads, _, dim = states.shape
-        shelf = states.new_zeros(len(pack.paths), heads, self._capacity, dim)
-        for tree, path in enumerate(pack.paths):
+        shelf = states.new_zeros(len(self.pack.paths), heads, self._capacity, dim)
+        for tree, path in enumerate(self.pack.paths):
             shelf[tree, :, : len(path)] = states[0, :, path]
         return shelf
 
-    def _grid_mask(self, heads_per_key: int, dtype: torch.dtype) -> Tensor:
+
+class _Seating:
+    """Seats new tokens in a grid of (trees, width), so that those of a tree read its shelf in one product."""
+
+    def __init__(self, nodes: Sequence[_Node], visible: Tensor, shelves: Shelves) -> None:
+        self._visible, self._shelves = visible, shelves
+        seats: defaultdict[int, Iterator[int]] = defaultdict(count)
+        first = min(node.tree for node in nodes)
+        self._trees = slice(first, max(node.tree for node in nodes) + 1)
+        self._width = max(Counter(node.tree for node in nodes).values())
+        places = [(node.tree - first, next(seats[node.tree]), node.slot) for node in nodes]
+        self._tree, self._seat, self._slot = torch.tensor(places, device=visible.device).T
+        self._mask: Tensor | None = None
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        keys, values = (shelf[self._trees, :, : self._visible.size(1)] for shelf in self._shelves[layer])
+        keys[self._tree, :, self._slot] = key[0].transpose(0, 1)
+        values[self._tree, :, self._slot] = value[0].transpose(0, 1)
+
+        # Query heads that share a key head are folded in with the seats, so no key is repeated.
+        trees, kv_heads, _, dim = keys.shape
+        _, heads, tokens, _ = query.shape
+        grid = query.new_zeros(trees, kv_heads, self._width, heads // kv_heads, dim)
+        grid[self._tree, :, self._seat] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
+        if self._mask is None:
+            self._mask = self._grid_mask(trees, heads // kv_heads, query.dtype)
+        output = nn.functional.scaled_dot_product_attention(
+            grid.flatten(2, 3), keys, values, attn_mask=self._mask, scale=options.get("scaling")
+        )
+        return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
+
+    def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:
         """Additive, (trees, 1, width * heads_per_key, filled). Empty seats see everything, which keeps them finite."""
-        mask = torch.zeros(len(self._lengths), self._width, self._filled, dtype=dtype, device=self._device)
-        mask[self._tree, self._seat] = torch.where(self._visible[:, : self._filled], 0.0, -torch.inf).to(dtype)
+        mask = self._visible.new_zeros(trees, self._width, self._visible.size(1), dtype=dtype)
+        mask[self._tree, self._seat] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
         return mask.repeat_interleave(heads_per_key, dim=1)[:, None]

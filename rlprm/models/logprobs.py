@@ -18,46 +18,56 @@ CPU_CHUNK_LOGITS = 2**23 - 1
 """Under 32 MiB, above which each tensor is fresh memory from the kernel and faults on every page."""
 
 
+class PackedRows:
+    """Prompts and their completions as one row, and the way back from it to a grid of (rows, width)."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        completions: Sequence[Sequence[int]],
+        width: int,
+        device: torch.device,
+    ) -> None:
+        rows = [row for row, completion in enumerate(completions) if completion]
+        # With nothing to score, one token still goes through, because every rank must run forward and backward.
+        self.pack = pack = Pack([[*prompts[row], *completions[row]] for row in rows] or [[0, 0]], device)
+        starts = [len(prompts[row]) for row in rows] or [1]
+
+        # A token that several rows share is predicted once.
+        parents = torch.zeros_like(pack.tokens)
+        for path in pack.paths:
+            parents[path[1:]] = path[:-1]
+        places = [path[start:] for path, start in zip(pack.paths, starts, strict=True)]
+        scored, lookup = torch.cat(places).unique(return_inverse=True)
+        self.targets = pack.tokens[scored]
+        self.sources = parents[scored]
+        """For each target, where in the row the token before it stands."""
+
+        self._grid = torch.full((len(completions), width), len(scored), device=device)  # padding finds an appended zero
+        if rows:
+            found = pad_sequence(lookup.split([len(p) for p in places]), batch_first=True, padding_value=len(scored))
+            self._grid[rows, : found.size(1)] = found
+
+    def unpack(self, values: Tensor) -> Tensor:
+        """From (targets,) to (rows, width), with zeros past a row's end."""
+        return nn.functional.pad(values, (0, 1))[self._grid]
+
+
 def packed_logprobs(
-    model: nn.Module,
-    prompts: Sequence[Sequence[int]],
-    completions: Sequence[Sequence[int]],
-    *,
-    width: int,
-    temperature: float = 1.0,
-    entropy: bool = False,
-    autocast_head: bool = True,
+    model: nn.Module, rows: PackedRows, *, temperature: float = 1.0, entropy: bool = False, autocast_head: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Each completion token's log-probability and entropy, both (rows, width) and zero past a row's end.
+    """Each completion token's log-probability and entropy, both (rows, width).
 
     Entropies are zero unless asked for. `model` may be wrapped for distributed training, and is called exactly once.
     """
     policy = extract_model_from_parallel(model)
-    rows = [row for row, completion in enumerate(completions) if completion]
-    # With nothing to score, one token still goes through, because every rank must run forward and backward.
-    pack = Pack([[*prompts[row], *completions[row]] for row in rows] or [[0, 0]], policy.device)
-    starts = [len(prompts[row]) for row in rows] or [1]
-
-    # A token that several rows share is predicted once.
-    parents = torch.zeros_like(pack.tokens)
-    for path in pack.paths:
-        parents[path[1:]] = path[:-1]
-    places = [path[start:] for path, start in zip(pack.paths, starts, strict=True)]
-    scored, lookup = torch.cat(places).unique(return_inverse=True)
-
     # The head itself returns the scores, so that ZeRO-3 gathers its weights as usual and all logits never coexist.
     head = policy.get_output_embeddings()
     project = head.forward if autocast_head else torch.autocast(policy.device.type, enabled=False)(head.forward)
     score = partial(_score_chunk, project, temperature=temperature, entropy=entropy)
-    with replaced_forward(head, partial(_in_chunks, score, pack.tokens[scored], policy.config.vocab_size)):
-        values = model(**pack.model_inputs(), logits_to_keep=parents[scored]).logits[0]  # (scored, 2)
-
-    grid = torch.full((len(completions), width), len(scored), device=policy.device)  # padding finds an appended zero
-    if rows:
-        found = pad_sequence(lookup.split([len(p) for p in places]), batch_first=True, padding_value=len(scored))
-        grid[rows, : found.size(1)] = found
-    logprobs, entropies = nn.functional.pad(values, (0, 0, 0, 1))[grid].unbind(-1)
-    return logprobs, entropies
+    with replaced_forward(head, partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
+        values = model(**rows.pack.model_inputs(), logits_to_keep=rows.sources).logits[0]  # (targets, 2)
+    return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
 
 
 def _in_chunks(score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, vocabulary: int, hidden: Tensor) -> Tensor:

@@ -14,11 +14,14 @@ from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.pipeline.data import Datasets, load_datasets
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.rewards import PrmSpec, build_plugin
+from rlprm.pipeline.rewards import PrmSpec, build_plugin, build_prm_reward
+from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import make_config
-from rlprm.rewards.base import Reward, StepReward
+from rlprm.rewards.base import BaseReward
+from rlprm.rewards.panel import RewardPanel
 from rlprm.scorers.classifier import read_settings
-from rlprm.trainers.arguments import check_arguments
+from rlprm.tools.base import Tool
+from rlprm.trainers.combinations import check_combination
 from rlprm.trainers.sft import choose_demonstrations
 
 
@@ -28,8 +31,13 @@ class Job:
     recipe: Recipe
     args: GRPOConfig
     data: Datasets
-    plugins: dict[str, Reward | StepReward]
+    plugins: dict[str, BaseReward]
     """By name, the rewards that need no PRM."""
+    tools: list[Tool]
+
+    def rewards(self, prms: Mapping[str, Path]) -> list[BaseReward]:
+        """In the recipe's order, with the PRMs loaded from these folders."""
+        return [self.plugins.get(s.name) or build_prm_reward(s, prms[s.name]) for s in self.recipe.rewards]
 
     def describe(self) -> str:
         """The resolved recipe, with its batch layout and data as comments."""
@@ -56,6 +64,7 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
                 "model": places.data(recipe.model),
                 "data": recipe.data.located(places),
                 "rewards": [spec.located(places) for spec in recipe.rewards],
+                "tools": recipe.tools and recipe.tools.located(places),
             }
         )
         names = [spec.name for spec in recipe.rewards]
@@ -63,23 +72,26 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
             raise UserError(f"two rewards are called '{repeated[0]}'. Give each its own `name`.")
         # Plug-ins come first: once ZeRO-3 is set up, a model that one of them loads would be partitioned.
         plugins = {spec.name: build_plugin(spec) for spec in recipe.rewards if spec.prm is None}
+        tools = build_tools(recipe.tools)
         prms = [spec.prm for spec in recipe.rewards if spec.prm is not None]
 
         args = make_config(recipe, recipe.output_dir or "runs")
-        check_arguments(args, bool(prms) or any(isinstance(reward, StepReward) for reward in plugins.values()))
+        panel = RewardPanel([plugins.get(spec.name) or build_prm_reward(spec, None) for spec in recipe.rewards])
+        check_combination(args, panel, tools, recipe.tree, recipe.resample_flat)
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
         if recipe.early_stopping_patience and args.eval_strategy == "no":
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
         data = load_datasets(recipe.data)
-        for reward in plugins.values():
-            reward.check(data.train)
+        panel.check(data.train)
+        for tool in tools:
+            tool.check(data.train)
         for prm in prms:
             _check_prm(prm, data)
         if recipe.warm_start:
             choose_demonstrations(data.train, 1, recipe.seed)
-    return Job(file, recipe, args, data, plugins)
+    return Job(file, recipe, args, data, plugins, tools)
 
 
 def _check_prm(prm: PrmSpec, data: Datasets) -> None:

@@ -1,4 +1,4 @@
-"""Loading users' rewards by `module:object`, `file.py:object` or entry point."""
+"""Loading users' rewards and tools by `module:object`, `file.py:object` or entry point."""
 
 import sys
 from functools import cache, reduce
@@ -22,9 +22,7 @@ def locate_plugin(reference: str, places: Places) -> str:
     file = module if module.endswith(".py") else f"{module}.py"
     found = places.find(str(Path(file).expanduser()), "rewards") if colon else None
     if found is None and module.endswith(".py"):
-        raise UserError(
-            f"The reward '{reference}' names a file that is not beside the recipe or in the working folder."
-        )
+        raise UserError(f"'{reference}' names a file that is not beside the recipe or in the working folder.")
     return reference if found is None else f"{found}:{name}"
 
 
@@ -42,7 +40,7 @@ def load_plugin(reference: str) -> Any:
     try:
         module = _import_file(Path(module_name)) if module_name.endswith(".py") else import_module(module_name)
     except (ImportError, SyntaxError) as error:
-        raise UserError(f"Cannot import the reward '{reference}': {error}. Correct or install that module.") from error
+        raise UserError(f"Cannot import '{reference}': {error}. Correct or install that module.") from error
     try:
         return reduce(getattr, name.split("."), module)
     except AttributeError:

@@ -10,8 +10,10 @@ from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings
 from rlprm.pipeline.data import DataSettings
 from rlprm.pipeline.rewards import RewardSpec
+from rlprm.pipeline.tools import ToolsSpec
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
+from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.tracking import WandbSettings
 from rlprm.settings import Settings
 from rlprm.trainers.sft import WarmStartSettings
@@ -31,10 +33,12 @@ class Recipe(Settings):
     data: DataSettings
     system_prompt: str | None = SYSTEM_PROMPT
     steps: StepSettings = StepSettings()
+    tools: ToolsSpec | None = None
+    tree: TreeSettings | None = None
     warm_start: WarmStartSettings | None = None
     rewards: list[RewardSpec] = Field(min_length=1)
     trainer: dict[str, Any]
-    """Arguments of TRL's `GRPOConfig`."""
+    """`algorithm` (grpo or ppo), and the arguments of its config."""
     resample_flat: int = Field(default=0, ge=0, le=100)
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""

@@ -11,7 +11,9 @@ from rlprm.pipeline.places import Places
 Fields = dict[str, Any]
 
 # Keys whose text is short for a mapping with this one field.
-_SHORTHANDS = {"train": "source", "validation": "source", "eval": "source", "credit": "rule", "trainer": "preset"}
+_SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use"} | dict.fromkeys(
+    ("train", "validation", "eval"), "source"
+)
 
 
 def parse_overrides(arguments: Sequence[str]) -> Fields:
@@ -98,7 +100,7 @@ def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
         node[key] = value
         return
     child = node[key] if isinstance(node, list) else node.get(key)
-    if isinstance(child, str) and key in _SHORTHANDS:
+    if key in _SHORTHANDS and (isinstance(child, str) or (key == "tools" and isinstance(child, list))):
         child = {_SHORTHANDS[key]: child}
     if not isinstance(child, dict | list | None):
         raise UserError(f"{flag}: '{path[0]}' is a single value, with no keys under it. Set it whole.")

@@ -59,4 +59,6 @@ def describe_results(results: Mapping[str, Mapping[str, Any]]) -> list[str]:
             low, high = figures[f"interval_{phase}"]
             accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]
             lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")
+            if f"f1_{phase}" in figures:
+                lines[-1] += f"  exact match {figures[f'exact_match_{phase}']:.1%}, F1 {figures[f'f1_{phase}']:.1%}"
     return lines

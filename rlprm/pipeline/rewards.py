@@ -11,7 +11,7 @@ from rlprm.credit import DEFAULT_RULE, CreditRule
 from rlprm.errors import UserError
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.plugins import load_plugin, locate_plugin
-from rlprm.rewards.base import Reward, StepReward
+from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import as_reward
 from rlprm.rewards.process import ProcessReward
 from rlprm.scorers.classifier import GroundedPRM
@@ -36,7 +36,7 @@ class RewardSpec(Settings):
     prm: PrmSpec | None = None
     weight: float = 1.0
     credit: CreditRule | None = None
-    """For a step reward, the rule that turns its scores into advantages."""
+    """The rule that turns its scores into advantages."""
 
     @model_validator(mode="after")
     def _names_one_thing(self) -> Self:
@@ -54,7 +54,7 @@ class RewardSpec(Settings):
         return self.model_copy(update={"prm": self.prm.model_copy(update=paths), "name": self.name or "prm"})
 
 
-def build_plugin(spec: RewardSpec) -> Reward | StepReward:
+def build_plugin(spec: RewardSpec) -> BaseReward:
     target = load_plugin(str(spec.use))
     try:
         if inspect.isclass(target):
@@ -74,17 +74,14 @@ def build_plugin(spec: RewardSpec) -> Reward | StepReward:
 
     reward = as_reward(target)
     reward.name = spec.name
-    if spec.credit is not None and isinstance(reward, StepReward):
+    if spec.credit is not None:
         reward.credit = spec.credit
-    elif spec.credit is not None and spec.credit.rule != "outcome":
-        raise UserError(
-            f"rewards.{spec.name} scores whole rollouts, so no rule for steps applies. Remove its `credit`."
-        )
     return reward
 
 
-def build_prm_reward(spec: RewardSpec, folder: Path) -> ProcessReward:
-    knowledge = spec.prm.knowledge if spec.prm else None
-    reward = ProcessReward(GroundedPRM.load(folder, knowledge), spec.credit or DEFAULT_RULE)
+def build_prm_reward(spec: RewardSpec, folder: Path | None) -> ProcessReward:
+    """Without a folder, it can be checked but cannot score."""
+    scorer: Any = folder and GroundedPRM.load(folder, spec.prm.knowledge if spec.prm else None)
+    reward = ProcessReward(scorer, spec.credit or DEFAULT_RULE)
     reward.name = spec.name
     return reward

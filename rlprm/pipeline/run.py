@@ -19,9 +19,8 @@ from rlprm.pipeline.job import Job
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.results import HeldOut, describe_results
-from rlprm.pipeline.rewards import build_prm_reward
 from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
-from rlprm.pipeline.trainer_config import make_config, model_options, trackers
+from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.tracking import Tracker, start_wandb
@@ -53,7 +52,7 @@ def run(job: Job, resume: bool = False) -> str | None:
         held_out = HeldOut(trainer, job.data.eval, folder)
         trainer.add_callback(held_out)
         trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
-        show_progress(trainer, "GRPO")
+        show_progress(trainer, algorithm(recipe).upper())
         wandb_run = None
         if is_main and "wandb" in trackers(recipe):
             name = recipe.trainer.get("run_name") or folder.path.name
@@ -79,7 +78,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "world_size": trainer.args.world_size,
             "threads": torch.get_num_threads(),
             "shares_prefixes": trainer.shares_prefixes,
-            **trainer.token_counts,
+            **trainer.rollout_log.token_counts,
             "seconds": perf_counter() - start,
             "seconds_by_phase": dict(seconds),
             "starting_policy": policy,
@@ -96,9 +95,9 @@ def build_trainer(job: Job, policy: str, prms: dict[str, Path], output_dir: Path
     recipe = job.recipe
     args = make_config(recipe, str(output_dir))  # anew, since a stage's own trainer resets accelerate's state
     args.reward_weights = [spec.weight for spec in recipe.rewards]
-    rewards = [job.plugins.get(spec.name) or build_prm_reward(spec, prms[spec.name]) for spec in recipe.rewards]
+    rewards = job.rewards(prms)
     transformers.set_seed(recipe.seed)
-    return GRPOTrainer(
+    return trainer_class(recipe)(
         load_policy(policy, recipe.lora, model_options(recipe)),
         rewards,
         args,
@@ -106,6 +105,9 @@ def build_trainer(job: Job, policy: str, prms: dict[str, Path], output_dir: Path
         job.data.validation or None,
         steps=recipe.steps,
         system_prompt=recipe.system_prompt,
+        tools=job.tools,
+        tool_settings=recipe.tools,
+        tree=recipe.tree,
         resample_flat=recipe.resample_flat,
         share_prefixes=recipe.share_prefixes,
         processing_class=make_prompter(recipe).tokenizer,
@@ -144,8 +146,8 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
     if update * job.args.gradient_accumulation_steps % micro_batches_per_generation(job.args):
         raise UserError(f"{checkpoint} was saved while rollouts were in use. Remove it to resume from the one before.")
-    first_round = sum(1 for _ in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS)))
-    if first_round not in (0, job.args.generation_batch_size):
+    first_round = {row["group"] for row in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS))}
+    if len(first_round) not in (0, job.args.generation_batch_size // job.args.num_generations):
         raise UserError(f"{folder.path} was run on another number of ranks. Resume it on the same number.")
     folder.rewind(update)
     return folder, str(checkpoint)

@@ -18,11 +18,12 @@ from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import PrmSpec
+from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.rollout.prompts import Prompter
 from rlprm.runs.cache import cached, fingerprint
 from rlprm.trainers.prm import PrmTraining, train_prm
-from rlprm.trainers.sft import choose_demonstrations, fine_tune
+from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
 from rlprm.types import LabelledTrace, Passage, Problem
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -30,7 +31,8 @@ _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GRO
 
 def make_prompter(recipe: Recipe) -> Prompter:
     tokenizer = load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"])
-    return Prompter(tokenizer, recipe.system_prompt, recipe.trainer.get("chat_template_kwargs"))
+    template_options = recipe.trainer.get("chat_template_kwargs")
+    return Prompter(tokenizer, recipe.system_prompt, template_options, build_tools(recipe.tools), recipe.tools)
 
 
 def starting_policy(recipe: Recipe, problems: Sequence[Problem]) -> str:
@@ -38,13 +40,13 @@ def starting_policy(recipe: Recipe, problems: Sequence[Problem]) -> str:
     if recipe.warm_start is None:
         return recipe.model
     demonstrations = choose_demonstrations(problems, recipe.warm_start.examples, recipe.seed)
+    examples = make_examples(make_prompter(recipe), recipe.steps, demonstrations)
     inputs = [
-        recipe.model_dump(include={"seed", "lora", "system_prompt", "warm_start"}),
+        recipe.model_dump(include={"seed", "lora", "warm_start"}),
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],
-        [recipe.steps.split, recipe.trainer.get("chat_template_kwargs")],
-        [asdict(problem) for problem in demonstrations],
+        examples,
     ]
-    return str(_stage("warm-start", inputs, partial(_warm_start, recipe, demonstrations)))
+    return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples)))
 
 
 def prm_folder(spec: PrmSpec, problems: Sequence[Problem]) -> Path:
@@ -57,15 +59,14 @@ def prm_folder(spec: PrmSpec, problems: Sequence[Problem]) -> Path:
     return _stage("prm", inputs, partial(_train_prm, traces, knowledge, settings))
 
 
-def _warm_start(recipe: Recipe, demonstrations: list[Problem], folder: Path) -> None:
+def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
     assert recipe.warm_start is not None
     transformers.set_seed(recipe.seed)
-    prompter = make_prompter(recipe)
     model = load_policy(recipe.model, recipe.lora, model_options(recipe))
     bf16 = trainer_arguments(recipe)["bf16"]
-    fine_tune(model, prompter, recipe.steps, demonstrations, recipe.warm_start, seed=recipe.seed, bf16=bf16)
+    fine_tune(model, examples, recipe.warm_start, seed=recipe.seed, bf16=bf16)
     model.save_pretrained(folder)
-    prompter.tokenizer.save_pretrained(folder)
+    load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"]).save_pretrained(folder)
 
 
 def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], settings: PrmTraining, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The `trainer` section of a recipe as TRL's `GRPOConfig`, with defaults that suit the device."""
+"""The `trainer` section of a recipe as a trainer's config, with defaults that suit the device."""
 
 import os
 from dataclasses import fields
@@ -12,7 +12,10 @@ from trl import GRPOConfig
 from rlprm.errors import UserError, suggest
 from rlprm.models.loading import bf16_is_fast
 from rlprm.pipeline.recipe import Recipe
+from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.ppo import PPOTrainer
 
+_TRAINERS: dict[str, type[GRPOTrainer]] = {"grpo": GRPOTrainer, "ppo": PPOTrainer}
 _SET_ELSEWHERE = {
     "seed": "Set `seed`, at the top of the recipe.",
     "output_dir": "Set `output_dir`, at the top of the recipe.",
@@ -31,9 +34,20 @@ _AT_LEAST_ONE = (
 )
 
 
+def algorithm(recipe: Recipe) -> str:
+    if (name := str(recipe.trainer.get("algorithm", "grpo"))) not in _TRAINERS:
+        raise UserError(f"trainer.algorithm cannot be '{name}'. {suggest(name, _TRAINERS)}")
+    return name
+
+
+def trainer_class(recipe: Recipe) -> type[GRPOTrainer]:
+    return _TRAINERS[algorithm(recipe)]
+
+
 def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
-    """Keywords for `GRPOConfig`, checked for name and type."""
-    given = {name: _typed(name, value) for name, value in recipe.trainer.items()}
+    """Keywords for the trainer's config, checked for name and type."""
+    config = trainer_class(recipe).config_class
+    given = {name: _typed(config, name, value) for name, value in recipe.trainer.items() if name != "algorithm"}
     on_cpu = not torch.cuda.is_available()
     defaults: dict[str, Any] = {
         "seed": recipe.seed,
@@ -75,7 +89,7 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
 
         deepspeed.init_distributed("gloo")
     try:
-        return GRPOConfig(output_dir=output_dir, **arguments)
+        return trainer_class(recipe).config_class(output_dir=output_dir, **arguments)
     except ValueError as error:
         raise UserError(f"trainer: {error}") from None
 
@@ -85,13 +99,15 @@ def trackers(recipe: Recipe) -> list[str]:
     return [name for name in ([named] if isinstance(named, str) else named) if name != "none"]
 
 
-def _typed(name: str, value: Any) -> Any:
+def _typed(config_class: type[GRPOConfig], name: str, value: Any) -> Any:
     if name in _SET_ELSEWHERE:
         raise UserError(f"trainer.{name} cannot be set. {_SET_ELSEWHERE[name]}")
-    known = {field.name: field.type for field in fields(GRPOConfig)}
+    known = {field.name: field.type for field in fields(config_class)}
+    if name not in known and name in {field.name for field in fields(PPOTrainer.config_class)}:
+        raise UserError(f"trainer.{name} is PPO's. Remove it, or set trainer.preset to ppo.")
     if name not in known:
         raise UserError(f"unknown key 'trainer.{name}'. {suggest(str(name), known)}")
-    annotation = get_type_hints(GRPOConfig)[name] if isinstance(known[name], str) else known[name]
+    annotation = get_type_hints(config_class)[name] if isinstance(known[name], str) else known[name]
     config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
     try:
         typed = TypeAdapter(list[annotation], config=config).validate_python([value])[0]  # type: ignore[valid-type]

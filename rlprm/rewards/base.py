@@ -1,4 +1,4 @@
-"""The two kinds of reward."""
+"""The three kinds of reward."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,6 +9,9 @@ from rlprm.types import Group, Problem, Verdict
 
 
 class BaseReward:
+    credit: Any = None
+    """The rule that turns scores into advantages: a name, or a mapping with `rule` and its settings."""
+
     @property
     def name(self) -> str:
         """Its series in the logs."""
@@ -23,7 +26,7 @@ class BaseReward:
 
 
 class Reward(BaseReward, ABC):
-    """Scores whole rollouts."""
+    """Scores whole rollouts. Its `credit` may be a rule for trees."""
 
     @abstractmethod
     def score(self, groups: Sequence[Group]) -> Sequence[float | None]:
@@ -34,8 +37,17 @@ class StepReward(BaseReward, ABC):
     """Scores steps."""
 
     credit: Any = DEFAULT_RULE
-    """The rule that turns scores into advantages: a name, or a mapping with `rule` and its settings."""
 
     @abstractmethod
     def score(self, groups: Sequence[Group]) -> Sequence[Verdict | Sequence[float | None] | None]:
         """For each rollout of each group, in order, a score from 0 to 1 for each of its `step_texts`; or None."""
+
+
+class CallReward(BaseReward, ABC):
+    """Scores tool calls."""
+
+    credit: Any = "toolpo"
+
+    @abstractmethod
+    def score(self, groups: Sequence[Group]) -> Sequence[Sequence[float] | None]:
+        """For each rollout of each group, in order, a score for each of its `calls`; or None."""

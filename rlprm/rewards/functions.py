@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -11,7 +12,7 @@ from trl.trainer.utils import get_callable_name
 
 from rlprm.errors import UserError
 from rlprm.rewards.base import Reward
-from rlprm.types import Group, Problem
+from rlprm.types import Group, Problem, Rollout
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 
@@ -43,16 +44,26 @@ class FunctionReward(Reward):
         owners = [group for group in groups for _ in group.rollouts]
         rows = [_row(group.problem) for group in owners]
         ids = [rollout.ids for group in groups for rollout in group.rollouts]
-        texts = self._tokenizer.batch_decode(ids, skip_special_tokens=True)
         keywords = {column: [row.get(column) for row in rows] for column in self._columns} | self._trainer_keywords()
         keywords["prompts"] = [group.prompt for group in owners]
         keywords["completion_ids"] = ids
-        keywords["completions"] = [
-            text if isinstance(group.prompt, str) else [{"role": "assistant", "content": text}]
-            for group, text in zip(owners, texts, strict=True)
-        ]
+        keywords["completions"] = [self._completion(group, rollout) for group in groups for rollout in group.rollouts]
         scores = self._function(**keywords)
         return self._wait(scores) if inspect.isawaitable(scores) else scores
+
+    def _completion(self, group: Group, rollout: Rollout) -> str | list[dict[str, str]]:
+        """Tool output is in messages of its own, as in TRL, and is left out of plain text."""
+        ids, messages, start = rollout.ids, [], 0
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        for call in rollout.calls:
+            if start <= call.output_tokens.start:
+                messages.append({"role": "assistant", "content": decode(ids[start : call.output_tokens.start])})
+            messages.append({"role": "tool", "name": call.tool, "content": call.output})
+            start = call.output_tokens.stop
+        messages.append({"role": "assistant", "content": decode(ids[start:])})
+        if isinstance(group.prompt, str):
+            return "".join(message["content"] for message in messages if message["role"] == "assistant")
+        return messages
 
     def _wait(self, pending: Awaitable[Sequence[float | None]]) -> Sequence[float | None]:
         # One loop for all calls, as async clients expect; on another thread, because a notebook's has a loop already.

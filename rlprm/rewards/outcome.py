@@ -13,11 +13,11 @@ from rlprm.types import Answer, Group, Problem, Rollout
 class OutcomeReward(Reward):
     """1 for the right answer, 0 for any other, and `truncated` for a completion that was cut off.
 
-    Other keywords set the answer checker.
+    `credit` may be a rule for trees. Other keywords set the answer checker.
     """
 
-    def __init__(self, truncated: float | None = 0.0, **checker: Any) -> None:
-        self.name = "outcome"
+    def __init__(self, truncated: float | None = 0.0, credit: Any = None, **checker: Any) -> None:
+        self.name, self.credit = "outcome", credit
         self._truncated = truncated
         self._checker = CheckerSettings(**checker)
 
@@ -38,7 +38,8 @@ class OutcomeReward(Reward):
     def grade(self, problem: Problem, rollout: Rollout) -> Grade:
         if rollout.truncated:  # "Answer: 1" may be the start of "Answer: 15"
             return Grade(correct=False, answer=None, timed_out=False)
-        return _grade(rollout.response, problem.reference.answer, tuple(problem.query.options.items()), self._checker)
+        golds, options = (problem.reference.answer, *problem.reference.aliases), tuple(problem.query.options.items())
+        return max((_grade(rollout.response, gold, options, self._checker) for gold in golds), key=lambda g: g.correct)
 
 
 @lru_cache(maxsize=4096)  # the reward and the logs ask about the same rollouts, and a symbolic check can be slow

@@ -1,34 +1,64 @@
-"""A run's rewards together: their scores, checked, and the advantages that follow."""
+"""A run's rewards together: their scores, and the credit that follows."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from statistics import pstdev
+from typing import Any, get_args
 
+from pydantic import ValidationError
 from torch import nn
 
-from rlprm.credit import credit_rule
-from rlprm.credit.outcome import rollout_advantages
-from rlprm.credit.steps import step_advantages
+from rlprm.credit import CallRule, StepRule, TreeRule, credit_rule
+from rlprm.credit.applying import call_advantages, step_advantages, step_rewards, tree_advantages
+from rlprm.credit.outcome import Outcome, rollout_advantages, weighted_sum
+from rlprm.credit.tree import TreeGrpo
 from rlprm.errors import UserError
-from rlprm.rewards.base import Reward, StepReward
+from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.types import Group, Problem, Rollout, Verdict
+from rlprm.rewards.results import as_call_scores, as_score, as_verdict, one_for_each
+from rlprm.types import Group, Problem, Rollout
 
-AnyReward = Reward | StepReward | Callable[..., Any]
+AnyReward = BaseReward | Callable[..., Any]
+
+_KINDS = {Reward: ("whole rollouts", TreeRule), StepReward: ("steps", StepRule), CallReward: ("tool calls", CallRule)}
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    reward: Any
+    weight: float
+    rule: Any
+    """None for a whole-rollout reward that is pooled with its like, as in TRL."""
+
+    def results(self, groups: Sequence[Group]) -> list[Any]:
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        pairs = one_for_each(self.reward.name, self.reward.score(groups), rollouts)
+        if isinstance(self.reward, Reward):
+            return [as_score(self.reward.name, result) for result, _ in pairs]
+        check = as_verdict if isinstance(self.reward, StepReward) else as_call_scores
+        return [check(self.reward.name, *pair) for pair in pairs]
 
 
 @dataclass(frozen=True)
 class ScoredGroup:
     group: Group
-    scores: list[list[float | None]]
-    """(rollout, whole-rollout reward)"""
-    verdicts: list[list[Verdict | None]]
-    """(rollout, step reward)"""
-    step_credit: list[list[float]]
-    """(rollout, step): the step rewards' advantages, weighted and summed."""
+    results: dict[str, list[Any]]
+    """By reward, for each rollout: a score, a `Verdict` or a score for each call; or None."""
+
+
+@dataclass(frozen=True)
+class Credit:
+    """What the rewards that have a rule give to one rollout's steps and calls, weighted and summed."""
+
+    steps: list[float]
+    calls: list[float]
+
+    @classmethod
+    def none(cls, rollout: Rollout) -> "Credit":
+        return cls([0.0] * len(rollout.steps), [0.0] * len(rollout.calls))
 
 
 class RewardPanel:
@@ -38,53 +68,70 @@ class RewardPanel:
         weights = [1.0] * len(rewards) if weights is None else weights
         if len(weights) != len(rewards):
             raise UserError(f"There are {len(weights)} reward weights for {len(rewards)} rewards. Give one for each.")
-        weighted = list(zip(map(as_reward, rewards), weights, strict=True))
-        self.rollout_rewards = [reward for reward, _ in weighted if isinstance(reward, Reward)]
-        self.rollout_weights = [weight for reward, weight in weighted if isinstance(reward, Reward)]
-        self.step_rewards = [reward for reward, _ in weighted if isinstance(reward, StepReward)]
-        self._step_terms = [(credit_rule(r.credit), weight) for r, weight in weighted if isinstance(r, StepReward)]
-        self.names = _distinct(reward.name for reward in (*self.rollout_rewards, *self.step_rewards))
-        """Of the whole-rollout rewards, then of the step rewards."""
-        self.grader = next((r for r in self.rollout_rewards if isinstance(r, OutcomeReward)), None) or OutcomeReward()
+        built = list(map(as_reward, rewards))
+        names = _distinct(reward.name for reward in built)
+        self.terms = [Term(n, reward, w, _rule(reward)) for n, reward, w in zip(names, built, weights, strict=True)]
+        self.pooled_weights = [term.weight for term in self.terms if term.rule is None]
+        self.grader = next((r for r in built if isinstance(r, OutcomeReward)), None) or OutcomeReward()
         """Accuracy is measured with the outcome reward's checker, so that the two cannot disagree."""
 
+    @property
+    def credits_tokens(self) -> bool:
+        """Whether advantages can differ within a rollout."""
+        return any(not isinstance(term.rule, TreeGrpo | None) for term in self.terms)
+
     def check(self, problems: Sequence[Problem]) -> None:
-        for reward in (*self.rollout_rewards, *self.step_rewards):
-            reward.check(problems)
+        for term in self.terms:
+            term.reward.check(problems)
 
     def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
-        scores = [[_number(reward.name, s) for s in _results(reward, groups)] for reward in self.rollout_rewards]
-        verdicts = [
-            [_verdict(reward.name, *pair) for pair in zip(_results(reward, groups), rollouts, strict=True)]
-            for reward in self.step_rewards
+        results = {term.name: iter(term.results(groups)) for term in self.terms}
+        return [
+            ScoredGroup(group, {name: [next(found) for _ in group.rollouts] for name, found in results.items()})
+            for group in groups
         ]
-        scored, start = [], 0
-        for group in groups:
-            rows = range(start, start + len(group.rollouts))
-            own_verdicts = [[column[row] for column in verdicts] for row in rows]
-            own_scores = [[column[row] for column in scores] for row in rows]
-            scored.append(ScoredGroup(group, own_scores, own_verdicts, self._step_credit(group, own_verdicts)))
-            start = rows.stop
-        return scored
 
-    def is_flat(self, scored: ScoredGroup) -> bool:
-        """Whether no reward tells the group's rollouts apart."""
-        (advantages,) = rollout_advantages([scored.scores], self.rollout_weights)
-        return not any(advantages) and not any(map(any, scored.step_credit))
+    def pooled_scores(self, scored: ScoredGroup) -> list[list[float | None]]:
+        """(rollout, whole-rollout reward that has no rule)"""
+        columns = [scored.results[term.name] for term in self.terms if term.rule is None]
+        return [[column[index] for column in columns] for index in range(len(scored.group.rollouts))]
 
-    def _step_credit(self, group: Group, verdicts: list[list[Verdict | None]]) -> list[list[float]]:
-        credit = [[0.0] * len(rollout.steps) for rollout in group.rollouts]
-        for term, (rule, weight) in enumerate(self._step_terms):
-            advantages = step_advantages(rule, group.rollouts, [row[term] for row in verdicts])
-            for totals, values in zip(credit, advantages, strict=True):
-                for step, value in enumerate(values):
-                    totals[step] += weight * value
-        return credit
+    def totals(self, scored: ScoredGroup) -> list[float | None]:
+        """For each rollout, the weighted sum of all whole-rollout rewards."""
+        terms = [term for term in self.terms if isinstance(term.reward, Reward)]
+        return [
+            weighted_sum([scored.results[term.name][index] for term in terms], [term.weight for term in terms])
+            for index in range(len(scored.group.rollouts))
+        ]
+
+    def credit(self, scored: ScoredGroup, with_baseline: bool = True) -> list[Credit]:
+        """Advantages; or without a baseline, rewards, which a critic is to turn into advantages."""
+        rollouts = scored.group.rollouts
+        credits = list(map(Credit.none, rollouts))
+        for term in (term for term in self.terms if term.rule is not None):
+            results = scored.results[term.name]
+            if isinstance(term.rule, TreeRule):
+                values = tree_advantages(term.rule, rollouts, results)
+            elif isinstance(term.rule, StepRule):
+                values = (step_advantages if with_baseline else step_rewards)(term.rule, rollouts, results)
+            else:
+                values = call_advantages(term.rule, rollouts, results) if with_baseline else [r or [] for r in results]
+            for credit, own in zip(credits, values, strict=True):
+                totals = credit.calls if isinstance(term.rule, CallRule) else credit.steps
+                for index, value in enumerate(own):
+                    totals[index] += term.weight * value
+        return credits
+
+    def is_flat(self, scored: ScoredGroup, min_spread: float = 0.0) -> bool:
+        """Whether no reward tells the group's rollouts apart, or their totals spread no more than `min_spread`."""
+        if min_spread:
+            return pstdev([total for total in self.totals(scored) if total is not None] or [0.0]) <= min_spread
+        (advantages,) = rollout_advantages([self.pooled_scores(scored)], self.pooled_weights)
+        return not any(advantages) and not any(any(c.steps) or any(c.calls) for c in self.credit(scored))
 
 
-def as_reward(reward: AnyReward) -> Reward | StepReward:
-    if isinstance(reward, Reward | StepReward):
+def as_reward(reward: AnyReward) -> BaseReward:
+    if isinstance(reward, Reward | StepReward | CallReward):
         return reward
     if isinstance(reward, nn.Module | type) or not callable(reward):
         raise UserError(
@@ -94,6 +141,20 @@ def as_reward(reward: AnyReward) -> Reward | StepReward:
     return FunctionReward(reward)
 
 
+def _rule(reward: BaseReward) -> Any:
+    try:
+        rule = None if reward.credit is None else credit_rule(reward.credit)
+    except ValidationError as error:
+        raise UserError(f"The reward '{reward.name}' has no valid `credit`: {error.errors()[0]['msg']}.") from None
+    if isinstance(reward, Reward) and isinstance(rule, Outcome | None):
+        return None
+    scope, rules = next(kind for base, kind in _KINDS.items() if isinstance(reward, base))
+    if not isinstance(rule, rules):
+        names = ", ".join(known().rule for known in get_args(rules))
+        raise UserError(f"The reward '{reward.name}' scores {scope}, so its `credit` can only be one of: {names}.")
+    return rule
+
+
 def _distinct(names: Iterable[str]) -> list[str]:
     seen: Counter[str] = Counter()
     distinct = []
@@ -101,35 +162,3 @@ def _distinct(names: Iterable[str]) -> list[str]:
         seen[name] += 1
         distinct.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
     return distinct
-
-
-def _results(reward: Reward | StepReward, groups: Sequence[Group]) -> list[Any]:
-    results = reward.score(groups)
-    expected = sum(len(group.rollouts) for group in groups)
-    if not isinstance(results, Iterable) or len(listed := list(results)) != expected:
-        found = f"{len(listed)} results" if isinstance(results, Iterable) else repr(results)
-        raise UserError(f"The reward '{reward.name}' returned {found} for {expected} rollouts. Return one for each.")
-    return listed
-
-
-def _number(name: str, score: Any) -> float | None:
-    try:
-        number = math.nan if score is None else float(score)
-    except (TypeError, ValueError):
-        number = math.inf
-    if math.isinf(number):
-        raise UserError(f"The reward '{name}' returned the score {score!r:.80}. Return a finite number, or None.")
-    return None if math.isnan(number) else number
-
-
-def _verdict(name: str, result: Any, rollout: Rollout) -> Verdict | None:
-    if result is None:
-        return None
-    verdict = result if isinstance(result, Verdict) else Verdict(tuple(result) if isinstance(result, Iterable) else ())
-    scores = tuple(_number(name, score) for score in verdict.scores)
-    if len(scores) != len(rollout.scorable) or any(score is not None and not 0 <= score <= 1 for score in scores):
-        raise UserError(
-            f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.scorable)} steps. "
-            "Return a score from 0 to 1, or None, for each of its `step_texts`."
-        )
-    return replace(verdict, scores=scores)

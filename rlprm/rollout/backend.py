@@ -29,27 +29,36 @@ def local_backend(model: PreTrainedModel) -> Iterator[Backend]:
 
 
 class SharedBackend:
-    """Computes each distinct prefix once: requests share a row until they differ, and lose it when they end."""
+    """Computes each distinct prefix once: requests share a row until they differ, and lose it when they end.
+
+    The cache lasts while requests continue the same prompts, so forks and later turns start where their trunks stood.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        self._decoder: TreeDecoder | None = None
 
     @torch.inference_mode()
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         sampler = Sampler(requests, sampling)
-        copies = Counter(request.prefix for request in requests)
-        roots = {prefix: lane for lane, prefix in enumerate(copies)}
-        lane_of = [roots[request.prefix] for request in requests]
-        decoder = TreeDecoder(self.model, list(roots), room=max(copies.values()) * sampling.max_tokens)
+        rooms: Counter[tuple[int, ...]] = Counter()
+        for request in requests:
+            rooms[request.prefix] += sampling.max_tokens - request.spent
+        if self._decoder is None or not all(map(self._decoder.continues, rooms)):
+            self._decoder = None  # frees the old cache first
+            self._decoder = TreeDecoder(self.model, list(rooms))
+        decoder = self._decoder
 
-        sampler.choose(decoder.start(), lane_of)
+        starts = {prefix: lane for lane, prefix in enumerate(rooms)}
+        lane_of = [starts[request.prefix] for request in requests]
+        sampler.choose(decoder.seek(list(rooms), list(rooms.values())), lane_of)
         while sampler.open:
             lanes: dict[tuple[int, int], int] = {}  # (old lane, token) to new lane
-            for request in sampler.open:
-                move = lane_of[request], sampler.continuations[request].ids[-1]
-                lane_of[request] = lanes.setdefault(move, len(lanes))
+            for index in sampler.open:
+                move = lane_of[index], sampler.continuations[index].ids[-1]
+                lane_of[index] = lanes.setdefault(move, len(lanes))
             logits = decoder.advance([parent for parent, _ in lanes], [token for _, token in lanes])
-            sampler.choose(logits, [lane_of[request] for request in sampler.open])
+            sampler.choose(logits, [lane_of[index] for index in sampler.open])
         return sampler.continuations
 
 
@@ -68,11 +77,14 @@ class GenerateBackend:
             chosen = torch.tensor([[c.ids[-1]] for c in sampler.continuations], device=logits.device)
             return torch.full_like(logits, -torch.inf).scatter(1, chosen, 0.0)
 
+        def all_done(ids: Tensor, _: Tensor) -> Tensor:
+            return torch.full((len(ids),), not sampler.open, device=ids.device)
+
         width = max(len(request.prefix) for request in requests)
         ids = torch.tensor([(0,) * (width - len(r.prefix)) + r.prefix for r in requests], device=self.model.device)
         mask = ids.new_tensor([[0] * (width - len(r.prefix)) + [1] * len(r.prefix) for r in requests])
         config = GenerationConfig(
-            max_new_tokens=sampling.max_tokens,
+            max_new_tokens=sampling.max_tokens - min(request.spent for request in requests),
             eos_token_id=list(sampling.end_tokens),
             pad_token_id=0,
             do_sample=False,
@@ -85,6 +97,7 @@ class GenerateBackend:
             attention_mask=mask,
             generation_config=config,
             logits_processor=[force_choice],
+            stopping_criteria=[all_done],
             synced_gpus=False,
         )
         return sampler.continuations

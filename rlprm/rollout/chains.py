@@ -1,14 +1,33 @@
 """Groups of independent rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from typing import Protocol
 
 from rlprm.rollout.backend import Backend
+from rlprm.rollout.drafts import Draft
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Request, Sampling
 from rlprm.rollout.steps import StepSettings, cut_steps
-from rlprm.types import Group, Problem
+from rlprm.rollout.toolbox import Turn
+from rlprm.types import Fork, Group, Problem, Rollout
+
+Seed = tuple[int, ...]
+
+
+class Strategy(Protocol):
+    def sample(self, backend: Backend, problems: Sequence[Problem], seeds: Sequence[Seed]) -> list[Group]:
+        """A group for each problem, drawn from that problem's seed."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a rollout begins: at its group's prompt, or at a fork in one of its rollouts."""
+
+    group: Group
+    seed: Seed
+    fork: Fork | None = None
 
 
 @dataclass(frozen=True)
@@ -19,21 +38,47 @@ class Chains:
     size: int
     """Rollouts in a group."""
 
-    def sample(self, backend: Backend, problems: Sequence[Problem], seeds: Sequence[tuple[int, ...]]) -> list[Group]:
-        """A group for each problem, drawn from that problem's seed."""
-        prompts = [self.prompter.prompt(problem) for problem in problems]
-        encoded = [self.prompter.encode(prompt) for prompt in prompts]
-        requests = [
-            Request(ids, (*seed, sample))
-            for ids, seed in zip(encoded, seeds, strict=True)
-            for sample in range(self.size)
-        ]
-        continuations = iter(backend.extend(requests, self.sampling))
+    def sample(self, backend: Backend, problems: Sequence[Problem], seeds: Sequence[Seed]) -> list[Group]:
+        groups = [self._empty_group(problem) for problem in problems]
+        starts = [Start(group, (*seed, n)) for group, seed in zip(groups, seeds, strict=True) for n in range(self.size)]
+        rollouts = iter(self.complete(backend, starts))
+        return [replace(group, rollouts=tuple(islice(rollouts, self.size))) for group in groups]
 
-        decode = partial(self.prompter.tokenizer.decode, clean_up_tokenization_spaces=False)
-        groups = []
-        for problem, prompt, ids in zip(problems, prompts, encoded, strict=True):
-            thinking = self.prompter.opens_thought(ids)
-            rollouts = [cut_steps(next(continuations), decode, self.steps, thinking) for _ in range(self.size)]
-            groups.append(Group(problem, prompt, ids, tuple(rollouts)))
-        return groups
+    def complete(self, backend: Backend, starts: Sequence[Start]) -> list[Rollout]:
+        drafts = [Draft(s.group.rollouts[s.fork.trunk].steps[: s.fork.steps] if s.fork else ()) for s in starts]
+        self._take_turns(backend, list(zip(starts, drafts, strict=True)))
+        tokenizer, opens_thought = self.prompter.tokenizer, self.prompter.opens_thought
+        return [
+            replace(cut_steps(draft, tokenizer, self.steps, opens_thought(start.group.prompt_ids)), fork=start.fork)
+            for start, draft in zip(starts, drafts, strict=True)
+        ]
+
+    def _empty_group(self, problem: Problem) -> Group:
+        prompt = self.prompter.prompt(problem)
+        given = self.prompter.encode_text(self.steps.begun(problem.query.given))
+        return Group(problem, prompt, self.prompter.encode(prompt) + given, ())
+
+    def _take_turns(self, backend: Backend, active: list[tuple[Start, Draft]]) -> None:
+        toolbox = self.prompter.toolbox
+        sampling = replace(self.sampling, stop=toolbox.dialect.stops) if toolbox else self.sampling
+        for number in count():
+            requests = [
+                Request(
+                    (*start.group.prompt_ids, *draft.ids), (*start.seed, number) if number else start.seed, draft.spent
+                )
+                for start, draft in active
+            ]
+            turns = []
+            for (start, draft), request, added in zip(
+                active, requests, backend.extend(requests, sampling), strict=True
+            ):
+                draft.add(added)
+                turns.append(Turn(start.group.problem.query, request.prefix, added, draft))
+            replied = toolbox.answer(turns) if toolbox else [False] * len(turns)
+            active = [
+                (start, draft)
+                for (start, draft), has_reply in zip(active, replied, strict=True)
+                if has_reply and draft.spent < sampling.max_tokens
+            ]
+            if not active:
+                return

@@ -9,7 +9,9 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlprm.errors import UserError
-from rlprm.rollout.steps import THINK_CLOSE, THINK_OPEN, StepSettings
+from rlprm.rollout.steps import THINK_OPEN
+from rlprm.rollout.toolbox import Toolbox, ToolSettings
+from rlprm.tools.base import AnyTool
 from rlprm.types import Problem, Prompt, Query
 
 SYSTEM_PROMPT = 'Work one step per line, then end with "Answer: " and the answer.'
@@ -21,10 +23,17 @@ class Prompter:
         tokenizer: PreTrainedTokenizerBase,
         system: str | None = SYSTEM_PROMPT,
         template_options: Mapping[str, Any] | None = None,
+        tools: Sequence[AnyTool] = (),
+        tool_settings: ToolSettings | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self._system = system
-        self._template_options = template_options or {}
+        self._template_options = dict(template_options or {})
+        self.toolbox: Toolbox | None = None
+        if tools:
+            self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self._template_options)
+            self._system = "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
+            self._template_options |= self.toolbox.dialect.template_options
         controls = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens = re.compile("|".join(controls) or "(?!)")
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
@@ -34,7 +43,8 @@ class Prompter:
         """Chat messages, or plain text for a model without a chat template. A TRL `prompt` column is used as it is."""
         if "prompt" in problem.columns:
             return problem.columns["prompt"]
-        text = self._as_text(_describe(problem.query))
+        shows_context = self.toolbox is None or self.toolbox.settings.show_context
+        text = self.as_text(_describe(problem.query, shows_context))
         if self.tokenizer.chat_template is None:
             return "\n\n".join(filter(None, [self._system, text])) + "\n"
         system = [{"role": "system", "content": self._system}] if self._system else []
@@ -50,32 +60,28 @@ class Prompter:
         """Whether the chat template has left the policy inside `<think>`."""
         return self.tokenizer.decode(prompt_ids[-16:]).rstrip().endswith(THINK_OPEN)
 
-    def demonstration(self, problem: Problem, steps: StepSettings) -> tuple[int, ...]:
-        """The gold solution as a completion that splits into its steps, with an end token."""
-        lines = problem.reference.solution
-        if steps.split == "numbered":
-            lines = tuple(f"Step {number}: {line}" for number, line in enumerate(lines, start=1))
-        if self.opens_thought(self.encode(self.prompt(problem))):
-            lines = (*lines[:-1], THINK_CLOSE, lines[-1])
-        text = ("\n\n" if steps.split == "blank_line" else "\n").join(lines)
-        return (*self.tokenizer(self._as_text(text), add_special_tokens=False).input_ids, self.end_token)
+    def encode_text(self, text: str) -> tuple[int, ...]:
+        """Users' text as part of a completion."""
+        return tuple(self.tokenizer(self.as_text(text), add_special_tokens=False).input_ids)
 
     def check_lengths(self, problems: Sequence[Problem], config: PretrainedConfig, completion_tokens: int) -> None:
         """Refuse now a prompt that would overrun the model later. Only the longest texts are worth tokenising."""
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        completion_tokens += self.toolbox.most_added_tokens if self.toolbox else 0
         for problem in nlargest(32, problems, key=lambda p: len(p.query.context) + len(p.query.question)):
             length = len(self.encode(self.prompt(problem)))
             if limit and length + completion_tokens > limit:
                 raise UserError(
                     f"Problem '{problem.id}' has a prompt of {length} tokens; with {completion_tokens} more, it "
-                    f"exceeds the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length."
+                    f"exceeds the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length"
+                    + (", or tools.max_output_tokens." if self.toolbox else ".")
                 )
 
-    def _as_text(self, text: str) -> str:
+    def as_text(self, text: str) -> str:
         """A zero-width space inside each control token keeps a document from forging a turn."""
         return self._control_tokens.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
 
-def _describe(query: Query) -> str:
+def _describe(query: Query, with_context: bool) -> str:
     options = [f"{letter}. {text}" for letter, text in query.options.items()]
-    return "\n\n".join(filter(None, [query.context, "\n".join([query.question, *options])]))
+    return "\n\n".join(filter(None, [query.context if with_context else "", "\n".join([query.question, *options])]))

@@ -1,7 +1,8 @@
 """Choosing next tokens so that a rollout depends on its own seed alone, not on what it is batched with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 _BLOCK = 256
+
+Finish = Literal["end", "stop", "length"]
+"""Whether sampling met an end token, the stop condition or the limit."""
 
 
 @dataclass(frozen=True)
@@ -20,21 +24,24 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float | None = None
+    stop: Callable[[Sequence[int]], bool] | None = None
+    """Whether a continuation with these tokens so far is to stop, as it does at the end of a tool call."""
 
 
 @dataclass(frozen=True)
 class Request:
     prefix: tuple[int, ...]
     seed: tuple[int, ...] = (0,)
+    spent: int = 0
+    """How many of `max_tokens` the prefix has used up."""
 
 
 @dataclass
 class Continuation:
     ids: list[int] = field(default_factory=list)
-    entropy: float = 0.0
-    """Summed over tokens; not measured when greedy."""
-    ended: bool = False
-    """Whether the last token is an end token, as opposed to the limit being reached."""
+    entropies: list[float] = field(default_factory=list)
+    """One a token; zeros when greedy."""
+    finish: Finish = "length"
 
 
 class Sampler:
@@ -46,6 +53,7 @@ class Sampler:
         """The requests that need another token."""
         self._sampling = sampling
         self._draws = np.stack([np.random.default_rng(r.seed).random((sampling.max_tokens, 2)) for r in requests])
+        self._limits = [sampling.max_tokens - request.spent for request in requests]
         self._position = 0
         self._filters = LogitsProcessorList()
         if sampling.top_k:
@@ -64,11 +72,17 @@ class Sampler:
         for request, token, entropy in zip(self.open, tokens, entropies, strict=True):
             continuation = self.continuations[request]
             continuation.ids.append(token)
-            continuation.entropy += entropy
-            continuation.ended = token in self._sampling.end_tokens
+            continuation.entropies.append(entropy)
+            if token in self._sampling.end_tokens:
+                continuation.finish = "end"
+            elif self._sampling.stop and self._sampling.stop(continuation.ids):
+                continuation.finish = "stop"
         self._position += 1
-        has_room = self._position < self._sampling.max_tokens
-        self.open = [request for request in self.open if has_room and not self.continuations[request].ended]
+        self.open = [
+            request
+            for request in self.open
+            if self.continuations[request].finish == "length" and self._position < self._limits[request]
+        ]
 
     def _draw(self, logits: Tensor, rows: list[int]) -> tuple[list[int], list[float]]:
         logprobs = logits.log_softmax(-1)

@@ -2,15 +2,16 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
+from transformers import PreTrainedTokenizerBase
 
-from rlprm.rollout.sampling import Continuation
+from rlprm.rollout.drafts import Draft, token_texts
 from rlprm.settings import Settings
-from rlprm.types import Role, Rollout, Step
+from rlprm.types import Call, Role, Rollout, Step
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
@@ -20,7 +21,7 @@ _BOUNDARIES = {
     "blank_line": re.compile(r"\n(?:[^\S\n]*\n)+"),
     "numbered": re.compile(r"\n(?=[ \t#*]*Step \d)", re.IGNORECASE),
 }
-_MOST_PENDING = 64  # tokens; past this, a run of invalid bytes is given up on, which keeps decoding linear
+_STEP_NUMBER = re.compile(r"^[ \t#*]*Step \d+[:.)* ]*", re.IGNORECASE)
 
 
 class StepSettings(Settings):
@@ -39,51 +40,96 @@ class StepSettings(Settings):
             raise ValueError("max_tokens must be at least twice min_tokens, so that a long step can be cut in two")
         return self
 
+    @property
+    def separator(self) -> str:
+        return "\n\n" if self.split == "blank_line" else "\n"
+
+    def numbered(self, steps: Sequence[str]) -> list[str]:
+        """Each step as it must start if it is to be cut from the one before."""
+        if self.split != "numbered":
+            return list(steps)
+        return [f"Step {number}: {step}" for number, step in enumerate(steps, start=1)]
+
+    def begun(self, steps: Sequence[str]) -> str:
+        """A completion up to where the step after these would start."""
+        return "".join(step + self.separator for step in self.numbered(steps))
+
+    def first_step(self, text: str) -> tuple[str, bool]:
+        """What a text's first step says, and whether a boundary follows it."""
+        first, *rest = _BOUNDARIES[self.split].split(text.lstrip(), maxsplit=1)
+        return (_STEP_NUMBER.sub("", first) if self.split == "numbered" else first).strip(), bool(rest)
+
 
 def cut_steps(
-    continuation: Continuation,
-    decode: Callable[[Sequence[int]], str],
-    settings: StepSettings,
-    starts_thinking: bool = False,
+    draft: Draft, tokenizer: PreTrainedTokenizerBase, settings: StepSettings, starts_thinking: bool = False
 ) -> Rollout:
     """`starts_thinking` says that the prompt has opened `<think>`, as some chat templates do."""
-    ids = continuation.ids
-    pieces = [*_token_texts(ids[:-1], decode), ""] if continuation.ended else _token_texts(ids, decode)
-    text = "".join(pieces)
-    offsets = [0, *accumulate(map(len, pieces))]
+    ids, first = draft.ids, sum(len(step.ids) for step in draft.trunk)
+    pieces = [*token_texts(ids[:-1], tokenizer), ""] if draft.finish == "end" else token_texts(ids, tokenizer)
+    outline = _without_exchanges(pieces, draft.calls)
+    text, offsets = "".join(outline), [0, *accumulate(map(len, outline))]
 
     def cut_after(character: int) -> int:
         return bisect_left(offsets, character)  # a boundary inside a token moves to the token's end
 
     thought_length = _thought_length(text, starts_thinking)
     thought_end = cut_after(thought_length) if text[thought_length:].strip() else len(ids) if thought_length else 0
-    cuts = [cut_after(match.end()) for match in _BOUNDARIES[settings.split].finditer(text)]
-    ends_mid_step = not continuation.ended and len(ids) not in cuts
+    cuts = {cut_after(match.end()) for match in _BOUNDARIES[settings.split].finditer(text)}
+    cuts |= {reply.stop for reply in draft.replies if outline[reply.stop - 1].endswith("\n")}
+    ends_mid_step = draft.finish == "length" and len(ids) not in cuts
 
-    steps = []
-    for start, end in [
-        *_spans(0, thought_end, cuts, pieces, settings),
-        *_spans(thought_end, len(ids), cuts, pieces, settings),
-    ]:
+    middle = max(first, thought_end)
+    ends = [
+        *_step_ends(first, middle, sorted(cuts), outline, settings),
+        *_step_ends(middle, len(ids), sorted(cuts), outline, settings),
+    ]
+    steps = list(draft.trunk)
+    for start, end in pairwise([first, *sorted({_past_exchanges(end, draft.calls) for end in ends})]):
         role: Role = "thought" if end <= thought_end and settings.thinking == "skip" else "step"
         if end == len(ids) and ends_mid_step:
             role = "partial"
-        steps.append(Step(tuple(ids[start:end]), "".join(pieces[start:end]), role))
-    return Rollout(tuple(steps), text[thought_length:], not continuation.ended, continuation.entropy)
+        calls = tuple(call for call in draft.calls if start <= call.tokens.start < end)
+        prose = _prose(pieces, start, end, calls) if calls else None
+        entropy = sum(draft.entropies[start:end])
+        steps.append(Step(tuple(ids[start:end]), "".join(pieces[start:end]), role, entropy, calls, prose))
+
+    last_turn = offsets[max((reply.stop for reply in draft.replies), default=0)]
+    response = text[last_turn:]
+    response = response[_thought_length(response, _is_thinking(text[:last_turn], starts_thinking)) :]
+    return Rollout(tuple(steps), response, truncated=draft.finish == "length")
 
 
-def _token_texts(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> list[str]:
-    """What each token adds to the text. A character that spans tokens belongs to the last of them."""
-    pieces = []
-    context = done = 0  # some tokenizers decode a leading space only after another token
-    for end in range(1, len(ids) + 1):
-        text = decode(ids[context:end])
-        if text.endswith("\ufffd") and end < len(ids) and end - done < _MOST_PENDING:
-            pieces.append("")
-        else:
-            pieces.append(text[len(decode(ids[context:done])) :])
-            context, done = done, end
-    return pieces
+def _without_exchanges(pieces: list[str], calls: Sequence[Call]) -> list[str]:
+    """Calls and replies become filler, so nothing in them can end a step or a thought, or give an answer.
+
+    Only what a chat template puts at the very end of a reply is kept: a line break, or a new `<think>`.
+    """
+    outline = list(pieces)
+    for call in calls:
+        start, end = call.tokens.start, call.output_tokens.stop
+        exchange = "".join(pieces[start:end])
+        ending = THINK_OPEN * exchange.rstrip().endswith(THINK_OPEN) + "\n" * exchange.endswith("\n")
+        outline[start:end] = ["_"] * (end - start - 1) + [f"_{ending}"]
+    return outline
+
+
+def _past_exchanges(cut: int, calls: Sequence[Call]) -> int:
+    """A call and its reply stay in one step."""
+    return next((c.output_tokens.stop for c in calls if c.tokens.start < cut < c.output_tokens.stop), cut)
+
+
+def _prose(pieces: list[str], start: int, end: int, calls: Sequence[Call]) -> str:
+    prose = ""
+    for call in calls:
+        prose += "".join(pieces[start : call.tokens.start])
+        prose += " " * bool(prose[-1:].strip()) + " ".join(f"{call.argument_text} = {call.output}".split())
+        start = call.output_tokens.stop
+    return prose + "".join(pieces[start:end])
+
+
+def _is_thinking(text: str, starts_thinking: bool) -> bool:
+    text = THINK_OPEN * starts_thinking + text
+    return text.rfind(THINK_OPEN) > text.rfind(THINK_CLOSE)
 
 
 def _thought_length(text: str, starts_thinking: bool) -> int:
@@ -93,8 +139,8 @@ def _thought_length(text: str, starts_thinking: bool) -> int:
     return len(text) if starts_thinking or THINK_OPEN in text else 0
 
 
-def _spans(start: int, end: int, cuts: list[int], pieces: list[str], settings: StepSettings) -> list[tuple[int, int]]:
-    """Token spans that cover start to end, and break at `cuts` as far as the limits on length allow."""
+def _step_ends(start: int, end: int, cuts: list[int], pieces: list[str], settings: StepSettings) -> list[int]:
+    """For steps that cover the tokens from start to end, and break at `cuts` as far as the limits on length allow."""
 
     def stands_alone(first: int, last: int) -> bool:
         words = "".join(pieces[first:last]).replace(THINK_OPEN, "").replace(THINK_CLOSE, "")
@@ -107,10 +153,8 @@ def _spans(start: int, end: int, cuts: list[int], pieces: list[str], settings: S
     if len(edges) > 1 and not stands_alone(edges[-1], end):
         edges.pop()
 
-    spans: list[tuple[int, int]] = []
+    ends: list[int] = []
     for first, last in pairwise([*edges, end]):
         parts = -(-(last - first) // settings.max_tokens)
-        spans += [
-            (first + (last - first) * k // parts, first + (last - first) * (k + 1) // parts) for k in range(parts)
-        ]
-    return spans
+        ends += [first + (last - first) * (part + 1) // parts for part in range(parts)]
+    return ends

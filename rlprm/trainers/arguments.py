@@ -8,6 +8,7 @@ from rlprm.errors import UserError, suggest
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
+_VALIDATION_FIGURES = ("accuracy", "parsable", "exact_match", "f1")
 _CHOICES = {
     "loss_type": LOSS_TYPES,
     "scale_rewards": ("group", "batch", "none"),
@@ -19,8 +20,9 @@ _CHOICES = {
 _UNSUPPORTED = {
     "rollouts are sampled by rlprm, which takes temperature, top_p, top_k and min_p": (
         "use_vllm", "vllm_", "use_transformers_", "transformers_continuous_batching_config", "generation_kwargs",
-        "cache_implementation", "repetition_penalty", "max_tool_calling_iterations", "torch_compile",
+        "cache_implementation", "repetition_penalty", "torch_compile",
     ),
+    "turns are limited by tools.max_turns": ("max_tool_calling_iterations",),
     "ranks sample for different lengths of time, which needs each to hold all the weights": (
         "ds3_gather_for_generation", "fsdp", "parallelism_config",
     ),
@@ -37,7 +39,7 @@ _UNSUPPORTED = {
 }  # fmt: skip
 
 
-def check_arguments(args: GRPOConfig, has_step_rewards: bool) -> None:
+def check_arguments(args: GRPOConfig, credits_tokens: bool) -> None:
     for field in fields(args):
         for reason, prefixes in _UNSUPPORTED.items():
             value = getattr(args, field.name)
@@ -48,7 +50,7 @@ def check_arguments(args: GRPOConfig, has_step_rewards: bool) -> None:
             raise UserError(f"trainer.{name} cannot be '{value}'. {suggest(str(value), choices)}")
     if args.num_generations_eval not in (None, 1):
         raise UserError("trainer.num_generations_eval is not supported: validation is greedy. Remove it, or make it 1.")
-    if args.metric_for_best_model is not None and not args.metric_for_best_model.endswith(("accuracy", "parsable")):
+    if args.metric_for_best_model is not None and not args.metric_for_best_model.endswith(_VALIDATION_FIGURES):
         raise UserError("trainer.metric_for_best_model must name a validation figure, such as accuracy.")
     if args.n_gpu > 1:
         raise UserError(
@@ -56,7 +58,7 @@ def check_arguments(args: GRPOConfig, has_step_rewards: bool) -> None:
         )
     _check_ranges(args)
     _check_batches(args)
-    if has_step_rewards:
+    if credits_tokens:
         _check_step_credit_survives(args)
 
 
@@ -109,5 +111,5 @@ def _check_step_credit_survives(args: GRPOConfig) -> None:
         if is_set:
             raise UserError(
                 f"trainer.{setting} takes one advantage for a whole rollout, and would erase step credit. "
-                "Remove it, or the step rewards."
+                "Remove it, or train with GRPO on whole-rollout rewards alone."
             )

@@ -2,52 +2,81 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 from trl.trainer.utils import pad
 
-from rlprm.rewards.panel import ScoredGroup
+from rlprm.rewards.panel import Credit
 from rlprm.types import Rollout
+
+MicroBatch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Row:
     prompt_ids: tuple[int, ...]
     rollout: Rollout
-    advantages: list[float]
-    """One for each step."""
-
-    @property
-    def token_advantages(self) -> list[float]:
-        return [value for step, value in zip(self.rollout.steps, self.advantages, strict=True) for _ in step.ids]
+    credit: list[float]
+    """For each token, its advantage; or, for a critic to work on, its reward."""
+    counted: bool = True
 
 
-def credited_rows(scored: ScoredGroup, rollout_advantages: Sequence[float]) -> list[Row]:
-    """Each step gets its rollout's advantage plus its own credit."""
-    group = scored.group
-    return [
-        Row(group.prompt_ids, rollout, [advantage + credit for credit in step_credit])
-        for rollout, advantage, step_credit in zip(group.rollouts, rollout_advantages, scored.step_credit, strict=True)
-    ]
+def token_advantages(rollout: Rollout, advantage: float, credit: Credit) -> list[float]:
+    """The rollout's advantage, plus each step's on its tokens and each call's on its own. Tool output gets none."""
+    values = [advantage + own for step, own in zip(rollout.steps, credit.steps, strict=True) for _ in step.ids]
+    for call, own in zip(rollout.calls, credit.calls, strict=True):
+        for token in call.tokens:
+            values[token] += own
+    return [value if written else 0.0 for value, written in zip(values, rollout.policy_mask, strict=True)]
 
 
-def collate(rows: Sequence[Row], pad_id: int, mask_truncated: bool, by_token: bool) -> dict[str, Tensor]:
+def token_rewards(rollout: Rollout, outcome: float, credit: Credit) -> list[float]:
+    """Each step's and each call's reward on its last token, and the outcome on the rollout's."""
+    rewards = [0.0] * len(rollout.ids)
+    ends = [*accumulate(len(step.ids) for step in rollout.steps), *(call.tokens.stop for call in rollout.calls)]
+    for end, reward in zip([*ends, len(rewards)], [*credit.steps, *credit.calls, outcome], strict=True):
+        rewards[end - 1] += reward
+    return rewards
+
+
+def split_rows(groups: Sequence[Sequence[Row]], group_size: int, batch_size: int) -> list[list[Row]]:
+    """The rows of each micro-batch. Trees may have fewer leaves than `group_size`, and then fill it less."""
+    slots = [list(rows[slot : slot + 1]) for rows in groups for slot in range(group_size)]
+    return [list(chain(*slots[first : first + batch_size])) for first in range(0, len(slots), batch_size)]
+
+
+def collate(rows: Sequence[Row], pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
     """Advantages are (rows, tokens) if `by_token`, and otherwise (rows,), which some of TRL's losses need."""
     prompts = [torch.tensor(row.prompt_ids) for row in rows]
     completions = [torch.tensor(row.rollout.ids) for row in rows]
-    counted = [not (mask_truncated and row.rollout.truncated) for row in rows]
+    counted = [row.counted and not (mask_truncated and row.rollout.truncated) for row in rows]
+    advantages = pad([torch.tensor(row.credit) for row in rows])
     return {
         "prompt_ids": pad(prompts, pad_id, padding_side="left"),
         "prompt_mask": pad([torch.ones_like(ids) for ids in prompts], padding_side="left"),
         "completion_ids": pad(completions, pad_id),
         "completion_mask": pad([torch.full_like(ids, count) for ids, count in zip(completions, counted, strict=True)]),
-        "advantages": pad([torch.tensor(row.token_advantages) for row in rows])
-        if by_token
-        else torch.tensor([row.advantages[0] for row in rows]),
+        "tool_mask": pad([torch.tensor(row.rollout.policy_mask).long() for row in rows]),
+        "advantages": advantages if by_token else advantages[:, 0],
     }
 
 
-def through_last_advantage(advantages: Tensor, width: int) -> Tensor:
-    """(rows, width): true up to each row's last token with an advantage. What follows has no policy gradient."""
-    return (advantages.view(len(advantages), -1) != 0).expand(-1, width).flip(1).cumsum(1).flip(1) > 0
+def whole_sequences(batch: MicroBatch) -> tuple[Tensor, Tensor, int]:
+    """Prompts and completions side by side, their attention mask, and the completions' width."""
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+    return ids, torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1), batch["completion_ids"].size(1)
+
+
+def loss_mask(batch: MicroBatch) -> Tensor:
+    return batch["completion_mask"] * batch["tool_mask"]
+
+
+def advantages_by_token(batch: MicroBatch) -> Tensor:
+    return batch["advantages"].view(len(batch["advantages"]), -1).expand_as(batch["completion_ids"])
+
+
+def through_last_advantage(advantages: Tensor) -> Tensor:
+    """(rows, tokens): true up to each row's last token with an advantage. What follows has no policy gradient."""
+    return (advantages != 0).flip(1).cumsum(1).flip(1) > 0

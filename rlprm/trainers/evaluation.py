@@ -11,7 +11,9 @@ from accelerate.utils import gather_object
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
-from rlprm.types import Problem
+from rlprm.tasks.answers.overlap import overlap
+from rlprm.tasks.answers.quantities import parse_quantity
+from rlprm.types import Answer, Problem
 
 Prediction = dict[str, Any]
 
@@ -23,6 +25,7 @@ def predict_answers(
     greedy = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
     ranks = PartialState()
     share = range(ranks.process_index, len(problems), ranks.num_processes)
+    with_overlap = _mostly_free_text(problems)
     predictions = []
     for start in range(0, len(share), batch_size):
         indices = share[start : start + batch_size]
@@ -31,7 +34,9 @@ def predict_answers(
             problem, (rollout,) = group.problem, group.rollouts
             grade = grader.grade(problem, rollout)
             asked = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
-            found = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
+            found: Prediction = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
+            if with_overlap:
+                found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
             predictions.append((index, asked | found | {"truncated": rollout.truncated}))
     return [prediction for _, prediction in sorted(gather_object(predictions), key=lambda pair: pair[0])]
 
@@ -40,4 +45,15 @@ def shares(predictions: Sequence[Prediction]) -> dict[str, float]:
     return {
         "accuracy": fmean(prediction["correct"] for prediction in predictions),
         "parsable": fmean(prediction["answer"] is not None for prediction in predictions),
+        **{key: fmean(p[key] for p in predictions) for key in ("exact_match", "f1") if key in predictions[0]},
     }
+
+
+def _mostly_free_text(problems: Sequence[Problem]) -> bool:
+    """Overlap of words says nothing about numbers or letters of options."""
+    texts = [not (p.query.options or parse_quantity(_as_one_span(p.reference.answer))) for p in problems]
+    return 2 * sum(texts) > len(texts)
+
+
+def _as_one_span(answer: Answer) -> str:
+    return answer if isinstance(answer, str) else " ".join(answer)

@@ -1,71 +1,109 @@
-"""One round of experience: sample groups, score them, replace flat ones, and assign credit."""
+"""Rounds of experience: sample groups, score them, replace flat ones, and assign credit."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from time import perf_counter
 
 from accelerate.utils import gather_object
 from trl import GRPOConfig
 
 from rlprm.credit.outcome import rollout_advantages
+from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.panel import RewardPanel, ScoredGroup
 from rlprm.rollout.backend import Backend
-from rlprm.rollout.chains import Chains
-from rlprm.trainers.batches import Row, credited_rows
-from rlprm.trainers.records import Record, group_records
+from rlprm.rollout.chains import Chains, Strategy
+from rlprm.rollout.trees import Trees, TreeSettings
+from rlprm.trainers.batches import Row, token_advantages
 from rlprm.trainers.schedule import Schedule
 from rlprm.types import Problem
 
 
+@dataclass(frozen=True)
+class Round:
+    """One rank's part of a round of sampling."""
+
+    panel: RewardPanel
+    groups: dict[int, ScoredGroup]
+    """By their places among all ranks' groups."""
+    flat: set[int]
+    """The places of the groups that have nothing to teach by comparison."""
+    costs: Counter[str]
+    """Tokens and groups, discarded ones included."""
+    seconds: dict[str, float]
+
+    def advantage_rows(self, args: GRPOConfig, drop_flat: bool) -> list[list[Row]]:
+        """(group, rollout). A collective call: some scalings need every rank's scores."""
+        scores = gather_object([self.panel.pooled_scores(scored) for scored in self.groups.values()])
+        weights = self.panel.pooled_weights
+        advantages = rollout_advantages(scores, weights, args.scale_rewards, args.multi_objective_aggregation)
+        rows = []
+        for slot, scored in self.groups.items():
+            kept = not (drop_flat and slot in self.flat)
+            parts = zip(scored.group.rollouts, advantages[slot], self.panel.credit(scored), strict=True)
+            rows.append([Row(scored.group.prompt_ids, r, token_advantages(r, a * kept, c)) for r, a, c in parts])
+        return rows
+
+
+@dataclass
 class Collector:
-    def __init__(
-        self, problems: Sequence[Problem], chains: Chains, panel: RewardPanel, args: GRPOConfig, resample_flat: int
-    ) -> None:
-        self.chains, self.panel = chains, panel
-        self._args = args
-        self._resample_flat = resample_flat
+    problems: Sequence[Problem]
+    strategy: Strategy
+    panel: RewardPanel
+    args: GRPOConfig
+    refills: int = 0
+    """How many times a flat group is replaced."""
+    min_spread: float = 0.0
+    until: int | None = None
+    """The first round that is left to the next collector."""
+
+    def __post_init__(self) -> None:
+        args = self.args
         groups = args.generation_batch_size // args.num_generations
         seed = args.seed if args.data_seed is None else args.data_seed
-        self._schedule = Schedule(problems, groups, seed, args.shuffle_dataset)
+        self._schedule = Schedule(self.problems, groups, seed, args.shuffle_dataset)
         share = groups // args.world_size
         self._slots = range(args.process_index * share, (args.process_index + 1) * share)
-        self.costs: Counter[str] = Counter()
-        """Tokens and groups of the latest round on this rank, discarded groups included."""
-        self.seconds: defaultdict[str, float] = defaultdict(float)
 
-    def collect(self, backend: Backend, generation: int) -> list[ScoredGroup]:
-        """This rank's groups. It makes no collective call, so ranks may resample different numbers of times."""
-        self.costs.clear()
-        self.seconds.clear()
+    def collect(self, backend: Backend, generation: int) -> Round:
+        """It makes no collective call, so ranks may resample different numbers of times."""
         kept: dict[int, ScoredGroup] = {}
+        costs, seconds = Counter[str](), defaultdict[str, float](float)
         slots = list(self._slots)
-        for attempt in range(1 + self._resample_flat):
+        for attempt in range(1 + self.refills):
             problems = [self._schedule.problem(generation, slot, attempt) for slot in slots]
-            seeds = [(self._args.seed, generation, slot, attempt) for slot in slots]
-            groups = self.chains.sample(backend, problems, seeds)
-            with timed(self.seconds, "scoring"):
+            seeds = [(self.args.seed, generation, slot, attempt) for slot in slots]
+            groups = self.strategy.sample(backend, problems, seeds)
+            with timed(seconds, "scoring"):
                 kept.update(zip(slots, self.panel.score(groups), strict=True))
-            self.costs["prompt_tokens"] += sum(len(group.prompt_ids) for group in groups)
-            self.costs["sampled_tokens"] += sum(len(rollout.ids) for group in groups for rollout in group.rollouts)
-            self.costs["resampled_groups"] += len(groups) if attempt else 0
-            if not (slots := [slot for slot in slots if self.panel.is_flat(kept[slot])]):
+            costs["prompt_tokens"] += sum(len(group.prompt_ids) for group in groups)
+            costs["sampled_tokens"] += sum(rollout.sampled_tokens for group in groups for rollout in group.rollouts)
+            costs["resampled_groups"] += len(groups) if attempt else 0
+            if not (slots := [slot for slot in slots if self.panel.is_flat(kept[slot], self.min_spread)]):
                 break
-        return list(kept.values())
+        return Round(self.panel, kept, set(slots), costs, seconds)
 
-    def assign_credit(self, groups: Sequence[ScoredGroup]) -> tuple[list[Row], list[Record]]:
-        """This rank's rows, and a record of each. A collective call: some scalings need every rank's scores."""
-        args = self._args
-        scores = gather_object([scored.scores for scored in groups])
-        advantages = rollout_advantages(
-            scores, self.panel.rollout_weights, args.scale_rewards, args.multi_objective_aggregation
-        )
-        rows, records = [], []
-        for slot, scored in zip(self._slots, groups, strict=True):
-            own = credited_rows(scored, advantages[slot])
-            rows += own
-            records += [{"group": slot, **record} for record in group_records(self.panel, scored, own)]
-        return rows, records
+
+def make_collectors(
+    problems: Sequence[Problem],
+    chains: Chains,
+    panel: RewardPanel,
+    args: GRPOConfig,
+    tree: TreeSettings | None,
+    resample_flat: int,
+) -> list[Collector]:
+    """In the order in which they take over: one for expert steps, if any, and one for whole answers, if any."""
+    collectors = []
+    for term in panel.terms:
+        if isinstance(expert := term.reward, ExpertStepReward):
+            steps, strategy = expert.step_problems(problems), expert.single_steps(chains)
+            own = RewardPanel([expert], [term.weight])
+            collectors.append(Collector(steps, strategy, own, args, expert.refills, expert.min_spread, expert.rounds))
+    if others := [term for term in panel.terms if not isinstance(term.reward, ExpertStepReward)]:
+        own = RewardPanel([term.reward for term in others], [term.weight for term in others])
+        collectors.append(Collector(problems, Trees(chains, tree) if tree else chains, own, args, resample_flat))
+    return collectors
 
 
 @contextmanager

@@ -4,17 +4,14 @@ The batching is ours and the loss is TRL's: groups stay whole and in order, so t
 """
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from math import ceil, lcm, nan
-from statistics import fmean
+from math import ceil, lcm
 from time import perf_counter
 from typing import Any
 
 import torch
 import trl
-from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -26,7 +23,7 @@ from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_products
 from rlprm.models.loading import match_reference_adapter
-from rlprm.models.logprobs import packed_logprobs
+from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.patching import evaluating
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.panel import AnyReward, RewardPanel
@@ -35,32 +32,49 @@ from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
-from rlprm.trainers.arguments import check_arguments, micro_batches_per_generation
-from rlprm.trainers.batches import Row, collate, through_last_advantage
+from rlprm.rollout.toolbox import ToolSettings
+from rlprm.rollout.trees import TreeSettings
+from rlprm.tools.base import AnyTool, as_tools
+from rlprm.trainers.arguments import micro_batches_per_generation
+from rlprm.trainers.batches import (
+    MicroBatch,
+    Row,
+    advantages_by_token,
+    collate,
+    loss_mask,
+    split_rows,
+    through_last_advantage,
+    whole_sequences,
+)
+from rlprm.trainers.combinations import check_combination
 from rlprm.trainers.datasets import Rows, as_problems
 from rlprm.trainers.evaluation import Prediction, predict_answers, shares
-from rlprm.trainers.experience import Collector
-from rlprm.trainers.records import Record, attach_columns, summarise
+from rlprm.trainers.experience import Collector, Round, make_collectors
+from rlprm.trainers.ppo_config import PPOConfig
+from rlprm.trainers.records import round_records
+from rlprm.trainers.series import RolloutLog
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
-MicroBatch = dict[str, Tensor]
-_TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens")
-
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """TRL's `GRPOTrainer`, where `reward_funcs` may also hold `Reward` and `StepReward` objects.
+    """TRL's `GRPOTrainer`, where `reward_funcs` may also hold `Reward`, `StepReward` and `CallReward` objects.
 
     Datasets hold `Problem`s, rows with `question` and `answer`, or rows with TRL's `prompt`.
 
     Args:
         steps: how completions are cut into steps.
         system_prompt: put before problems that have no `prompt` column.
+        tools: functions that the policy may call, declared as in TRL; `rlprm.calculator` and `rlprm.Search()` are two.
+        tool_settings: the format of calls, and limits on them.
+        tree: sample each group as trees, and not as independent chains.
         resample_flat: how many times a group that no reward tells apart is replaced by one for another problem.
         share_prefixes: compute each group's prompt once. A model that cannot do so exactly falls back, with a warning.
         **options: `processing_class`, `callbacks`, `optimizers`, `peft_config`, `quantization_config`, as in TRL.
     """
+
+    config_class: type[trl.GRPOConfig] = trl.GRPOConfig
 
     def __init__(
         self,
@@ -72,41 +86,52 @@ class GRPOTrainer(trl.GRPOTrainer):
         *,
         steps: StepSettings | None = None,
         system_prompt: str | None = SYSTEM_PROMPT,
+        tools: Sequence[AnyTool] | None = None,
+        tool_settings: ToolSettings | None = None,
+        tree: TreeSettings | None = None,
         resample_flat: int = 0,
         share_prefixes: bool = True,
         **options: Any,
     ) -> None:
-        for name in ("tools", "rollout_func", "environment_factory", "reward_processing_classes"):
+        for name in ("rollout_func", "environment_factory", "reward_processing_classes"):
             if options.get(name) is not None:
-                raise UserError(f"rlprm.GRPOTrainer does not support `{name}`. Remove it.")
-        args = args or trl.GRPOConfig(use_cpu=not torch.cuda.is_available(), bf16=torch.cuda.is_available())
+                raise UserError(f"rlprm.{type(self).__name__} does not support `{name}`. Remove it.")
+        args = args or self.config_class(use_cpu=not torch.cuda.is_available(), bf16=torch.cuda.is_available())
+        if isinstance(args, PPOConfig) != (self.config_class is PPOConfig):
+            raise UserError(f"{type(self).__name__} takes a {self.config_class.__name__}, not a {type(args).__name__}.")
         panel = RewardPanel(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs], args.reward_weights)
-        check_arguments(args, has_step_rewards=bool(panel.step_rewards))
+        named_tools = list(as_tools(tools or ()).values())
+        check_combination(args, panel, named_tools, tree, resample_flat)
         self.problems = as_problems(train_dataset, "train_dataset")
         panel.check(self.problems)
+        for tool in named_tools:
+            tool.check(self.problems)
         validation = [p for rows in _named(eval_dataset).values() for p in as_problems(rows, "eval_dataset")]
         panel.grader.check(validation)
 
         # TRL reads only the first prompt's form and the number of reward functions, and calls none of them.
         first = self.problems[0].columns.get("prompt", self.problems[0].query.question)
-        placeholders = [_never_called] * len(panel.names)
+        placeholders = [_never_called] * len(panel.terms)
         super().__init__(model, placeholders, args, Dataset.from_dict({"prompt": [first]}), eval_dataset, **options)
 
-        prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs)
+        prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs, named_tools, tool_settings)
         prompter.check_lengths([*self.problems, *validation], self.model.config, args.max_completion_length)
         end_tokens = tuple(dict.fromkeys([*self.eos_token_ids, prompter.end_token]))
         sampling = Sampling(
             args.max_completion_length, end_tokens, args.temperature, args.top_p, args.top_k, args.min_p
         )
-        chains = Chains(prompter, sampling, steps or StepSettings(), args.num_generations)
-        self.collector = Collector(self.problems, chains, panel, args, resample_flat)
-        for reward in panel.rollout_rewards:
-            if isinstance(reward, FunctionReward):
-                reward.attach(self._tokenizer, self._reward_keywords)
+        self.chains = Chains(prompter, sampling, steps or StepSettings(), args.num_generations)
+        self.panel = panel
+        self.collectors = make_collectors(self.problems, self.chains, panel, args, tree, resample_flat)
+        self.rollout_log = RolloutLog(self, [term.name for term in panel.terms], has_tools=bool(named_tools))
+        for term in panel.terms:
+            if isinstance(term.reward, FunctionReward):
+                term.reward.attach(self._tokenizer, self._reward_keywords)
         match_reference_adapter(self.model)
-        self.shares_prefixes = share_prefixes and self._start_sharing()
+        self.shares_prefixes = share_prefixes and self._can_share(self.model, "the policy")
+        for sharer in filter(None, [self.model, self.ref_model]) if self.shares_prefixes else ():
+            enable_sharing(self.accelerator.unwrap_model(sharer))
         self._needed_tokens: Tensor | None = None
-        self.token_counts = _tokens_so_far([])
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -128,15 +153,15 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def answer(self, problems: Sequence[Problem]) -> list[Prediction]:
         """The policy's graded greedy answer to each problem. Every rank must call it."""
-        chains, grader = self.collector.chains, self.collector.panel.grader
+        grader = self.panel.grader
         grader.check(problems)
         with self._backend() as backend:
-            return predict_answers(backend, chains, grader, problems, self.args.per_device_eval_batch_size)
+            return predict_answers(backend, self.chains, grader, problems, self.args.per_device_eval_batch_size)
 
     def get_train_dataloader(self) -> DataLoader:
         """A tick for each micro-batch of an epoch. The problems themselves come from the collector's schedule."""
         args = self.args
-        generations = ceil(len(self.problems) * args.num_generations / args.generation_batch_size)
+        generations = ceil(len(self.collectors[-1].problems) * args.num_generations / args.generation_batch_size)
         cycle = micro_batches_per_generation(args)
         whole = lcm(cycle, args.gradient_accumulation_steps)
         ticks: Any = range(ceil(generations * cycle / whole) * whole)
@@ -146,7 +171,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         progress = super()._init_training_state(*args, **kwargs)  # from the checkpoint, when resuming
         self._step = self.state.global_step * self.args.gradient_accumulation_steps
         self._buffered_inputs: list[MicroBatch] | None = None
-        self.token_counts = _tokens_so_far(self.state.log_history)
+        self.rollout_log.resume(self.state.log_history)
         return progress
 
     def _run_epoch(self, **progress: Any) -> None:
@@ -161,39 +186,43 @@ class GRPOTrainer(trl.GRPOTrainer):
         return self._buffered_inputs[place % args.steps_per_generation]
 
     def _generate_and_score_completions(self, generation: int) -> list[MicroBatch]:
+        collector = next(each for each in self.collectors if each.until is None or generation < each.until)
         start = perf_counter()
         with self._backend() as backend:
-            groups = self.collector.collect(backend, generation)
+            sampled = collector.collect(backend, generation)
         seconds = perf_counter() - start
-        rows, records = self.collector.assign_credit(groups)
-        self._log_rollouts(records, seconds)
+        batches = self._micro_batches(self._rows(collector, sampled))
+        advantages = (row for batch in batches for row in advantages_by_token(batch).tolist())
+        self.rollout_log.add(sampled, list(round_records(sampled, advantages)), seconds)
+        return batches
 
-        size = self.args.per_device_train_batch_size
-        batches = [self._micro_batch(rows[first : first + size]) for first in range(0, len(rows), size)]
-        tokens = self.accelerator.reduce(sum(batch["completion_mask"].sum() for batch in batches), "sum")
+    def _rows(self, collector: Collector, sampled: Round) -> list[list[Row]]:
+        return sampled.advantage_rows(self.args, drop_flat=collector.min_spread > 0)
+
+    def _micro_batches(self, rows: list[list[Row]]) -> list[MicroBatch]:
+        parts = split_rows(rows, self.args.num_generations, self.args.per_device_train_batch_size)
+        batches = [self._micro_batch(part) for part in parts]
+        tokens = self.accelerator.reduce(sum(loss_mask(batch).sum() for batch in batches), "sum")
         return [{**batch, "num_items_in_batch": tokens} for batch in batches]
 
     def _micro_batch(self, rows: Sequence[Row]) -> MicroBatch:
         args = self.args
-        by_token = bool(self.collector.panel.step_rewards)
+        by_token = self.panel.credits_tokens or isinstance(args, PPOConfig)
         batch = collate(rows, self._tokenizer.pad_token_id, args.mask_truncated_completions, by_token)
         batch = {name: tensor.to(self.accelerator.device) for name, tensor in batch.items()}
-
-        def logprobs(model: nn.Module) -> Tensor:
-            ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-            mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
-            return self._get_per_token_logps_and_entropies(model, ids, mask, batch["completion_ids"].size(1))[0]
-
         with torch.no_grad(), disable_gradient_checkpointing(self.model, args.activation_checkpointing_kwargs):
-            if args.gradient_accumulation_steps % micro_batches_per_generation(args):  # used after the policy moves
-                batch["old_per_token_logps"] = logprobs(self.model)
-            if self.beta and self.ref_model is not None:
-                batch["ref_per_token_logps"] = logprobs(self.ref_model)
-            elif self.beta:
+            self._note_old_policy(batch)
+            if args.beta and self.ref_model is not None:
+                batch["ref_per_token_logps"] = self._logprobs(self.ref_model, batch)
+            elif args.beta:
                 policy = self.accelerator.unwrap_model(self.model)
                 with use_adapter(policy, "ref" if "ref" in policy.peft_config else None):
-                    batch["ref_per_token_logps"] = logprobs(self.model)
+                    batch["ref_per_token_logps"] = self._logprobs(self.model, batch)
         return batch
+
+    def _note_old_policy(self, batch: MicroBatch) -> None:
+        if self.args.gradient_accumulation_steps % micro_batches_per_generation(self.args):  # used after it has moved
+            batch["old_per_token_logps"] = self._logprobs(self.model, batch)
 
     def training_step(self, model: nn.Module, tick: Any, num_items_in_batch: Any = None) -> Tensor:
         # Entered only once the rollouts are ready, since the mode slows the many small operations of sampling.
@@ -202,8 +231,8 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def compute_loss(self, model: nn.Module, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Tensor:
         self._update_modes.enter_context(fast_products(self.accelerator.device, self.args.bf16))
-        if not (self.beta or self._loss_reads_entropy):
-            self._needed_tokens = through_last_advantage(inputs["advantages"], inputs["completion_ids"].size(1))
+        if self._can_skip_tokens:
+            self._needed_tokens = through_last_advantage(advantages_by_token(inputs))
         try:
             return super().compute_loss(model, inputs, *args, **kwargs)
         finally:
@@ -216,17 +245,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             return super()._get_per_token_logps_and_entropies(
                 model, input_ids, attention_mask, logits_to_keep, **options
             )
-        # Tokens that cannot affect the gradient are not computed. They stay in the loss's mask and normaliser.
-        wanted = attention_mask.bool().clone()
-        if self._needed_tokens is not None:
-            wanted[:, -logits_to_keep:] &= self._needed_tokens
-        rows = list(zip(input_ids.cpu(), wanted.cpu(), strict=True))
         with self.accelerator.autocast():
             logprobs, entropies = packed_logprobs(
                 model,
-                [ids[:-logits_to_keep][keep[:-logits_to_keep]].tolist() for ids, keep in rows],
-                [ids[-logits_to_keep:][keep[-logits_to_keep:]].tolist() for ids, keep in rows],
-                width=logits_to_keep,
+                self._pack(input_ids, attention_mask, logits_to_keep),
                 temperature=self.temperature,
                 entropy=self._loss_reads_entropy,
                 autocast_head=not self.args.cast_lm_head_to_fp32,
@@ -234,28 +256,35 @@ class GRPOTrainer(trl.GRPOTrainer):
         return logprobs, entropies, None
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        series = self._metrics["train"]
-        if self.model.training and series["step_time"]:
-            # The loss sees only the tokens that need a gradient; the sampler has seen them all.
-            series["entropy"] = series.pop("sampled_entropy", [])
-            collecting = sum(series["seconds/sampling"]) + sum(series["seconds/scoring"])
-            series["seconds/update"] = [(sum(series["step_time"]) - collecting) / len(series["step_time"])]
-            logs |= {**self.token_counts, "num_tokens": self.token_counts.total()}
-        for name in [name for name, values in series.items() if not values]:
-            del series[name]
+        self.rollout_log.finish_row(logs)
         super().log(logs, start_time)
+
+    def _logprobs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        return self._get_per_token_logps_and_entropies(model, *whole_sequences(batch))[0]
+
+    def _pack(self, input_ids: Tensor, attention_mask: Tensor, width: int) -> PackedRows:
+        """Tokens that cannot affect the gradient are left out. They stay in the loss's mask and normaliser."""
+        wanted = attention_mask.bool().clone()
+        if self._needed_tokens is not None:
+            wanted[:, -width:] &= self._needed_tokens
+        rows = list(zip(input_ids.cpu(), wanted.cpu(), strict=True))
+        prompts = [ids[:-width][keep[:-width]].tolist() for ids, keep in rows]
+        completions = [ids[-width:][keep[-width:]].tolist() for ids, keep in rows]
+        return PackedRows(prompts, completions, width, input_ids.device)
 
     @property
     def _loss_reads_entropy(self) -> bool:
         return self._entropy_bonus_enabled or self.top_entropy_quantile < 1
 
-    def _start_sharing(self) -> bool:
-        if obstacle := obstacle_to_sharing(self.model):
-            logger.warning("Each rollout will compute its own copy of the prompt, because %s.", obstacle)
-            return False
-        for model in filter(None, [self.model, self.ref_model]):
-            enable_sharing(self.accelerator.unwrap_model(model))
-        return True
+    @property
+    def _can_skip_tokens(self) -> bool:
+        return not (self.beta or self._loss_reads_entropy)
+
+    @staticmethod
+    def _can_share(model: PreTrainedModel, role: str) -> bool:
+        if obstacle := obstacle_to_sharing(model):
+            logger.warning("Each rollout will compute its own copy of the prompt, for %s: %s.", role, obstacle)
+        return obstacle is None
 
     @contextmanager
     def _backend(self) -> Iterator[Backend]:
@@ -271,45 +300,6 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _reward_keywords(self) -> dict[str, Any]:
         return {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
-
-    def _log_rollouts(self, own: list[Record], seconds: float) -> None:
-        """Gathers every rank's records, so that each series describes the whole batch."""
-        attach_columns(own, self._pending_extra_logs)
-        ranks = gather_object([(own, self.collector.costs, dict(self._pending_metrics))])
-        self._pending_extra_logs.clear()
-        self._pending_metrics.clear()
-        records = [record for rank_records, _, _ in ranks for record in rank_records]
-        costs: Counter[str] = sum((rank_costs for _, rank_costs, _ in ranks), Counter())
-
-        summary = summarise(records)
-        summary["sampled_entropy"] = summary.pop("entropy")
-        summary["resampled_groups"] = costs["resampled_groups"]
-        summary["seconds/scoring"] = self.collector.seconds["scoring"]
-        summary["seconds/sampling"] = seconds - summary["seconds/scoring"]
-        for name, value in summary.items():
-            self._metrics["train"][name].append(value)
-        for _, _, logged in ranks:
-            for name, values in logged.items():
-                self._metrics["train"][name] += values
-        self.token_counts.update({name: costs[name] for name in _TOKEN_COUNTS})
-
-        if self.log_completions:
-            self._fill_completions_table(records)
-        for callback in self.callback_handler.callbacks:
-            if hasattr(callback, "on_rollouts"):
-                callback.on_rollouts(self.args, self.state, records)
-
-    def _fill_completions_table(self, records: Sequence[Record]) -> None:
-        for record in records:
-            self._logs["prompt"].append(record["question"])
-            self._logs["completion"].append("".join(step["text"] for step in record["steps"]))
-            self._logs["advantages"].append(fmean(step["advantage"] for step in record["steps"]))
-            for name, score in record["rewards"].items():
-                self._logs["rewards"][name].append(nan if score is None else score)
-
-
-def _tokens_so_far(history: list[dict[str, Any]]) -> Counter[str]:
-    return Counter({name: max((row.get(name, 0) for row in history), default=0) for name in _TOKEN_COUNTS})
 
 
 def _named(datasets: Any) -> Mapping[str, Any]:

@@ -1,43 +1,44 @@
 """What is logged about rollouts: a plain record of each, and the series that summarise a batch of records."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 from rlprm.credit.base import spread
-from rlprm.credit.outcome import weighted_sum
-from rlprm.rewards.panel import RewardPanel, ScoredGroup
-from rlprm.trainers.batches import Row
-from rlprm.types import Verdict
+from rlprm.trainers.experience import Round
+from rlprm.types import Failure, Rollout, Verdict
 
 Record = dict[str, Any]
 
 
-def group_records(panel: RewardPanel, scored: ScoredGroup, rows: Sequence[Row]) -> list[Record]:
-    problem, flat = scored.group.problem, panel.is_flat(scored)
-    records = []
-    for row, scores, verdicts in zip(rows, scored.scores, scored.verdicts, strict=True):
-        grade = panel.grader.grade(problem, row.rollout) if problem.reference.answer else None
-        records.append(
-            {
+def round_records(sampled: Round, advantages: Iterator[list[float]]) -> Iterator[Record]:
+    """`advantages` has those that reach the loss, for each rollout's tokens in turn."""
+    panel = sampled.panel
+    for slot, scored in sampled.groups.items():
+        problem = scored.group.problem
+        for index, (rollout, total) in enumerate(zip(scored.group.rollouts, panel.totals(scored), strict=True)):
+            grade = panel.grader.grade(problem, rollout) if problem.reference.answer else None
+            results = {name: column[index] for name, column in scored.results.items()}
+            yield {
+                "group": slot,
                 "problem": problem.id,
                 "question": problem.query.question,
-                "gold": problem.reference.answer,
+                "gold": problem.reference.answer or "\n".join(problem.reference.steps),
                 "answer": grade and grade.answer,
                 "correct": grade and grade.correct,
                 "checker_timed_out": bool(grade and grade.timed_out),
-                "truncated": row.rollout.truncated,
-                "flat_group": flat,
-                "prompt_tokens": len(row.prompt_ids),
-                "tokens": len(row.rollout.ids),
-                "entropy": row.rollout.entropy,
-                "reward": weighted_sum(scores, panel.rollout_weights),
-                "rewards": dict(zip(panel.names, [*scores, *map(_mean_score, verdicts)], strict=True)),
-                "steps": _step_records(row, dict(zip(panel.names[len(scores) :], verdicts, strict=True))),
+                "truncated": rollout.truncated,
+                "flat_group": slot in sampled.flat,
+                "fork": rollout.fork and asdict(rollout.fork),
+                "prompt_tokens": len(scored.group.prompt_ids),
+                "tokens": sum(rollout.policy_mask),
+                "entropy": sum(step.entropy for step in rollout.steps),
+                "reward": total,
+                "rewards": {name: _one_number(result) for name, result in results.items()},
+                "steps": _step_records(rollout, next(advantages), results),
             }
-        )
-    return records
 
 
 def attach_columns(records: Sequence[Record], columns: Mapping[str, Sequence[Any]]) -> None:
@@ -52,12 +53,13 @@ def summarise(records: Sequence[Record]) -> dict[str, float]:
     """Named as in TRL where the meaning is the same."""
     lengths = [record["tokens"] for record in records]
     series = {
+        "rollouts_per_group": len(records) / len({record["group"] for record in records}),
         "steps_per_answer": fmean(len(record["steps"]) for record in records),
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(record["truncated"] for record in records),
         "entropy": sum(record["entropy"] for record in records) / sum(lengths),
-        "flat_groups": fmean(record["flat_group"] for record in records),
+        "flat_groups": fmean({record["group"]: record["flat_group"] for record in records}.values()),
         "unscored_rollouts": fmean(None in record["rewards"].values() for record in records),
         "checker_timeouts": sum(record["checker_timed_out"] for record in records),
     }
@@ -72,20 +74,48 @@ def summarise(records: Sequence[Record]) -> dict[str, float]:
     return series
 
 
-def _mean_score(verdict: Verdict | None) -> float | None:
-    scores = [score for score in verdict.scores if score is not None] if verdict else []
-    return fmean(scores) if scores else None
+def summarise_calls(records: Sequence[Record]) -> dict[str, float]:
+    """A call on a shared step is counted once under each kind of failure, since it ran once."""
+    calls = [call for record in records for step in record["steps"] for call in step["calls"]]
+    failures = Counter(
+        call["failure"]
+        for record in records
+        for step in record["steps"][record["fork"]["steps"] if record["fork"] else 0 :]
+        for call in step["calls"]
+    )
+    return {
+        "tools/call_frequency": len(calls) / len(records),
+        "tools/failure_frequency": fmean([call["failure"] is not None for call in calls] or [0]),
+        **{f"tools/{failure}": failures[failure] for failure in get_args(Failure)},
+    }
 
 
-def _step_records(row: Row, verdicts: dict[str, Verdict | None]) -> list[Record]:
-    steps: list[Record] = [
-        {"text": step.text, "role": step.role, "advantage": advantage, "scores": {}, "evidence": {}}
-        for step, advantage in zip(row.rollout.steps, row.advantages, strict=True)
-    ]
-    for name, verdict in verdicts.items():
-        if verdict is not None:
-            for index, score in zip(row.rollout.scorable, verdict.scores, strict=True):
+def _one_number(result: Any) -> float | None:
+    """A score as it is, step scores by their mean, and call scores by their sum."""
+    if isinstance(result, Verdict):
+        scores = [score for score in result.scores if score is not None]
+        return fmean(scores) if scores else None
+    return sum(result) if isinstance(result, list) else result
+
+
+def _step_records(rollout: Rollout, advantages: list[float], results: dict[str, Any]) -> list[Record]:
+    """A step's or a call's advantage is that of its first token."""
+    call_scores = {name: iter(result) for name, result in results.items() if isinstance(result, list)}
+    steps: list[Record] = []
+    start = 0
+    for step in rollout.steps:
+        calls = [
+            {"tool": call.tool, "arguments": dict(call.arguments), "output": call.output, "failure": call.failure}
+            | {"advantage": advantages[call.tokens.start], "scores": {n: next(s) for n, s in call_scores.items()}}
+            for call in step.calls
+        ]
+        record: Record = {"text": step.text, "role": step.role, "advantage": advantages[start]}
+        steps.append(record | {"scores": {}, "evidence": {}, "calls": calls})
+        start += len(step.ids)
+    for name, verdict in results.items():
+        if isinstance(verdict, Verdict):
+            for index, score in zip(rollout.scorable, verdict.scores, strict=True):
                 steps[index]["scores"][name] = score
-            for index, passages in zip(row.rollout.scorable, verdict.evidence, strict=False):
+            for index, passages in zip(rollout.scorable, verdict.evidence, strict=False):
                 steps[index]["evidence"][name] = [asdict(passage) for passage in passages]
     return steps

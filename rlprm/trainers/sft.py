@@ -12,17 +12,18 @@ from trl.trainer.utils import pad
 
 from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
-from rlprm.models.logprobs import packed_logprobs
+from rlprm.models.logprobs import PackedRows, packed_logprobs
+from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.steps import StepSettings
+from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.settings import Settings
 from rlprm.trainers.supervised import fit
 from rlprm.types import Problem
 
 _IGNORED = -100
 
-Example = tuple[tuple[int, ...], tuple[int, ...]]
-"""The tokens of a prompt and of its solution."""
+Example = tuple[Sequence[int], Sequence[int], Sequence[bool]]
+"""The tokens of a prompt and of its solution, and which of the latter are the policy's to write."""
 
 
 class WarmStartSettings(Settings):
@@ -48,19 +49,17 @@ def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) ->
     return [worked[int((index + offset) * len(worked) / count)] for index in range(count)]
 
 
-def fine_tune(
-    model: PreTrainedModel,
-    prompter: Prompter,
-    steps: StepSettings,
-    problems: Sequence[Problem],
-    settings: WarmStartSettings,
-    *,
-    seed: int,
-    bf16: bool,
-) -> None:
-    examples = [
-        (prompter.encode(prompter.prompt(problem)), prompter.demonstration(problem, steps)) for problem in problems
+def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Problem]) -> list[Example]:
+    solutions = [cut_steps(demonstration(prompter, problem, steps), prompter.tokenizer, steps) for problem in problems]
+    return [
+        (prompter.encode(prompter.prompt(problem)), solution.ids, solution.policy_mask)
+        for problem, solution in zip(problems, solutions, strict=True)
     ]
+
+
+def fine_tune(
+    model: PreTrainedModel, examples: Sequence[Example], settings: WarmStartSettings, *, seed: int, bf16: bool
+) -> None:
     packs = obstacle_to_sharing(model) is None
     if packs:
         enable_sharing(model)
@@ -78,13 +77,14 @@ def fine_tune(
 
 
 def _packed_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
-    prompts, solutions = zip(*batch, strict=True)
-    logprobs, _ = packed_logprobs(model, prompts, solutions, width=max(map(len, solutions)))
-    return -logprobs.sum() / sum(map(len, solutions))
+    prompts, solutions, _ = zip(*batch, strict=True)
+    logprobs, _ = packed_logprobs(model, PackedRows(prompts, solutions, max(map(len, solutions)), model.device))
+    written = pad([torch.tensor(mask) for _, _, mask in batch]).to(model.device)
+    return -(logprobs * written).sum() / written.sum()
 
 
 def _plain_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
     """Padding is on the right, where no real token sees it."""
-    ids = pad([torch.tensor(prompt + solution) for prompt, solution in batch])
-    labels = pad([torch.tensor((_IGNORED,) * len(prompt) + solution) for prompt, solution in batch], _IGNORED)
-    return model(input_ids=ids.to(model.device), labels=labels.to(model.device)).loss
+    ids = pad([torch.tensor([*prompt, *solution]) for prompt, solution, _ in batch])
+    written = pad([torch.tensor([*[False] * len(prompt), *mask]) for prompt, _, mask in batch])
+    return model(input_ids=ids.to(model.device), labels=ids.where(written, _IGNORED).to(model.device)).loss

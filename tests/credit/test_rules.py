@@ -7,9 +7,9 @@ from pytest import approx
 from tiny import rollout
 
 from rlprm.credit import DEFAULT_RULE, credit_rule
+from rlprm.credit.applying import step_advantages
 from rlprm.credit.base import ScoredSteps, suffix_sums
 from rlprm.credit.outcome import rollout_advantages
-from rlprm.credit.steps import step_advantages
 from rlprm.types import Verdict
 
 RULES = ["survivor", "process_grpo", "min_form", "clip_delta", "outcome"]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from rlprm.models import logprobs, packing
 from rlprm.models.attention import ARCHITECTURES, enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import packed_linears
-from rlprm.models.logprobs import packed_logprobs
+from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.packing import Pack
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
@@ -32,10 +32,14 @@ def with_gradients(model, values):
     return values, torch.autograd.grad((torch.stack(values) * weights).sum(), list(model.parameters()))
 
 
+def packed():
+    return PackedRows(PROMPTS, COMPLETIONS, 30, "cpu")
+
+
 def assert_packs_exactly(model):
     expected = with_gradients(model, plain_logprobs(model, 0.7))
     enable_sharing(model)
-    found = with_gradients(model, packed_logprobs(model, PROMPTS, COMPLETIONS, width=30, temperature=0.7, entropy=True))
+    found = with_gradients(model, packed_logprobs(model, packed(), temperature=0.7, entropy=True))
     assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
@@ -60,7 +64,7 @@ def test_they_agree_in_bf16_to_its_precision():
     expected, _ = plain_logprobs(model, 1.0)
     enable_sharing(model)
     with torch.autocast("cpu", torch.bfloat16):
-        found, _ = packed_logprobs(model, PROMPTS, COMPLETIONS, width=30)
+        found, _ = packed_logprobs(model, packed())
     assert_close(found, expected, atol=0.15, rtol=0)
 
 
@@ -71,7 +75,7 @@ def test_the_head_can_be_kept_out_of_autocast(autocast_head):
     model.lm_head.forward = lambda hidden: seen.append(torch.is_autocast_enabled("cpu")) or project(hidden)
     enable_sharing(model)
     with torch.autocast("cpu", torch.bfloat16):
-        packed_logprobs(model, PROMPTS, COMPLETIONS, width=30, autocast_head=autocast_head)
+        packed_logprobs(model, packed(), autocast_head=autocast_head)
     assert seen == [autocast_head]
 
 
@@ -85,7 +89,7 @@ def test_a_model_set_up_for_sharing_still_runs_padded_batches():
 def test_with_nothing_to_score_every_weight_still_gets_a_gradient_of_zero():
     model = causal_model()
     enable_sharing(model)
-    packed_logprobs(model, [[1, 2]], [[]], width=3)[0].sum().backward()
+    packed_logprobs(model, PackedRows([[1, 2]], [[]], 3, "cpu"))[0].sum().backward()
     assert all(weight.grad is not None and not weight.grad.any() for weight in model.parameters())
 
 

@@ -117,7 +117,7 @@ def test_the_finqa_recipe_takes_either_format(file):
 @pytest.mark.parametrize("path", sorted((BUNDLED / "recipes").glob("*.yaml")), ids=lambda path: path.name)
 def test_a_recipe_is_a_script_that_does_nothing_when_a_child_process_imports_it(path):
     assert "rlprm" in runpy.run_path(str(path), run_name="__mp_main__")
-    assert "model" in read_yaml(path)
+    assert read_yaml(path).keys() & {"model", "extends"}
 
 
 def test_init_copies_files_that_work_and_overwrites_none(rlprm, tmp_path):

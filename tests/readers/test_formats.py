@@ -6,7 +6,7 @@ import pytest
 from rlprm.errors import UserError
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.readers.finqa_text import clean_text
-from rlprm.types import Reference
+from rlprm.types import GoldCall, Reference
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -93,7 +93,9 @@ def test_a_tatqa_paragraph_is_not_lost_to_a_misspelt_key(tmp_path):
 
 def test_gsm8k_solutions_become_steps_and_a_value():
     pears, cold = read("gsm8k.jsonl")
-    assert pears.reference == Reference("1050", ("She packs 40*30 = 1200 pears.", "She has 1200-150 = 1,050 left."))
+    steps = ("She packs 40*30 = 1200 pears.", "She has 1200-150 = 1,050 left.")
+    calls = (GoldCall("calculator", "40*30", "1200", 0), GoldCall("calculator", "1200-150", "1050", 1))
+    assert pears.reference == Reference("1050", steps, calls=calls)
     assert (cold.id, cold.reference.answer) == ("gsm8k-2", "-5")
 
 

@@ -6,7 +6,6 @@ from tiny import byte_tokenizer, group, problem, rollout
 import rlprm
 from rlprm.credit.outcome import rollout_advantages
 from rlprm.rewards.panel import RewardPanel
-from rlprm.trainers.batches import credited_rows
 from rlprm.types import Verdict
 
 
@@ -25,9 +24,8 @@ class Returns(rlprm.Reward):
 def advantages(rewards, *rollouts):
     panel = RewardPanel(rewards)
     (scored,) = panel.score([group(*rollouts)])
-    return [
-        row.advantages for row in credited_rows(scored, rollout_advantages([scored.scores], panel.rollout_weights)[0])
-    ]
+    (pooled,) = rollout_advantages([panel.pooled_scores(scored)], panel.pooled_weights)
+    return [[whole + step for step in credit.steps] for whole, credit in zip(pooled, panel.credit(scored), strict=True)]
 
 
 @pytest.mark.parametrize("weak", [0, 2])
@@ -85,14 +83,14 @@ def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
 
     panel = RewardPanel([sector, sector])
     panel.check([problem(sector="bank"), problem()])
-    for reward in panel.rollout_rewards:
-        reward.attach(byte_tokenizer(), dict)
+    for term in panel.terms:
+        term.reward.attach(byte_tokenizer(), dict)
 
     async def in_a_notebook():
         return panel.score([group(rollout("a")), group(rollout("a"), asked=problem(sector="bank"))])
 
-    assert [scored.scores for scored in asyncio.run(in_a_notebook())] == [[[0, 0]], [[1, 1]]]
-    assert panel.names == ["sector", "sector_2"]
+    results = [scored.results for scored in asyncio.run(in_a_notebook())]
+    assert results == [{"sector": [0], "sector_2": [0]}, {"sector": [1], "sector_2": [1]}]
 
 
 def test_a_function_that_wants_a_missing_column_is_refused():

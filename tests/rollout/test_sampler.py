@@ -31,7 +31,7 @@ def test_greedy_sampling_matches_generate_token_for_token(architecture, settings
     ]
     found = extend(model, list(map(Request, PROMPTS)), Sampling(20, ends, temperature=0), shared=not settings)
     assert [continuation.ids for continuation in found] == expected
-    assert [continuation.ended for continuation in found] == [ids[-1] in ends for ids in expected]
+    assert [continuation.finish == "end" for continuation in found] == [ids[-1] in ends for ids in expected]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_vocabulary_of_several_blocks_is_sampled_in_proportion():
     found = extend(model, [Request((1, 2), (seed,)) for seed in range(draws)], Sampling(1, ()))
     counts = torch.tensor([continuation.ids[0] for continuation in found]).bincount(minlength=700)
     assert chisquare(counts, draws * chances).pvalue > 0.001
-    assert found[0].entropy == pytest.approx(torch.special.entr(chances).sum().item(), rel=1e-4)
+    assert found[0].entropies[0] == pytest.approx(torch.special.entr(chances).sum().item(), rel=1e-4)
 
 
 def test_forks_merges_and_dropped_rows_change_no_rollout():
@@ -81,4 +81,25 @@ def test_no_prefix_is_computed_twice():
     requests = [Request(prompt, (seed,)) for prompt in PROMPTS[:2] for seed in range(8)]
     found = extend(model, requests, Sampling(10, (11,), temperature=0.5))
     paths = [(*request.prefix, *own.ids[:-1]) for request, own in zip(requests, found, strict=True)]
+    assert sum(computed) == len({path[:end] for path in paths for end in range(1, len(path) + 1)})
+
+
+@pytest.mark.parametrize("pass_tokens", [3, 1024])
+def test_later_rounds_continue_from_the_cache_and_sample_what_a_fresh_model_would(monkeypatch, pass_tokens):
+    monkeypatch.setattr("rlprm.models.cache.PASS_TOKENS", pass_tokens)
+    model, sampling = causal_model(vocab_size=12), Sampling(12, (), stop=lambda ids: ids[-1] % 4 == 0)
+    first = [Request(prompt, (row,)) for row, prompt in enumerate([(1, 2, 3, 4), (1, 2, 3, 4), (5, 6), (7,)])]
+    trunks = [(*r.prefix, *found.ids) for r, found in zip(first, extend(model, first, sampling, False), strict=True)]
+    forks = [Request(trunk[: len(r.prefix) + 1], (9,), spent=1) for r, trunk in zip(first, trunks, strict=True)]
+    later = [*forks, *(Request((*trunk, 8, 9, 8, 9, 8), (7,), spent=5) for trunk in trunks[1:])]
+    expected = extend(model, later, sampling, shared=False)
+    assert {found.finish for found in expected} == {"stop", "length"} and max(len(c.ids) for c in expected[4:]) <= 7
+
+    computed = []
+    enable_sharing(model)
+    model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
+    with local_backend(model) as backend:
+        backend.extend(first, sampling)
+        assert [found.ids for found in backend.extend(later, sampling)] == [found.ids for found in expected]
+    paths = [trunk[:-1] for trunk in trunks] + [(*r.prefix, *c.ids[:-1]) for r, c in zip(later, expected, strict=True)]
     assert sum(computed) == len({path[:end] for path in paths for end in range(1, len(path) + 1)})

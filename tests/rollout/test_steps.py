@@ -3,12 +3,14 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import END, byte_tokenizer, problem
+from tiny import END, byte_tokenizer, continuation, problem
 
 from rlprm.errors import UserError
 from rlprm.rollout.chains import Chains
+from rlprm.rollout.demonstrations import demonstration
+from rlprm.rollout.drafts import Draft
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Continuation, Sampling
+from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.types import Problem, Query, Reference
 
@@ -16,9 +18,14 @@ TOKENIZER = byte_tokenizer()
 SPLITS = ["line", "blank_line", "numbered"]
 
 
-def cut(text, ended=True, thinking_prompt=False, **settings):
-    continuation = Continuation(TOKENIZER.encode(text) + [END] * ended, ended=ended)
-    return cut_steps(continuation, TOKENIZER.decode, StepSettings(**settings), thinking_prompt)
+def drafted(ids):
+    draft = Draft()
+    draft.add(continuation(ids))
+    return draft
+
+
+def cut(text, ended=True, **settings):
+    return cut_steps(drafted(TOKENIZER.encode(text) + [END] * ended), TOKENIZER, StepSettings(**settings))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +47,7 @@ def test_short_steps_join_a_neighbour_and_long_ones_are_cut_evenly():
 
 def test_an_unusual_split_keeps_the_ids_that_were_sampled():
     ids = [*TOKENIZER.encode("soA"), *TOKENIZER.encode(": 🙂\nend"), END]
-    rollout = cut_steps(Continuation(ids, ended=True), TOKENIZER.decode, StepSettings())
+    rollout = cut_steps(drafted(ids), TOKENIZER, StepSettings())
     assert rollout.ids == ids != [*TOKENIZER.encode(rollout.text), END]
     assert rollout.step_texts == ("soA: 🙂", "end")
 
@@ -57,7 +64,7 @@ pieces = st.sampled_from(["\n", "\n\n", " ", "Step 2", "word", "🙂", "é", "<t
 def test_steps_cover_the_sampled_ids_exactly_once(parts, ended, split, min_tokens):
     body = [token for part in parts for token in part]
     settings = StepSettings(split=split, min_tokens=min_tokens, max_tokens=12)
-    rollout = cut_steps(Continuation(body + [END] * ended, ended=ended), TOKENIZER.decode, settings)
+    rollout = cut_steps(drafted(body + [END] * ended), TOKENIZER, settings)
     assert rollout.ids == body + [END] * ended
     assert rollout.text == TOKENIZER.decode(body)
     assert all(0 < len(step.ids) <= 12 for step in rollout.steps)
@@ -81,18 +88,17 @@ def test_a_template_that_opens_the_thought_is_noticed():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
     texts = ["Answer: 3", "maybe 4</think>Answer: 3"]
-    backend = SimpleNamespace(extend=lambda *_: [Continuation([*tokenizer.encode(t), END], ended=True) for t in texts])
+    backend = SimpleNamespace(extend=lambda *_: [continuation([*tokenizer.encode(t), END]) for t in texts])
     chains = Chains(Prompter(tokenizer), Sampling(9, (END,)), StepSettings(), size=2)
     (group,) = chains.sample(backend, [problem()], [(0,)])
     assert [rollout.response for rollout in group.rollouts] == ["", "Answer: 3"]
-    assert tokenizer.decode(chains.prompter.demonstration(problem(), chains.steps)) == "</think>\nAnswer: 3<|end|>"
+    assert tokenizer.decode(demonstration(chains.prompter, problem(), chains.steps).ids) == "</think>\nAnswer: 3<|end|>"
 
 
 @pytest.mark.parametrize("split", SPLITS)
 def test_a_demonstration_splits_into_its_steps(split):
     worked, settings = Problem("p", Query("?"), Reference("9", ("1 + 2 = 3", "3 * 3 = 9"))), StepSettings(split=split)
-    ids = list(Prompter(TOKENIZER).demonstration(worked, settings))
-    steps = cut_steps(Continuation(ids, ended=True), TOKENIZER.decode, settings).step_texts
+    steps = cut_steps(demonstration(Prompter(TOKENIZER), worked, settings), TOKENIZER, settings).step_texts
     assert [step[-9:] for step in steps] == ["1 + 2 = 3", "3 * 3 = 9", "Answer: 9"]
 
 

@@ -60,8 +60,7 @@ def test_a_cut_off_completion_is_masked_or_penalised(policy_folder, tmp_path, ma
 
 def test_only_tokens_after_the_last_advantage_are_skipped():
     by_token = torch.tensor([[0.0, 1.0, 0.0], [0.0, 0.0, 0.0]])
-    assert through_last_advantage(by_token, 3).tolist() == [[True, True, False], [False] * 3]
-    assert through_last_advantage(torch.tensor([0.0, -1.0]), 2).tolist() == [[False] * 2, [True] * 2]
+    assert through_last_advantage(by_token).tolist() == [[True, True, False], [False] * 3]
 
 
 def test_a_flat_group_costs_no_update_pass(policy_folder, tmp_path):

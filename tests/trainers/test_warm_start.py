@@ -10,7 +10,14 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.tasks.finance import FinanceSettings, generate_problems
-from rlprm.trainers.sft import WarmStartSettings, _packed_loss, _plain_loss, choose_demonstrations, fine_tune
+from rlprm.trainers.sft import (
+    WarmStartSettings,
+    _packed_loss,
+    _plain_loss,
+    choose_demonstrations,
+    fine_tune,
+    make_examples,
+)
 from rlprm.types import Problem, Query, Reference
 
 
@@ -18,14 +25,23 @@ from rlprm.types import Problem, Query, Reference
 def test_the_policy_learns_to_write_the_solution_and_stop(settings):
     model, prompter, steps = causal_model("mistral", **settings), Prompter(byte_tokenizer(), None), StepSettings()
     worked = Problem("p", Query("1 + 2?"), Reference("3", ("1 + 2 = 3",)))
-    fine_tune(model, prompter, steps, [worked], WarmStartSettings(epochs=60, learning_rate=0.02), seed=0, bf16=False)
+    fine_tune(
+        model,
+        make_examples(prompter, steps, [worked]),
+        WarmStartSettings(epochs=60, learning_rate=0.02),
+        seed=0,
+        bf16=False,
+    )
     with local_backend(model) as backend:
         (group,) = Chains(prompter, Sampling(30, (prompter.end_token,), 0), steps, 1).sample(backend, [worked], [(0,)])
     assert group.rollouts[0].step_texts == ("1 + 2 = 3", "Answer: 3")
 
 
 def test_the_packed_loss_is_transformers_own():
-    model, batch = causal_model(), [((1, 2, 3), (4, 5)), ((1, 2), (6, 7, 8, 9))]
+    model, batch = (
+        causal_model(),
+        [((1, 2, 3), (4, 5), (True, True)), ((1, 2), (6, 7, 8, 9), (True, False, False, True))],
+    )
     expected = _plain_loss(model, batch).item()
     enable_sharing(model)
     assert _packed_loss(model, batch).item() == pytest.approx(expected, rel=1e-5)

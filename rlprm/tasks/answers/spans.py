@@ -31,6 +31,11 @@ def states_span(answer: str, gold: str) -> bool:
     return any(words(reading) == expected for reading in readings(answer))
 
 
+def holds_span(text: str, span: str) -> bool:
+    """Whether the span's words stand in the text, in a row."""
+    return bool(wanted := words(span)) and f" {' '.join(wanted)} " in f" {' '.join(words(text))} "
+
+
 def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool]) -> bool:
     """Whether the answer lists every gold span, in any order, and nothing else."""
     # Longest first, so that "Cash" does not take the start of "Cash and equivalents".

@@ -7,6 +7,7 @@ from rlprm.errors import UserError
 from rlprm.files.records import Record
 from rlprm.tasks.readers.finqa import read_finqa
 from rlprm.tasks.readers.gsm8k import unpack_solution
+from rlprm.tasks.readers.multihop import read_hotpotqa, read_musique
 from rlprm.tasks.readers.plain import problem_from_row
 from rlprm.tasks.readers.sources import load_records
 from rlprm.tasks.readers.tatqa import read_tatqa
@@ -38,5 +39,9 @@ def _read_record(record: Record, default_id: str) -> Iterator[Problem]:
         yield read_finqa(record, default_id)
     elif keys >= {"paragraphs", "questions"}:
         yield from read_tatqa(record, default_id)
+    elif keys >= {"paragraphs", "question_decomposition"}:
+        yield read_musique(record, default_id)
+    elif keys >= {"context", "supporting_facts"}:
+        yield read_hotpotqa(record, default_id)
     else:
         yield unpack_solution(problem_from_row(record.fields, record.where, default_id=default_id))

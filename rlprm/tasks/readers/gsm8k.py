@@ -3,20 +3,23 @@
 import re
 from dataclasses import replace
 
-from rlprm.types import Problem
+from rlprm.types import GoldCall, Problem
 
 _FINAL_LINE = re.compile(r"(?:^|\s)####\s*(\S.*)\Z")
-_CALCULATOR_MARK = re.compile(r"<<[^<>]*>>")
+_CALCULATOR_MARK = re.compile(r"<<([^<>]*)>>")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 
 
 def unpack_solution(problem: Problem) -> Problem:
-    """Splits such an answer into its steps and final value. Any other problem is returned as it is."""
+    """Splits such an answer into its steps, calculator marks and final value. Other problems are left as they are."""
     solution = problem.reference.answer
     if not isinstance(solution, str) or not (final := _FINAL_LINE.search(solution)):
         return problem
-    lines = _CALCULATOR_MARK.sub("", solution[: final.start()]).split("\n")
-    steps = problem.reference.steps or tuple(line.strip() for line in lines if line.strip())
-    return replace(
-        problem, reference=replace(problem.reference, answer=_THOUSANDS_COMMA.sub("", final[1]), steps=steps)
-    )
+    reference = replace(problem.reference, answer=_THOUSANDS_COMMA.sub("", final[1]))
+    if not reference.steps:
+        lines = [line for line in solution[: final.start()].split("\n") if _CALCULATOR_MARK.sub("", line).strip()]
+        marks = [(mark.rpartition("="), n) for n, line in enumerate(lines) for mark in _CALCULATOR_MARK.findall(line)]
+        calls = (GoldCall("calculator", left, right, n) for (left, _, right), n in marks if left and left != right)
+        steps = (_CALCULATOR_MARK.sub("", line).strip() for line in lines)
+        reference = replace(reference, steps=tuple(steps), calls=reference.calls or tuple(calls))
+    return replace(problem, reference=reference)

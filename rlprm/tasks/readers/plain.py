@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 from string import ascii_uppercase
 from typing import Any
 
 from rlprm.errors import UserError
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
-from rlprm.types import Answer, Problem, Query, Reference
+from rlprm.types import Answer, GoldCall, Problem, Query, Reference
 
 _SYNONYMS = {
     "id": ("uid", "_id", "question_id"),
@@ -17,6 +18,8 @@ _SYNONYMS = {
     "answer": ("final_answer", "gold_answer", "ground_truth", "target", "output", "solution"),
     "steps": (),
     "truth": (),
+    "answer_aliases": (),
+    "gold_calls": (),
 }
 
 
@@ -38,6 +41,8 @@ def problem_from_row(fields: Mapping[str, Any], where: str, *, default_id: str |
             answer=_answer(row.get("answer"), options, where),
             steps=_steps(row.get("steps", ()), where),
             truth=as_mapping(row.get("truth", {}), "truth", where),
+            aliases=_aliases(row.get("answer_aliases", ()), where),
+            calls=_calls(row.get("gold_calls", ()), where),
         ),
         columns={key: value for key, value in fields.items() if key not in keys.values()},
     )
@@ -48,7 +53,12 @@ def problem_to_row(problem: Problem) -> dict[str, Any]:
     if clashes := [key for key in problem.columns if _normalise(key) in _SYNONYMS]:
         raise UserError(f"Problem {problem.id}: the column '{clashes[0]}' has a reserved name. Rename it.")
     query, reference = problem.query, problem.reference
-    optional = {"options": dict(query.options), "steps": list(reference.steps), "truth": dict(reference.truth)}
+    optional: dict[str, Any] = {
+        "options": dict(query.options),
+        "steps": list(reference.steps),
+        "truth": dict(reference.truth),
+    }
+    optional |= {"answer_aliases": list(reference.aliases), "gold_calls": [asdict(c) for c in reference.calls]}
     return {
         "id": problem.id,
         "question": query.question,
@@ -107,3 +117,20 @@ def _answer(value: Any, options: Mapping[str, str], where: str) -> Answer:
 def _steps(value: Any, where: str) -> tuple[str, ...]:
     lines = value.split("\n") if isinstance(value, str) else as_list(value, "steps", where, of=str)
     return tuple(line.strip() for line in lines if line.strip())
+
+
+def _aliases(value: Any, where: str) -> tuple[str, ...]:
+    return tuple(as_text(alias, "answer_aliases", where) for alias in as_list(value, "answer_aliases", where))
+
+
+def _calls(value: Any, where: str) -> tuple[GoldCall, ...]:
+    calls = []
+    for position, call in enumerate(as_list(value, "gold_calls", where, of=dict)):
+        tool, argument, result = (
+            as_text(call.get(k), f"gold_calls.{k}", where) for k in ("tool", "argument", "result")
+        )
+        step = position if call.get("step") is None else call["step"]
+        if type(step) is not int or step < 0:
+            raise UserError(f"{where}: 'gold_calls.step' is {step!r:.60}. Write the index of a step, from 0.")
+        calls.append(GoldCall(tool, argument, result, step))
+    return tuple(calls)

@@ -1,0 +1,85 @@
+"""Supervised RL (arXiv 2510.25992): the policy takes one step at a time, and is paid for resembling the expert's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+from functools import partial
+from typing import Annotated
+
+from pydantic import Field, validate_call
+
+from rlprm.errors import UserError
+from rlprm.rewards.base import Reward
+from rlprm.rollout.chains import Chains
+from rlprm.rollout.steps import THINK_CLOSE, THINK_OPEN, StepSettings
+from rlprm.types import Group, Problem, Reference, Rollout
+
+MALFORMED = -1.0
+_TAIL_TOKENS = 8
+_REQUEST = f"Think inside {THINK_OPEN}{THINK_CLOSE}, then write only the next step."
+
+
+class ExpertStepReward(Reward):
+    """Makes the trainer ask for single steps of the gold derivations, in place of whole answers.
+
+    Args:
+        think: the policy must reason in `<think>` before its step, as in the paper. Otherwise it continues the steps
+            so far, as if they were its own.
+        min_spread: a group whose rewards have no greater standard deviation is not learnt from.
+        refills: how many times such a group is replaced by one for another step.
+        rounds: how many rounds of sampling this lasts, before the other rewards take over on whole answers.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        think: bool = False,
+        min_spread: Annotated[float, Field(ge=0)] = 0.002,
+        refills: Annotated[int, Field(ge=0, le=100)] = 2,
+        rounds: Annotated[int, Field(gt=0)] | None = None,
+    ) -> None:
+        self.name = "expert_step"
+        self.think, self.min_spread, self.refills, self.rounds = think, min_spread, refills, rounds
+        self._steps = StepSettings()
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        if not any(problem.reference.steps for problem in problems):
+            raise UserError(f"The reward '{self.name}' needs gold derivations. Give the training data `steps`.")
+
+    def step_problems(self, problems: Sequence[Problem]) -> list[Problem]:
+        """One for each gold step, whose reference is that step alone."""
+        return [self._step_problem(p, index) for p in problems for index in range(len(p.reference.steps))]
+
+    def single_steps(self, chains: Chains) -> Chains:
+        """Chains that stop after one step."""
+        self._steps = chains.steps
+        return replace(chains, sampling=replace(chains.sampling, stop=partial(self._has_stepped, chains)))
+
+    def score(self, groups: Sequence[Group]) -> list[float]:
+        return [
+            self._score(rollout, group.problem.reference.steps[0]) for group in groups for rollout in group.rollouts
+        ]
+
+    def _score(self, rollout: Rollout, expert: str) -> float:
+        action, _ = self._action(rollout.text)
+        if rollout.truncated or not action:
+            return MALFORMED
+        return SequenceMatcher(None, action, expert, autojunk=False).ratio()
+
+    def _action(self, text: str) -> tuple[str, bool]:
+        return self._steps.first_step(text.partition(THINK_CLOSE)[2] if self.think else text)
+
+    def _has_stepped(self, chains: Chains, ids: Sequence[int]) -> bool:
+        decode = chains.prompter.tokenizer.decode
+        return "\n" in decode(ids[-_TAIL_TOKENS:]) and self._action(decode(ids))[1]
+
+    def _step_problem(self, problem: Problem, index: int) -> Problem:
+        query, steps = problem.query, problem.reference.steps
+        columns = dict(problem.columns)
+        if self.think:
+            so_far = ["Steps so far:", *steps[:index]] if index else []
+            query = replace(query, question="\n".join([query.question, *so_far, _REQUEST]))
+            columns.pop("prompt", None)
+        else:
+            query = replace(query, given=steps[:index])
+        return Problem(f"{problem.id}#{index + 1}", query, Reference("", steps[index : index + 1]), columns)

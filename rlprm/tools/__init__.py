@@ -1,0 +1,1 @@
+"""What a policy can call, and running its calls safely."""

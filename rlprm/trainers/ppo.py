@@ -1,0 +1,178 @@
+"""PPO: GRPO's sampling and clipped loss, with advantages from a critic in place of a group."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlprm.credit.gae import gae
+from rlprm.errors import UserError
+from rlprm.models.attention import enable_sharing
+from rlprm.models.critic import Critic, load_critic_body
+from rlprm.models.loading import load_tokenizer
+from rlprm.rewards.base import Reward
+from rlprm.rewards.panel import AnyReward
+from rlprm.trainers.batches import MicroBatch, Row, loss_mask, token_rewards, whole_sequences
+from rlprm.trainers.experience import Collector, Round
+from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.ppo_config import PPOConfig
+
+CRITIC_FILE, CRITIC_FORMAT = "critic.safetensors", "1"
+_PREFIX = "critic."
+
+
+class PPOTrainer(GRPOTrainer):
+    """Takes the arguments of `rlprm.GRPOTrainer`, with a `PPOConfig`. The critic is saved beside the policy."""
+
+    config_class = PPOConfig
+
+    def __init__(
+        self, model: str | PreTrainedModel, reward_funcs: AnyReward | Sequence[AnyReward], *args: Any, **options: Any
+    ) -> None:
+        super().__init__(model, reward_funcs, *args, **options)
+        self.beta = 0.0  # KL is in the rewards, so TRL must not add it to the loss
+        self.critic = Critic(self.model, self._critic_body()).to(self.model.device)
+        self.model.critic = self.critic
+        self._backbone = (self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model).base_model
+
+    def _rows(self, collector: Collector, sampled: Round) -> list[list[Row]]:
+        """With rewards where GRPO has advantages. A rollout of unknown outcome is left out, not taken as wrong."""
+        panel, rows = sampled.panel, []
+        has_outcomes = any(isinstance(term.reward, Reward) for term in panel.terms)
+        for scored in sampled.groups.values():
+            group = scored.group
+            parts = zip(group.rollouts, panel.totals(scored), panel.credit(scored, with_baseline=False), strict=True)
+            rows.append(
+                [
+                    Row(
+                        group.prompt_ids,
+                        r,
+                        token_rewards(r, total or 0.0, credit),
+                        total is not None or not has_outcomes,
+                    )
+                    for r, total, credit in parts
+                ]
+            )
+        return rows
+
+    def _micro_batches(self, rows: list[list[Row]]) -> list[MicroBatch]:
+        batches = super()._micro_batches(rows)
+        for batch in batches:
+            self._estimate_advantages(batch)
+        advantage_mean, advantage_variance = self._moments(batches, "advantages")
+        _, return_variance = self._moments(batches, "returns")
+        figures = {
+            "value/mean": self._moments(batches, "old_values")[0],
+            "value/explained_variance": 1 - advantage_variance / return_variance if return_variance else 0.0,
+        }
+        self.rollout_log.note(figures | ({"kl": self._moments(batches, "log_ratios")[0]} if self.args.beta else {}))
+        for batch in batches if self.args.whiten_advantages else ():
+            batch["advantages"] = (batch["advantages"] - advantage_mean) / (advantage_variance + 1e-8) ** 0.5
+            batch["advantages"] *= loss_mask(batch)
+        return batches
+
+    def _note_old_policy(self, batch: MicroBatch) -> None:
+        with self.critic.watching(self._backbone) as seen:
+            batch["old_per_token_logps"] = self._logprobs(self.model, batch)
+        batch["old_values"] = self._before_each_token(batch, *seen)
+
+    def _before_each_token(self, batch: MicroBatch, values: Tensor) -> Tensor:
+        """From the critic's output to (rows, completion tokens): the value of the state in which each was chosen."""
+        ids, mask, width = whole_sequences(batch)
+        if not self.shares_prefixes:
+            return values[:, -width - 1 : -1]
+        rows = self._pack(ids, mask, width)
+        return rows.unpack(values[0, rows.sources])
+
+    def _estimate_advantages(self, batch: MicroBatch) -> None:
+        args, mask, rewards = self.args, loss_mask(batch), batch["advantages"]
+        if args.beta:
+            batch["log_ratios"] = (batch["old_per_token_logps"] - batch["ref_per_token_logps"]) * mask
+            rewards = rewards - args.beta * batch["log_ratios"]
+        rows = zip(rewards.tolist(), batch["old_values"].tolist(), mask.tolist(), strict=True)
+        batch["advantages"] = rewards.new_tensor([gae(*row, args.gamma, args.lam) for row in rows])
+        batch["returns"] = batch["advantages"] + batch["old_values"]
+
+    def _moments(self, batches: list[MicroBatch], name: str) -> tuple[float, float]:
+        """The mean and variance over every rank's trained tokens."""
+        values = torch.cat([batch[name][loss_mask(batch).bool()] for batch in batches]).double()
+        sums = torch.stack([torch.ones_like(values).sum(), values.sum(), values.square().sum()])
+        count, total, squares = self.accelerator.reduce(sums, "sum").tolist()
+        mean = total / max(count, 1)
+        return mean, max(squares / max(count, 1) - mean**2, 0.0)
+
+    @property
+    def _can_skip_tokens(self) -> bool:
+        return False  # the critic learns from them all
+
+    def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
+        args = self.args
+        with self.critic.watching(self._backbone) as seen:
+            policy_loss = super()._compute_loss(model, inputs)
+        values, old, returns = self._before_each_token(inputs, *seen), inputs["old_values"], inputs["returns"]
+        clipped = old + (values - old).clamp(-args.cliprange_value, args.cliprange_value)
+        errors = 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+        total = (errors * loss_mask(inputs)).sum()
+
+        # A mean over all ranks' tokens, as in TRL's dapo loss.
+        tokens_a_pass = inputs["num_items_in_batch"].clamp(min=1) / (args.world_size * args.steps_per_generation)
+        value_loss = total / tokens_a_pass
+        self.rollout_log.note({"value/loss": self.accelerator.reduce(value_loss.detach(), "mean").item()})
+        return policy_loss + args.vf_coef * value_loss / self.current_gradient_accumulation_steps
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """The critic's weights get groups of their own, at its learning rate."""
+        if self.optimizer is None:
+            groups, own = super().create_optimizer(model).param_groups, set(self.critic.parameters())
+            rate = self.args.critic_learning_rate or self.args.learning_rate
+            for group in list(groups):
+                groups.append({**group, "params": [p for p in group["params"] if p in own], "lr": rate})
+                group["params"] = [p for p in group["params"] if p not in own]
+            groups[:] = [group for group in groups if group["params"]]
+        return self.optimizer
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if not self.args.should_save:
+            return
+        state = self.model.state_dict() if state_dict is None else state_dict
+        super()._save(output_dir, {name: weight for name, weight in state.items() if not name.startswith(_PREFIX)})
+        trained = {name: state[_PREFIX + name].contiguous() for name in self._trained_critic_weights()}
+        metadata = {"rlprm_format": CRITIC_FORMAT, "model": self.args.critic_model or ""}
+        save_file(trained, Path(output_dir or self.args.output_dir, CRITIC_FILE), metadata)
+
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        """Not called under DeepSpeed, whose own checkpoint holds the critic."""
+        file = Path(checkpoint, CRITIC_FILE)
+        if not file.is_file() or (saved := load_file(file)).keys() != self._trained_critic_weights():
+            raise UserError(f"{checkpoint} does not hold this critic. Resume a PPO run with the same critic_model.")
+        self.critic.load_state_dict(saved, strict=False)
+        del self.model.critic  # or transformers would report its weights as missing
+        try:
+            super()._load_from_checkpoint(checkpoint, model)
+        finally:
+            self.model.critic = self.critic
+
+    def _trained_critic_weights(self) -> set[str]:
+        return {name for name, weight in self.critic.named_parameters() if weight.requires_grad}
+
+    def _critic_body(self) -> PreTrainedModel | None:
+        args = self.args
+        if args.critic_model is None:
+            return None
+        if load_tokenizer(args.critic_model, args.trust_remote_code).get_vocab() != self._tokenizer.get_vocab():
+            raise UserError(
+                f"trainer.critic_model: {args.critic_model} has another tokenizer. Choose one with the policy's."
+            )
+        body = load_critic_body(args.critic_model, self.model, args.trust_remote_code)
+        if args.activation_checkpointing:
+            body.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.shares_prefixes and self._can_share(body, "the critic"):
+            enable_sharing(body)
+        else:
+            self.shares_prefixes = False
+        return body
