@@ -1,7 +1,7 @@
 """All the tuning that is particular to CPUs, mostly through the oneDNN kernels that ship in torch."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -45,11 +45,33 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def fast_products(device: torch.device, bf16: bool) -> AbstractContextManager:
-    """For training: float32 products go to oneDNN on AMD's AVX-512 processors, where torch's MKL runs at half speed."""
-    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    applies = is_tuned(device) and not bf16 and is_amd and torch.cpu._is_avx512_supported()
-    return _OneDnnProducts() if applies else nullcontext()
+@contextmanager
+def fast_training(model: nn.Module, bf16: bool) -> Iterator[None]:
+    """For a forward pass and its backward pass. Does nothing off the CPU."""
+    with ExitStack() as modes:
+        if is_tuned(next(model.parameters()).device):
+            for layer in _linear_layers(model):
+                # ZeRO-3 gathers a weight only while its own module runs.
+                if isinstance(layer, lora.Linear) and not hasattr(layer.weight, "ds_id"):
+                    modes.enter_context(replaced_forward(layer, partial(_lora_in_place, layer)))
+            if not bf16 and _mkl_is_slow():
+                modes.enter_context(_OneDnnProducts())
+        yield
+
+
+def _lora_in_place(layer: Any, inputs: Tensor) -> Tensor:
+    """peft's own pass makes two copies of the input and three of the output, which costs as much as the products."""
+    rows = inputs.flatten(0, -2)
+    outputs = layer.base_layer(rows)
+    for name in filter(layer.lora_A.__contains__, layer.active_adapters):
+        down, up = (weights[name].weight.to(outputs.dtype) for weights in (layer.lora_A, layer.lora_B))
+        outputs.addmm_(layer.lora_dropout[name](rows) @ down.T, up.T, alpha=layer.scaling[name])
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+def _mkl_is_slow() -> bool:
+    """On AMD's AVX-512 processors, torch's float32 products run at half the speed of oneDNN's."""
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.cpu._is_avx512_supported()
 
 
 class _OneDnnProducts(TorchDispatchMode):

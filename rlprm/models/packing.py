@@ -72,12 +72,27 @@ class Pack:
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         outputs = []
         for block, own in zip(self._blocks, query.split([block.size for block in self._blocks], 2), strict=True):
+            keys, values = key.index_select(2, block.keys), value.index_select(2, block.keys)
             if block.mask is None:  # causal kernels need a query for each key; the stand-ins' outputs are dropped
                 own = nn.functional.pad(own, (0, 0, len(block.keys) - block.size, 0))
-            keys, values = key.index_select(2, block.keys), value.index_select(2, block.keys)
-            output, _ = sdpa_attention_forward(layer, own, keys, values, block.mask, **options)
-            outputs.append(output[:, -block.size :])
+                outputs.append(sdpa_attention_forward(layer, own, keys, values, None, **options)[0][:, -block.size :])
+            else:
+                outputs.append(_masked_attention(own, keys, values, block.mask, **options))
         return torch.cat(outputs, dim=1)
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    """Query heads that share a key head are folded into its rows, since a masked kernel would repeat the keys."""
+    _, heads, tokens, dim = query.shape
+    output = nn.functional.scaled_dot_product_attention(
+        query.reshape(1, key.size(1), -1, dim),
+        key,
+        value,
+        attn_mask=mask.repeat(1, 1, heads // key.size(1), 1),
+        dropout_p=options.get("dropout", 0.0),
+        scale=options.get("scaling"),
+    )
+    return output.reshape(1, heads, tokens, dim).transpose(1, 2)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

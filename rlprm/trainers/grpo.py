@@ -21,7 +21,7 @@ from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
-from rlprm.models.cpu import fast_products
+from rlprm.models.cpu import fast_training
 from rlprm.models.loading import match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.patching import evaluating
@@ -230,7 +230,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             return super().training_step(model, tick, num_items_in_batch)
 
     def compute_loss(self, model: nn.Module, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Tensor:
-        self._update_modes.enter_context(fast_products(self.accelerator.device, self.args.bf16))
+        self._update_modes.enter_context(fast_training(self.model, self.args.bf16))
         if self._can_skip_tokens:
             self._needed_tokens = through_last_advantage(advantages_by_token(inputs))
         try:

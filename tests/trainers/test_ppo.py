@@ -55,7 +55,7 @@ def by_the_book(policy, critic, reference, old, rollouts, prompt, args):
 
     rows = []
     for rollout, outcome, poor_step_ends in zip(
-        rollouts, [1, 0], ["good <calculator>1+2</calculator>\npoor\n", "poor\n"], strict=True
+        rollouts, [3, 0], ["good <calculator>1+2</calculator>\npoor\n", "poor\n"], strict=True
     ):
         with torch.no_grad():
             old_logprobs, old_values = read(*old, rollout)
@@ -83,7 +83,7 @@ def test_two_epochs_with_tools_steps_and_kl_match_the_textbook(policy_folder, tm
     settings |= {"num_iterations": 2, "gamma": 0.9, "lam": 0.8, "vf_coef": 0.5, "cliprange_value": 1e-4}
     critic_model = policy_folder if separate else None
     args = ppo_config(
-        tmp_path, **settings, reward_weights=[1, 0.5], critic_model=critic_model, critic_learning_rate=0.002
+        tmp_path, **settings, reward_weights=[3, 0.5], critic_model=critic_model, critic_learning_rate=0.002
     )
     gradients, backend = NamedGradients(), scripted_backend(TOKENIZER, *SCRIPTS)
     options = {"tools": [rlprm.calculator], "share_prefixes": share_prefixes, "callbacks": [gradients]}
