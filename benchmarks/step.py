@@ -6,18 +6,20 @@ Each trainer lives in its own process, so that peak memory is its own, and they 
 import argparse
 import json
 import multiprocessing
+import os
+import sys
 from dataclasses import replace
 from statistics import median
 
 import torch
-from step_worker import Entry, now, work
+from step_worker import Entry, Shape, now, work
 
 from rlprm.models import cpu
 from rlprm.models.loading import bf16_is_fast
 
-# Prompt tokens, completion tokens, group size.
-WORKLOADS = {"report": (320, 64, 8), "filing": (1024, 64, 8), "maths": (64, 256, 8)}
-ON_REQUEST = {"long_prompt": (3200, 64, 8), "big_group": (320, 64, 64), "quickstart": None}
+WORKLOADS = {"report": Shape(320, 64, 8), "filing": Shape(1024, 64, 8), "maths": Shape(64, 256, 8)}
+WORKLOADS |= {"tree": Shape(320, 64, 8, tree=True), "tools": Shape(320, 72, 8, turns=3)}
+ON_REQUEST = {"long_prompt": Shape(3200, 64, 8), "big_group": Shape(320, 64, 64), "quickstart": None}
 PHASES = ("sampling", "scoring", "update", "step")
 
 
@@ -66,16 +68,15 @@ def product_rate(bf16):
     return 2 * 2048**3 / min(seconds)
 
 
-def needed_operations(shape, weights, lora):
-    """In linear layers, with the prompt computed once: a pass to sample, and two or three to update."""
-    prompt, completion, group = shape
-    forward = 2 * (weights["body"] * (prompt + group * completion) + weights["head"] * group * completion)
+def needed_operations(shape, distinct_tokens, weights, lora):
+    """In linear layers, with each distinct token computed once: a pass to sample, and two or three to update."""
+    forward = 2 * (weights["body"] * (shape.prompt + distinct_tokens) + weights["head"] * distinct_tokens)
     return forward * (3 if lora else 4)
 
 
 def measure(name, shape, options):
     bf16 = options.precision == "bf16"
-    entry = Entry(False, options.model, shape, bf16, options.weights == "lora", shape[2] if shape else 8)
+    entry = Entry(False, options.model, shape, bf16, options.weights == "lora", shape.group if shape else 8)
     result = {"name": name, "precision": options.precision, "weights": options.weights}
     turns = {}
     if not options.ours_only:
@@ -94,12 +95,11 @@ def measure(name, shape, options):
         result[who]["memory"] = round(steps[-1][who]["memory"], 2)
         result[who]["each_step"] = [round(step[who]["step"], 2) for step in steps]
     if shape:
-        assert all(cost["tokens"] == shape[1] * shape[2] for step in steps for cost in step.values())
+        assert all(cost["tokens"] == shape.length * shape.group for step in steps for cost in step.values())
         rate = product_rate(bf16)
         result["product_gflops"] = round(rate / 1e9)
-        result["share_of_product_rate"] = (
-            needed_operations(shape, ours.weights, entry.lora) / result["ours"]["step"] / rate
-        )
+        needed = needed_operations(shape, result["ours"]["distinct_tokens"], ours.weights, entry.lora)
+        result["share_of_product_rate"] = needed / result["ours"]["step"] / rate
     if "stock" in result:
         result["ratio"] = result["stock"]["step"] / result["ours"]["step"]
         result["memory_ratio"] = result["ours"]["memory"] / result["stock"]["memory"]
@@ -130,9 +130,11 @@ def main():
     )
     parser.add_argument("--ours-only", action="store_true", help="for workloads that TRL would take too long on")
     options = parser.parse_args()
+    results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print notices as the workers import them
     for name in options.workload or WORKLOADS:
         result = measure(name, (WORKLOADS | ON_REQUEST)[name], options)
-        print(json.dumps(result) if options.json else describe(result), flush=True)
+        print(json.dumps(result) if options.json else describe(result), file=results, flush=True)
 
 
 if __name__ == "__main__":

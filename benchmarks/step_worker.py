@@ -2,12 +2,12 @@
 
 import random
 import resource
-import sys
 import tempfile
 import time
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +15,7 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
+from trl.chat_template_utils import add_response_schema, qwen2_5_chat_template
 
 import rlprm
 from rlprm.models import cpu
@@ -23,16 +24,35 @@ from rlprm.pipeline.job import prepare
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
 from rlprm.tasks.answers import grade
+from rlprm.types import Call
 
 MOST_STEPS = 64
+REPLY_TOKENS = 64
+"""A tool's output, with the chat template's markup around it."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompt: int
+    completion: int
+    """The policy's tokens in each rollout."""
+    group: int
+    tree: bool = False
+    """Ours forks its group from two chains. TRL has no trees, and samples as many whole rollouts."""
+    turns: int = 1
+    """Each but the last ends in a tool call."""
+
+    @property
+    def length(self):
+        return self.completion + (self.turns - 1) * REPLY_TOKENS
 
 
 @dataclass(frozen=True)
 class Entry:
     stock: bool
     model: str
-    shape: tuple[int, int, int] | None
-    """Prompt tokens, completion tokens and group size; None for the quick start's own batches."""
+    shape: Shape | None
+    """None for the quick start's own batches."""
     bf16: bool
     lora: bool
     micro_batch: int
@@ -91,22 +111,69 @@ def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def random_prompts(tokenizer, length):
-    """Random words keep the policy unsure, so that completions part ways at once."""
-    words = [
-        text for index in range(1000, 9000) if (text := tokenizer.decode([index]))[0] == " " and text[1:].isalpha()
-    ]
-    rng = random.Random(0)
-    prompts = ["".join(rng.choices(words, k=length)) for _ in range(MOST_STEPS)]
-    return [{"prompt": tokenizer.decode(tokenizer(prompt).input_ids[:length])} for prompt in prompts]
+def random_words(tokenizer, length, seed):
+    """Text of exactly that many tokens. It keeps the policy unsure, so that completions part ways at once."""
+    words = (tokenizer.decode([index]) for index in random.Random(seed).choices(range(1000, 9000), k=4 * length))
+    text = "".join(word for word in words if word[0] == " " and word[1:].isalpha())
+    return tokenizer.decode(tokenizer(text).input_ids[:length])
 
 
 def synthetic(entry, stepper):
-    prompt_tokens, completion_tokens, group = entry.shape
-    settings = {"num_generations": group, "generation_batch_size": group, "max_completion_length": completion_tokens}
+    shape, tokenizer = entry.shape, load_tokenizer(entry.model)
+    settings = {"num_generations": shape.group, "generation_batch_size": shape.group}
+    settings["max_completion_length"] = shape.length if entry.stock else shape.completion
     if entry.stock:
-        settings["generation_kwargs"] = {"min_new_tokens": completion_tokens}
-    return entry.model, random_prompts(load_tokenizer(entry.model), prompt_tokens), [stepper.by_position], settings
+        settings["generation_kwargs"] = dict.fromkeys(
+            ["min_new_tokens", "max_new_tokens"], shape.completion // shape.turns
+        )
+    options = {"processing_class": tokenizer}
+    if shape.tree and not entry.stock:
+        options |= {"tree": rlprm.TreeSettings(forks=3), "steps": rlprm.StepSettings(min_tokens=8, max_tokens=16)}
+    prompts = [random_words(tokenizer, shape.prompt, seed) for seed in range(MOST_STEPS)]
+    if shape.turns > 1:
+        options["tools"] = [always_called_tool(tokenizer)]
+        settings |= {"max_tool_calling_iterations": shape.turns - 1} if entry.stock else {}
+        markup = len(tokenizer.apply_chat_template([user("")], options["tools"], add_generation_prompt=True).input_ids)
+        prompts = [[user(random_words(tokenizer, shape.prompt - markup, seed))] for seed in range(MOST_STEPS)]
+    return entry.model, [{"prompt": prompt} for prompt in prompts], [stepper.by_position], settings, options
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def always_called_tool(tokenizer):
+    """A tool with a new output each time. The tokenizer is made to read every turn as a call to it."""
+    tokenizer.chat_template = qwen2_5_chat_template
+    add_response_schema(tokenizer)
+    call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
+    tokenizer.parse_response = lambda *_, **__: {"role": "assistant", "content": "", "tool_calls": [call]}
+    markup = (
+        len(
+            tokenizer(
+                "\n<|im_start|>user\n<tool_response>\na\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+            ).input_ids
+        )
+        - 1
+    )
+    seeds = count(MOST_STEPS)
+
+    def look_up() -> str:
+        """Fetches a passage."""
+        return random_words(tokenizer, REPLY_TOKENS - markup, next(seeds))
+
+    return look_up
+
+
+def fix_lengths(trainer, shape):
+    """No end token stops a rollout, and each turn is as long as TRL's."""
+    (collector,) = trainer.collectors
+    chains = replace(trainer.chains, sampling=replace(trainer.chains.sampling, end_tokens=()))
+    collector.strategy = replace(collector.strategy, chains=chains) if shape.tree else chains
+    if toolbox := chains.prompter.toolbox:
+        last_turn = shape.prompt + shape.length - shape.completion // shape.turns - REPLY_TOKENS // 2
+        toolbox.dialect.stops = lambda ids: len(ids) == shape.completion // shape.turns
+        toolbox.dialect.find_calls = lambda _, __, prefix: [(0, Call("look_up", {}))] * (len(prefix) < last_turn)
 
 
 def quick_start(entry):
@@ -116,20 +183,25 @@ def quick_start(entry):
     policy, problems = starting_policy(job.recipe, job.data.train), job.data.train[: 4 * MOST_STEPS]
     if not entry.stock:
         prm = rlprm.GroundedPRM.load(prm_folder(job.recipe.rewards[1].prm, job.data.train))
-        return policy, problems, [rlprm.OutcomeReward(), rlprm.ProcessReward(prm)], settings
+        return policy, problems, [rlprm.OutcomeReward(), rlprm.ProcessReward(prm)], settings, {}
 
     def outcome(completions, answer, **_):
         return [float(grade(turn[0]["content"], gold).correct) for turn, gold in zip(completions, answer, strict=True)]
 
     prompter = make_prompter(job.recipe)
-    return policy, [{"prompt": prompter.prompt(p), "answer": p.reference.answer} for p in problems], [outcome], settings
+    return (
+        policy,
+        [{"prompt": prompter.prompt(p), "answer": p.reference.answer} for p in problems],
+        [outcome],
+        settings,
+        {},
+    )
 
 
 def work(entry, pipe):
-    sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
     stepper = Stepper(pipe)
-    name, rows, rewards, settings = synthetic(entry, stepper) if entry.shape else quick_start(entry)
+    name, rows, rewards, settings, options = synthetic(entry, stepper) if entry.shape else quick_start(entry)
     args = trl.GRPOConfig(
         str(Path(tempfile.gettempdir(), "rlprm-step-benchmark")),
         per_device_train_batch_size=entry.micro_batch,
@@ -147,16 +219,15 @@ def work(entry, pipe):
     dtype = "bfloat16" if entry.bf16 and entry.lora else "float32"
     model = load_policy(name, LoraSettings() if entry.lora else None, {"dtype": dtype})
     if entry.stock:
-        trainer = trl.GRPOTrainer(model, rewards, args, Dataset.from_list(rows), callbacks=[stepper])
+        trainer = trl.GRPOTrainer(model, rewards, args, Dataset.from_list(rows), callbacks=[stepper], **options)
         stepper.time(trainer, "_generate", "sampling")
         stepper.time(trainer, "_calculate_rewards", "scoring")
     else:
-        trainer = rlprm.GRPOTrainer(model, rewards, args, rows, callbacks=[stepper])
+        trainer = rlprm.GRPOTrainer(model, rewards, args, rows, callbacks=[stepper], **options)
         stepper.time(trainer, "_generate_and_score_completions", "collecting")
-        stepper.time(trainer.collector.panel, "score", "scoring")
+        stepper.time(trainer.collectors[0].panel, "score", "scoring")
         if entry.shape:
-            chains = trainer.collector.chains
-            trainer.collector.chains = replace(chains, sampling=replace(chains.sampling, end_tokens=()))
+            fix_lengths(trainer, entry.shape)
     head = model.get_output_embeddings().weight.numel()
     pipe.send({"head": head, "body": model.num_parameters(exclude_embeddings=True)})
     trainer.train()

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rlprm.models.cpu import attention_dtype
+from rlprm.models.cpu import attends_by_products, product_attention
 
 BACKEND = "rlprm_shared_prefix"
 
@@ -65,6 +65,14 @@ def layout_inputs(layout: Layout, tokens: Tensor, positions: Tensor) -> dict[str
     }
 
 
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
+    """For queries in which the heads that share a key head are folded into its rows, so that no key is repeated."""
+    scale, dropout = options.get("scaling") or query.size(-1) ** -0.5, options.get("dropout", 0.0)
+    if attends_by_products(value):
+        return product_attention(query, key, value, mask, scale, dropout)
+    return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+
+
 def _layer_types(config: Any) -> list[str]:
     return getattr(config, "layer_types", None) or ["sliding_attention"]  # unlisted: the window is on every layer
 
@@ -80,8 +88,6 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if rlprm_layout is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
-    dtype = attention_dtype(value)
     kernels = sdpa_kernel(_ANY_SHAPE_KERNELS) if value.is_cuda else nullcontext()
     with kernels, torch.autocast(value.device.type, enabled=False):
-        output = rlprm_layout.attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), **options)
-    return output.to(value.dtype), None
+        return rlprm_layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value, **options), None

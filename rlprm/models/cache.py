@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.attention import Layout, layout_inputs
+from rlprm.models.attention import Layout, layout_inputs, masked_attention
 from rlprm.models.packing import Pack
 from rlprm.models.patching import replaced_forward
 
@@ -194,9 +194,7 @@ class _Seating:
         grid[self._tree, :, self._seat] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
         if self._mask is None:
             self._mask = self._grid_mask(trees, heads // kv_heads, query.dtype)
-        output = nn.functional.scaled_dot_product_attention(
-            grid.flatten(2, 3), keys, values, attn_mask=self._mask, scale=options.get("scaling")
-        )
+        output = masked_attention(grid.flatten(2, 3), keys, values, self._mask, **options)
         return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
 
     def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:

@@ -9,11 +9,13 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from rlprm.models.patching import replaced_forward
 
 _TYPICAL_ROWS = 16  # oneDNN chooses a weight layout for a batch size; any size then works
 _SMALLEST_SIDE = 64  # below this, a product is over before oneDNN has set up
+_MOST_KEPT_KEYS = 1536  # with more, attention weights are computed again in the backward pass, and not kept for it
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -21,9 +23,21 @@ def is_tuned(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available()
 
 
-def attention_dtype(values: Tensor) -> torch.dtype:
-    """A CPU's bf16 attention kernels are slower than its float32 ones."""
-    return torch.float32 if values.dtype == torch.bfloat16 and is_tuned(values.device) else values.dtype
+def attends_by_products(values: Tensor) -> bool:
+    """A CPU's fused attention kernel gains nothing from bf16, and plain products take half its time."""
+    return values.dtype == torch.bfloat16 and is_tuned(values.device)
+
+
+def product_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, dropout: float) -> Tensor:
+    """As transformers' eager attention, for (batch, heads, rows, dim) and an additive mask."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        weights = ((query * scale) @ key.mT).add_(mask).softmax(-1)
+        return nn.functional.dropout(weights, dropout) @ value
+
+    if query.requires_grad and key.size(2) > _MOST_KEPT_KEYS:
+        return checkpoint(attend, query, key, value, use_reentrant=False)
+    return attend(query, key, value)
 
 
 def has_native_bf16() -> bool:

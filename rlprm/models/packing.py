@@ -1,7 +1,8 @@
 """Many sequences as one row in which each shared prefix stands once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from rlprm.models.attention import layout_inputs
+from rlprm.models.attention import layout_inputs, masked_attention
+from rlprm.models.cpu import attends_by_products
 
 BLOCK_TOKENS = 128
 """Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
@@ -27,6 +29,11 @@ class _Branch:
     def is_mostly_new(self) -> bool:
         return 2 * self.size >= len(self.path)
 
+    def parts(self) -> Iterator["_Branch"]:
+        for start in range(len(self.path) - self.size, len(self.path), BLOCK_TOKENS):
+            path = self.path[: start + BLOCK_TOKENS]
+            yield _Branch(path, len(path) - start)
+
 
 @dataclass(frozen=True)
 class _Block:
@@ -35,7 +42,12 @@ class _Block:
     size: int
     keys: Tensor
     mask: Tensor | None
-    """(1, 1, size, keys), or None when the keys are one whole sequence and plain causal attention serves."""
+    """Additive, (heads a key * size, keys); None when the keys are one sequence and plain causal attention serves."""
+    is_first_run: bool
+    """Whether the keys are the start of the row, with no gap."""
+
+    def gather(self, states: Tensor) -> Tensor:
+        return states[:, :, : len(self.keys)] if self.is_first_run else states.index_select(2, self.keys)
 
 
 class Pack:
@@ -64,35 +76,26 @@ class Pack:
         """For each sequence, where its tokens stand in the row."""
         self.tokens = torch.tensor(tokens, device=device)
         self.positions = torch.tensor(positions, device=device)
-        self._blocks = [_block(run, device) for run in _runs(branches)]
+        self._branches = branches
+        self._blocks: list[_Block] = []
 
     def model_inputs(self) -> dict[str, Any]:
         return layout_inputs(self, self.tokens, self.positions)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        self._blocks = self._blocks or _blocks(self._branches, query.size(1) // key.size(1), value)
         outputs = []
         for block, own in zip(self._blocks, query.split([block.size for block in self._blocks], 2), strict=True):
-            keys, values = key.index_select(2, block.keys), value.index_select(2, block.keys)
+            keys, values = block.gather(key), block.gather(value)
             if block.mask is None:  # causal kernels need a query for each key; the stand-ins' outputs are dropped
                 own = nn.functional.pad(own, (0, 0, len(block.keys) - block.size, 0))
                 outputs.append(sdpa_attention_forward(layer, own, keys, values, None, **options)[0][:, -block.size :])
             else:
-                outputs.append(_masked_attention(own, keys, values, block.mask, **options))
+                folded = own.reshape(1, key.size(1), -1, own.size(-1))
+                outputs.append(
+                    masked_attention(folded, keys, values, block.mask, **options).reshape(own.shape).transpose(1, 2)
+                )
         return torch.cat(outputs, dim=1)
-
-
-def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
-    """Query heads that share a key head are folded into its rows, since a masked kernel would repeat the keys."""
-    _, heads, tokens, dim = query.shape
-    output = nn.functional.scaled_dot_product_attention(
-        query.reshape(1, key.size(1), -1, dim),
-        key,
-        value,
-        attn_mask=mask.repeat(1, 1, heads // key.size(1), 1),
-        dropout_p=options.get("dropout", 0.0),
-        scale=options.get("scaling"),
-    )
-    return output.reshape(1, heads, tokens, dim).transpose(1, 2)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -100,25 +103,33 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(mismatches, min(len(first), len(second)))
 
 
-def _runs(branches: list[_Branch]) -> Iterator[list[_Branch]]:
-    """Adjacent branches that fit a block together. One that is mostly new goes alone, where it needs no mask."""
+def _blocks(branches: list[_Branch], heads_a_key: int, values: Tensor) -> list[_Block]:
+    """A branch that is mostly new goes alone and needs no mask, where there is a causal kernel worth using."""
+    has_kernel = not attends_by_products(values)
+    if not has_kernel:  # products hold all of a block's weights at once
+        branches = [part for branch in branches for part in branch.parts()]
+    blocks = []
+    for alone, adjacent in groupby(branches, key=lambda branch: has_kernel and branch.is_mostly_new):
+        for run in ([branch] for branch in adjacent) if alone else _runs(adjacent):
+            keys = np.unique(np.concatenate([branch.path for branch in run]))
+            mask = None if alone else _mask(run, keys).to(values).repeat(heads_a_key, 1)
+            size, gapless = sum(branch.size for branch in run), bool(keys[-1] == len(keys) - 1)
+            blocks.append(_Block(size, torch.as_tensor(keys, device=values.device), mask, gapless))
+    return blocks
+
+
+def _runs(branches: Iterable[_Branch]) -> Iterator[list[_Branch]]:
+    """Adjacent branches that fit a block together."""
     run: list[_Branch] = []
     for branch in branches:
-        full = sum(member.size for member in run) + branch.size > BLOCK_TOKENS
-        if run and (full or branch.is_mostly_new or run[0].is_mostly_new):
+        if run and sum(member.size for member in run) + branch.size > BLOCK_TOKENS:
             yield run
             run = []
         run.append(branch)
     yield run
 
 
-def _block(run: list[_Branch], device: torch.device | str) -> _Block:
-    size = sum(branch.size for branch in run)
-    keys = np.unique(np.concatenate([branch.path for branch in run]))
-    if run[0].is_mostly_new:
-        return _Block(size, torch.as_tensor(keys, device=device), None)
-    # A token sees the keys on its branch's path that do not stand after it.
-    visible = np.concatenate(
-        [np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run]
-    )
-    return _Block(size, torch.as_tensor(keys, device=device), torch.as_tensor(visible, device=device)[None, None])
+def _mask(run: list[_Branch], keys: np.ndarray) -> Tensor:
+    """A token sees the keys on its branch's path that do not stand after it."""
+    visible = [np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run]
+    return torch.where(torch.as_tensor(np.concatenate(visible)), 0.0, -torch.inf)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from rlprm.models.cpu import fast_training
 from rlprm.trainers.progress import show_progress
 
 Example = TypeVar("Example")
@@ -44,5 +45,6 @@ def fit(
         trainer = _Trainer(model, args, data_collator=lambda batch: {"examples": batch}, train_dataset=examples)
         trainer.batch_loss = batch_loss
         show_progress(trainer, title)
-        trainer.train()
+        with fast_training(model, args.bf16):
+            trainer.train()
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import causal_model
 from torch.testing import assert_close
 
-from rlprm.models import logprobs, packing
+from rlprm.models import attention, cpu, logprobs, packing
 from rlprm.models.attention import ARCHITECTURES, enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import packed_linears
 from rlprm.models.logprobs import PackedRows, packed_logprobs
@@ -57,6 +57,28 @@ def test_they_agree_with_small_blocks_recomputed_logits_and_checkpointed_layers(
     model = causal_model().train()
     model.activation_checkpointing_enable()
     assert_packs_exactly(model)
+
+
+@pytest.mark.parametrize("most_kept_keys", [10, 1000])
+def test_they_agree_when_attention_is_by_plain_products(monkeypatch, most_kept_keys):
+    monkeypatch.setattr(packing, "BLOCK_TOKENS", 7)
+    monkeypatch.setattr(cpu, "_MOST_KEPT_KEYS", most_kept_keys)
+    for module in (packing, attention):  # in float32, where an error cannot pass for rounding
+        monkeypatch.setattr(module, "attends_by_products", lambda _: True)
+    assert_packs_exactly(causal_model())
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_cpu_tuning_leaves_outputs_and_gradients_unchanged(monkeypatch, lora):
+    monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(cpu, "_SMALLEST_SIDE", 8)
+    model = causal_model("qwen2")
+    if lora:
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", lora_alpha=20, init_lora_weights=False))
+        model.requires_grad_(True)
+    expected = with_gradients(model, plain_logprobs(model, 1.0))
+    with cpu.fast_training(model, bf16=False):
+        assert_close(with_gradients(model, plain_logprobs(model, 1.0)), expected, atol=2e-4, rtol=1e-4)
 
 
 def test_they_agree_in_bf16_to_its_precision():
@@ -128,6 +150,7 @@ def test_each_token_sees_exactly_its_own_prefix(batch):
 def test_masks_grow_with_the_group_and_not_with_its_square():
     def mask_cells(size):
         pack = Pack([[0] * 320 + [row + 1] * 64 for row in range(size)], "cpu")
+        pack.attend(torch.nn.Module(), *[torch.zeros(1, 1, len(pack.tokens), 2)] * 3)
         return sum(block.mask.numel() for block in pack._blocks if block.mask is not None)
 
     assert 0 < mask_cells(64) < 10 * mask_cells(8)
