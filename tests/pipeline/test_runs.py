@@ -26,8 +26,8 @@ def summary(folder):
 
 
 def weights(folder):
-    (file,) = Path(folder).glob("*.safetensors")
-    return load_file(file)
+    """The policy's, and its critic's."""
+    return {name: weight for file in Path(folder).glob("*.safetensors") for name, weight in load_file(file).items()}
 
 
 def accelerate_launch(*arguments):
@@ -64,7 +64,11 @@ def test_a_run_leaves_a_whole_folder_and_its_recipe_repeats_it_from_the_cache(re
     assert summary("first") == first
 
 
-@pytest.mark.parametrize("flags", ["--trainer.beta 0.1", "--lora null --trainer.beta 0.1"])
+PPO = "--trainer.preset ppo --trainer.num_iterations 1 --tools calculator"
+TREES = "--tree.chains 2 --tree.budget 40 --rewards.variety.credit treerl"
+
+
+@pytest.mark.parametrize("flags", ["--trainer.beta 0.1", f"--lora null --trainer.beta 0.1 {TREES}", PPO])
 def test_six_updates_equal_three_a_restart_and_three_more(recipe, rlprm, monkeypatch, flags):
     common = f"--trainer.max_steps 6 --trainer.save_steps 3 --trainer.lr_scheduler_type linear {flags}".split()
     rlprm("train", recipe, "--output_dir", "whole", *common)
@@ -113,7 +117,7 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
     assert tracking._mode() == mode
 
 
-@pytest.mark.parametrize("flags", ["--trainer.beta 0.1", "--lora null --trainer.beta 0.1"])
+@pytest.mark.parametrize("flags", ["--trainer.beta 0.1", f"--lora null --trainer.beta 0.1 {TREES}", PPO])
 def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unused_port):
     common = f"--trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 --resample_flat 1 {flags}".split()
     launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", unused_port]
@@ -128,8 +132,10 @@ def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unuse
         assert [step["text"] for step in two["steps"]] == [step["text"] for step in one["steps"]]
         assert two["rewards"] == pytest.approx(one["rewards"], abs=0.02)
     start, one, two = (weights(f) for f in (summary("one")["starting_policy"], "one/final", "two/final"))
-    moved, apart = (torch.cat([(one[name] - other[name]).flatten() for name in one]).norm() for other in (start, two))
-    assert apart < 1e-3 * moved
+    assert one.keys() == two.keys()
+    for names in filter(None, [start.keys(), one.keys() - start.keys()]):  # a critic starts at zero
+        moved, apart = (torch.cat([(one[n] - other.get(n, 0)).flatten() for n in names]).norm() for other in (start, two))
+        assert apart < 1e-3 * moved
     assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
 
 
