@@ -31,7 +31,7 @@ class Contestant:
         self.process.start()
         far_end.close()
         self.weights, _ = self.pipe.recv(), self.pipe.recv()
-        self.step()  # the first one also compiles kernels and allocates the optimiser's state
+        self.first = self.step()  # the first one also compiles kernels and allocates the optimiser's state
 
     def step(self, cpu_kernels=True):
         self.pipe.send(cpu_kernels)
@@ -43,15 +43,16 @@ class Contestant:
         self.process.join()
 
 
-def fastest_stock(entry, micro_batches):
-    if len(micro_batches) == 1:
-        return micro_batches[0]
-    seconds = {}
-    for size in micro_batches:
-        trial = Contestant(replace(entry, stock=True, micro_batch=size))
-        seconds[size] = trial.step()["step"]
-        trial.close()
-    return min(seconds, key=seconds.get)
+def stock_entry(entry, setting):
+    attention, _, micro_batch = setting.partition(":")
+    return replace(entry, stock=True, attention=attention, micro_batch=int(micro_batch))
+
+
+def first_step_seconds(entry):
+    trial = Contestant(entry)
+    trial.close()
+    print(f"TRL with {entry.attention}:{entry.micro_batch}: {trial.first['step']:.1f} s", file=sys.stderr)
+    return trial.first["step"]
 
 
 def product_rate(bf16):
@@ -80,8 +81,11 @@ def measure(name, shape, options):
     result = {"name": name, "precision": options.precision, "weights": options.weights}
     turns = {}
     if not options.ours_only:
-        result["stock_micro_batch"] = size = fastest_stock(entry, options.stock_micro_batch)
-        turns["stock"] = Contestant(replace(entry, stock=True, micro_batch=size)), True
+        best, *others = options.stock
+        if others:
+            best = min(options.stock, key=lambda setting: first_step_seconds(stock_entry(entry, setting)))
+        result["stock_setting"] = best
+        turns["stock"] = Contestant(stock_entry(entry, best)), True
     ours = Contestant(entry)
     turns["ours"] = ours, True
     if not (torch.cuda.is_available() or options.ours_only):
@@ -126,7 +130,11 @@ def main():
     parser.add_argument("--weights", choices=["lora", "all"], default="lora", help="what is trained")
     parser.add_argument("--steps", type=int, default=3, help="timed steps for each trainer; the median is reported")
     parser.add_argument(
-        "--stock-micro-batch", type=int, nargs="+", default=[8, 1], help="TRL gets the fastest of these"
+        "--stock",
+        nargs="+",
+        default=["sdpa:8", "sdpa:2", "eager:2"],
+        metavar="ATTENTION:MICRO_BATCH",
+        help="TRL gets the fastest of these",
     )
     parser.add_argument("--ours-only", action="store_true", help="for workloads that TRL would take too long on")
     options = parser.parse_args()

@@ -56,6 +56,7 @@ class Entry:
     bf16: bool
     lora: bool
     micro_batch: int
+    attention: str = "sdpa"
 
 
 class Stepper(transformers.TrainerCallback):
@@ -217,7 +218,9 @@ def work(entry, pipe):
         **settings,
     )
     dtype = "bfloat16" if entry.bf16 and entry.lora else "float32"
-    model = load_policy(name, LoraSettings() if entry.lora else None, {"dtype": dtype})
+    model = load_policy(
+        name, LoraSettings() if entry.lora else None, {"dtype": dtype, "attn_implementation": entry.attention}
+    )
     if entry.stock:
         trainer = trl.GRPOTrainer(model, rewards, args, Dataset.from_list(rows), callbacks=[stepper], **options)
         stepper.time(trainer, "_generate", "sampling")

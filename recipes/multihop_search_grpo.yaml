@@ -16,7 +16,7 @@ tools:
   max_turns: 4
   max_output_tokens: 128
 
-warm_start: {examples: 40, epochs: 2, batch_size: 4, learning_rate: 1.0e-3}
+warm_start: {examples: 64, epochs: 2, batch_size: 4, learning_rate: 1.0e-3}
 
 rewards:
   - outcome

@@ -24,13 +24,27 @@ if TYPE_CHECKING:
     from rlprm.trainers.grpo import GRPOTrainer
     from rlprm.trainers.ppo import PPOTrainer
     from rlprm.trainers.ppo_config import PPOConfig
-    from rlprm.types import Call, Group, Passage, Problem, Query, Reference, Rollout, Step, Trace, Verdict
+    from rlprm.types import (
+        Call,
+        Fork,
+        GoldCall,
+        Group,
+        Passage,
+        Problem,
+        Query,
+        Reference,
+        Rollout,
+        Step,
+        Trace,
+        Verdict,
+    )
 
 __all__ = [
-    "Call", "CallReward", "ExpertStepReward", "GRPOConfig", "GRPOTrainer", "GroundedPRM", "Group", "OutcomeReward",
-    "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query", "Reference", "ReferenceCallReward",
-    "Reward", "Rollout", "Search", "Step", "StepReward", "StepScorer", "StepSettings", "ToolSettings", "Trace",
-    "TreeSettings", "UsefulCallReward", "UserError", "Verdict", "calculator", "launch", "read_problems",
+    "Call", "CallReward", "ExpertStepReward", "Fork", "GRPOConfig", "GRPOTrainer", "GoldCall", "GroundedPRM", "Group",
+    "OutcomeReward", "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query", "Reference",
+    "ReferenceCallReward", "Reward", "Rollout", "Search", "Step", "StepReward", "StepScorer", "StepSettings",
+    "ToolSettings", "Trace", "TreeSettings", "UsefulCallReward", "UserError", "Verdict", "calculator", "launch",
+    "read_problems",
 ]  # fmt: skip
 
 _HOMES = {

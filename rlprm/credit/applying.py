@@ -1,10 +1,12 @@
 """Applying credit rules to real rollouts. What has no score gets 0, and is left out of the comparison."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from rlprm.credit import CallRule, StepRule, TreeRule
 from rlprm.credit.base import ScoredSteps
 from rlprm.credit.forest import Forest
+from rlprm.credit.process_grpo import ProcessGrpo
 from rlprm.types import Rollout, Verdict
 
 Verdicts = Sequence[Verdict | None]
@@ -22,7 +24,9 @@ def step_advantages(rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdi
 
 def step_rewards(rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdicts) -> list[list[float]]:
     """(rollout, step): the rule's shape without its baseline, for a trainer that has a critic."""
-    return _by_step(rule.rewards, rollouts, verdicts)
+    assert not isinstance(rule, ProcessGrpo), "it is all baseline"
+    # With no group to be compared with, a rollout that is cut off inside its first step must not get away with 0.
+    return _by_step(rule.rewards, [r if r.scorable else replace(r, truncated=False) for r in rollouts], verdicts)
 
 
 def tree_advantages(rule: TreeRule, rollouts: Sequence[Rollout], scores: Sequence[float | None]) -> list[list[float]]:

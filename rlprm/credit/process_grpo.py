@@ -15,9 +15,6 @@ class ProcessGrpo(Settings):
     rule: Literal["process_grpo"] = "process_grpo"
     min_spread: float = Field(default=0.1, ge=0)
 
-    def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
-        return [list(rollout.scores) for rollout in group]
-
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         pooled = iter(standardise([score for rollout in group for score in rollout.scores], self.min_spread))
         return [suffix_sums([next(pooled) for _ in rollout.scores]) for rollout in group]

@@ -23,12 +23,12 @@ class Survivor(Settings):
     settle: bool = True
 
     def rewards(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
-        """-1 at the first failure, and nothing for a step that passes, so that adding steps cannot pay."""
-        failures = map(self._first_failure, group)
-        return [
-            [-1.0 if index == failure else 0.0 for index in range(len(rollout.scores))]
-            for rollout, failure in zip(group, failures, strict=True)
-        ]
+        """-1 at the first failure, or at the end of an unfinished rollout. So adding steps or giving up cannot pay."""
+        rewards = [[0.0] * len(rollout.scores) for rollout in group]
+        for own, rollout in zip(rewards, group, strict=True):
+            if (failure := self._first_failure(rollout)) is not None or not rollout.complete:
+                own[-1 if failure is None else failure] = -1.0
+        return rewards
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         failures = [self._first_failure(rollout) for rollout in group]

@@ -65,10 +65,12 @@ def layout_inputs(layout: Layout, tokens: Tensor, positions: Tensor) -> dict[str
     }
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Tensor:
+def masked_attention(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any
+) -> Tensor:
     """For queries in which the heads that share a key head are folded into its rows, so that no key is repeated."""
     scale, dropout = options.get("scaling") or query.size(-1) ** -0.5, options.get("dropout", 0.0)
-    if attends_by_products(value):
+    if attends_by_products(layer, value):
         return product_attention(query, key, value, mask, scale, dropout)
     return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
 

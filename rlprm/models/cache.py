@@ -194,7 +194,7 @@ class _Seating:
         grid[self._tree, :, self._seat] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
         if self._mask is None:
             self._mask = self._grid_mask(trees, heads // kv_heads, query.dtype)
-        output = masked_attention(grid.flatten(2, 3), keys, values, self._mask, **options)
+        output = masked_attention(layer, grid.flatten(2, 3), keys, values, self._mask, **options)
         return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
 
     def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:

@@ -23,9 +23,13 @@ def is_tuned(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available()
 
 
-def attends_by_products(values: Tensor) -> bool:
-    """A CPU's fused attention kernel gains nothing from bf16, and plain products take half its time."""
-    return values.dtype == torch.bfloat16 and is_tuned(values.device)
+def attends_by_products(layer: nn.Module, values: Tensor) -> bool:
+    """A CPU's fused attention kernel gains nothing from bf16, and plain products take half its time.
+
+    They round the scores to bf16, so they are not for keys with a bias, which can make every score large.
+    """
+    is_unbiased = getattr(getattr(layer, "config", None), "attention_bias", True) is False
+    return is_unbiased and values.dtype == torch.bfloat16 and is_tuned(values.device)
 
 
 def product_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, dropout: float) -> Tensor:

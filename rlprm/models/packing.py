@@ -83,7 +83,7 @@ class Pack:
         return layout_inputs(self, self.tokens, self.positions)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        self._blocks = self._blocks or _blocks(self._branches, query.size(1) // key.size(1), value)
+        self._blocks = self._blocks or _blocks(self._branches, layer, query.size(1) // key.size(1), value)
         outputs = []
         for block, own in zip(self._blocks, query.split([block.size for block in self._blocks], 2), strict=True):
             keys, values = block.gather(key), block.gather(value)
@@ -93,7 +93,9 @@ class Pack:
             else:
                 folded = own.reshape(1, key.size(1), -1, own.size(-1))
                 outputs.append(
-                    masked_attention(folded, keys, values, block.mask, **options).reshape(own.shape).transpose(1, 2)
+                    masked_attention(layer, folded, keys, values, block.mask, **options)
+                    .reshape(own.shape)
+                    .transpose(1, 2)
                 )
         return torch.cat(outputs, dim=1)
 
@@ -103,9 +105,9 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(mismatches, min(len(first), len(second)))
 
 
-def _blocks(branches: list[_Branch], heads_a_key: int, values: Tensor) -> list[_Block]:
+def _blocks(branches: list[_Branch], layer: nn.Module, heads_a_key: int, values: Tensor) -> list[_Block]:
     """A branch that is mostly new goes alone and needs no mask, where there is a causal kernel worth using."""
-    has_kernel = not attends_by_products(values)
+    has_kernel = not attends_by_products(layer, values)
     if not has_kernel:  # products hold all of a block's weights at once
         branches = [part for branch in branches for part in branch.parts()]
     blocks = []

@@ -21,7 +21,7 @@ from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import RewardPanel
 from rlprm.scorers.classifier import read_settings
 from rlprm.tools.base import Tool
-from rlprm.trainers.combinations import check_combination
+from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.sft import choose_demonstrations
 
 
@@ -84,9 +84,7 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
         data = load_datasets(recipe.data)
-        panel.check(data.train)
-        for tool in tools:
-            tool.check(data.train)
+        check_problems(data.train, panel, tools)
         for prm in prms:
             _check_prm(prm, data)
         if recipe.warm_start:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -51,15 +52,18 @@ class FunctionReward(Reward):
         scores = self._function(**keywords)
         return self._wait(scores) if inspect.isawaitable(scores) else scores
 
-    def _completion(self, group: Group, rollout: Rollout) -> str | list[dict[str, str]]:
+    def _completion(self, group: Group, rollout: Rollout) -> str | list[dict[str, Any]]:
         """Tool output is in messages of its own, as in TRL, and is left out of plain text."""
-        ids, messages, start = rollout.ids, [], 0
+        ids, start = rollout.ids, 0
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
-        for call in rollout.calls:
-            if start <= call.output_tokens.start:
-                messages.append({"role": "assistant", "content": decode(ids[start : call.output_tokens.start])})
-            messages.append({"role": "tool", "name": call.tool, "content": call.output})
-            start = call.output_tokens.stop
+        messages: list[dict[str, Any]] = []
+        for reply, adjacent in groupby(rollout.calls, key=lambda call: call.output_tokens):
+            calls = list(adjacent)
+            made = [{"type": "function", "function": {"name": c.tool, "arguments": dict(c.arguments)}} for c in calls]
+            said = ids[start : reply.start if isinstance(group.prompt, str) else calls[0].tokens.start]
+            messages.append({"role": "assistant", "content": decode(said), "tool_calls": made})
+            messages += [{"role": "tool", "name": call.tool, "content": call.output} for call in calls]
+            start = reply.stop
         messages.append({"role": "assistant", "content": decode(ids[start:])})
         if isinstance(group.prompt, str):
             return "".join(message["content"] for message in messages if message["role"] == "assistant")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import pstdev
 from typing import Any, get_args
 
@@ -104,23 +104,29 @@ class RewardPanel:
             for index in range(len(scored.group.rollouts))
         ]
 
-    def credit(self, scored: ScoredGroup, with_baseline: bool = True) -> list[Credit]:
-        """Advantages; or without a baseline, rewards, which a critic is to turn into advantages."""
+    def credit(self, scored: ScoredGroup) -> list[Credit]:
+        """Advantages, from comparing the group's rollouts."""
         rollouts = scored.group.rollouts
-        credits = list(map(Credit.none, rollouts))
-        for term in (term for term in self.terms if term.rule is not None):
-            results = scored.results[term.name]
-            if isinstance(term.rule, TreeRule):
-                values = tree_advantages(term.rule, rollouts, results)
-            elif isinstance(term.rule, StepRule):
-                values = (step_advantages if with_baseline else step_rewards)(term.rule, rollouts, results)
-            else:
-                values = call_advantages(term.rule, rollouts, results) if with_baseline else [r or [] for r in results]
-            for credit, own in zip(credits, values, strict=True):
-                totals = credit.calls if isinstance(term.rule, CallRule) else credit.steps
-                for index, value in enumerate(own):
-                    totals[index] += term.weight * value
-        return credits
+
+        def compare(rule: Any, results: list[Any]) -> list[list[float]]:
+            if isinstance(rule, TreeRule):
+                return tree_advantages(rule, rollouts, results)
+            return (step_advantages if isinstance(rule, StepRule) else call_advantages)(rule, rollouts, results)
+
+        return self._summed(scored, compare)
+
+    def shaped_rewards(self, scored: ScoredGroup) -> list[Credit]:
+        """Rewards with no baseline, which a critic is to turn into advantages."""
+        problem, rollouts = scored.group.problem, list(scored.group.rollouts)
+        if problem.reference.answer:  # stopping without an answer must be no way to escape a step's penalty
+            rollouts = [replace(r, truncated=self.grader.grade(problem, r).answer is None) for r in rollouts]
+
+        def shape(rule: Any, results: list[Any]) -> list[list[float]]:
+            if isinstance(rule, StepRule):
+                return step_rewards(rule, rollouts, results)
+            return [rule.shape(scores or []) for scores in results]
+
+        return self._summed(scored, shape)
 
     def is_flat(self, scored: ScoredGroup, min_spread: float = 0.0) -> bool:
         """Whether no reward tells the group's rollouts apart, or their totals spread no more than `min_spread`."""
@@ -128,6 +134,15 @@ class RewardPanel:
             return pstdev([total for total in self.totals(scored) if total is not None] or [0.0]) <= min_spread
         (advantages,) = rollout_advantages([self.pooled_scores(scored)], self.pooled_weights)
         return not any(advantages) and not any(any(c.steps) or any(c.calls) for c in self.credit(scored))
+
+    def _summed(self, scored: ScoredGroup, apply: Callable[[Any, list[Any]], list[list[float]]]) -> list[Credit]:
+        credits = list(map(Credit.none, scored.group.rollouts))
+        for term in (term for term in self.terms if term.rule is not None):
+            for credit, own in zip(credits, apply(term.rule, scored.results[term.name]), strict=True):
+                totals = credit.calls if isinstance(term.rule, CallRule) else credit.steps
+                for index, value in enumerate(own):
+                    totals[index] += term.weight * value
+        return credits
 
 
 def as_reward(reward: AnyReward) -> BaseReward:

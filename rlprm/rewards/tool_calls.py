@@ -1,7 +1,8 @@
 """Rewards for tool calls: against a gold derivation's, or by whether they served the rollout's own answer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
+from itertools import chain, islice, repeat
 from typing import Any
 
 from rlprm.errors import UserError
@@ -10,26 +11,25 @@ from rlprm.rewards.base import CallReward
 from rlprm.tasks.answers import extract_answer
 from rlprm.tasks.answers.spans import holds_span
 from rlprm.tools.calculator import as_number, is_calculation, numbers_in
-from rlprm.tools.gold import gold_calls
+from rlprm.tools.gold import gold_calls, yields
 from rlprm.types import Call, GoldCall, Group, Problem, Rollout
-
-_RELATIVE_TOLERANCE = Decimal("1e-4")
 
 
 class ReferenceCallReward(CallReward):
-    """1 for a call that comes to the result of a gold call, each of which counts once.
+    """1 for each gold call whose result the rollout reaches, on the call that reaches it.
 
-    A calculation that feeds such a call counts too, up to the number of gold calls, so other routes are not punished.
+    Reaching a result by another route also earns the gold calls that led to it, for the calls along that route.
     """
 
     def __init__(self, credit: Any = "toolpo") -> None:
         self.name, self.credit = "reference_calls", credit
 
-    def check(self, problems: Sequence[Problem]) -> None:
-        if not any(gold_calls(problem.reference) for problem in problems):
+    def check_tools(self, problems: Sequence[Problem], tools: Collection[str]) -> None:
+        if not any(call.tool in tools for problem in problems for call in gold_calls(problem.reference)):
             raise UserError(
-                f"The reward '{self.name}' needs gold calls, and no problem has any. Give the data `gold_calls` or "
-                "`steps` with arithmetic, or use the preset useful_calls, which needs none."
+                f"The reward '{self.name}' needs gold calls of {' or '.join(sorted(tools))}, and no problem has any. "
+                "Give the data `gold_calls`, or `steps` with arithmetic for the calculator; or use the preset "
+                "useful_calls, which needs none."
             )
 
     def score(self, groups: Sequence[Group]) -> list[list[float] | None]:
@@ -43,7 +43,7 @@ class ReferenceCallReward(CallReward):
 class UsefulCallReward(CallReward):
     """1 for a call that ran and whose output fed the answer, right or wrong, or fed a call that did. Reads no gold."""
 
-    def __init__(self, credit: Any = "toolpo") -> None:
+    def __init__(self, credit: Any = "per_call") -> None:
         self.name, self.credit = "useful_calls", credit
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
@@ -52,14 +52,26 @@ class UsefulCallReward(CallReward):
 
 def _against_gold(calls: Sequence[Call], gold: Sequence[GoldCall]) -> list[float]:
     candidates = _candidates(calls)
-    matched: list[int] = []
-    for expected in gold:
-        matches = (index for index, call in candidates.items() if index not in matched and _yields(call, expected))
-        if (first := next(matches, None)) is not None:
-            matched.append(first)
+    matches: dict[int, int] = {}  # gold call to call
+    for number, expected in enumerate(gold):
+        found = (
+            index for index, call in candidates.items() if index not in matches.values() and yields(call, expected)
+        )
+        if (first := next(found, None)) is not None:
+            matches[number] = first
+
+    scores = [float(index in matches.values()) for index in range(len(calls))]
     calculations = {index: call for index, call in candidates.items() if as_number(call.output) is not None}
-    good = _with_sources(matched, calls, calculations, question="")[: len(gold)]
-    return [float(index in good) for index in range(len(calls))]
+    gold_work = [Call(call.tool, {"": call.argument}, call.result) for call in gold]
+    gold_calculations = {number: call for number, call in enumerate(gold_work) if as_number(call.output) is not None}
+    covered = set(matches)
+    for number, index in matches.items():
+        bypassed = set(_with_sources([number], gold_work, gold_calculations, question="")) - covered
+        covered |= bypassed
+        route = [source for source in _with_sources([index], calls, calculations, question="") if not scores[source]]
+        for earner in islice(chain(route, repeat(index)), len(bypassed)):
+            scores[earner] += 1
+    return scores
 
 
 def _by_use(rollout: Rollout, question: str) -> list[float]:
@@ -115,15 +127,6 @@ def _gives(call: Call, answer: str) -> bool:
     if (result := as_number(call.output)) is None:
         return holds_span(call.output, answer)
     return any(_rounds_to(abs(result), number) for number in numbers_in(answer))
-
-
-def _yields(call: Call, expected: GoldCall) -> bool:
-    if call.tool != expected.tool:
-        return False
-    found, gold = as_number(call.output), as_number(expected.result)
-    if found is None or gold is None:
-        return holds_span(call.output, expected.result)
-    return abs(found - gold) <= _RELATIVE_TOLERANCE * abs(gold)
 
 
 def _rounds_to(exact: Decimal, written: Decimal) -> bool:

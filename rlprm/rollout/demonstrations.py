@@ -8,12 +8,15 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Continuation
 from rlprm.rollout.steps import THINK_CLOSE, StepSettings
 from rlprm.rollout.toolbox import Turn
-from rlprm.tools.gold import gold_calls
+from rlprm.tools.gold import gold_calls, yields
 from rlprm.types import GoldCall, Problem
 
 
-def demonstration(prompter: Prompter, problem: Problem, steps: StepSettings) -> Draft:
-    """It splits into the gold steps, and has an end token. With tools, the gold calls are made and really answered."""
+def demonstration(prompter: Prompter, problem: Problem, steps: StepSettings) -> Draft | None:
+    """It splits into the gold steps, and has an end token. With tools, the gold calls are made and really answered.
+
+    None if one of them does not get its gold result, since the steps would then state what the policy was never shown.
+    """
     lines = steps.numbered(problem.reference.solution)
     prompt = prompter.encode(prompter.prompt(problem))
     if prompter.opens_thought(prompt):
@@ -34,6 +37,8 @@ def demonstration(prompter: Prompter, problem: Problem, steps: StepSettings) -> 
                 turn, prefix = toolbox.write_turn(as_turn(text), gold), (*prompt, *draft.ids)
                 draft.add(turn)
                 toolbox.answer([Turn(problem.query, prefix, turn, draft)])
+                if not (draft.calls and yields(draft.calls[-1], gold)):
+                    return None
                 text = ""
         text += steps.separator if index < len(lines) - 1 else ""
     draft.add(Continuation([*prompter.encode_text(as_turn(text)), prompter.end_token], finish="end"))

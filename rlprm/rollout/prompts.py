@@ -32,7 +32,8 @@ class Prompter:
         self.toolbox: Toolbox | None = None
         if tools:
             self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self._template_options)
-            self._system = "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
+            # Without a system prompt, instructions go in the user's turn: some templates refuse the system role.
+            self._system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
             self._template_options |= self.toolbox.dialect.template_options
         controls = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens = re.compile("|".join(controls) or "(?!)")
@@ -45,6 +46,8 @@ class Prompter:
             return problem.columns["prompt"]
         shows_context = self.toolbox is None or self.toolbox.settings.show_context
         text = self.as_text(_describe(problem.query, shows_context))
+        if self.toolbox and not self._system:
+            text = "\n\n".join(filter(None, [self.toolbox.dialect.instructions, text]))
         if self.tokenizer.chat_template is None:
             return "\n\n".join(filter(None, [self._system, text])) + "\n"
         system = [{"role": "system", "content": self._system}] if self._system else []

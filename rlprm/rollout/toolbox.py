@@ -74,13 +74,19 @@ class Toolbox:
 
     def can_make(self, calls: Sequence[GoldCall]) -> list[GoldCall]:
         """Those of a gold derivation's calls that a rollout would be allowed."""
-        return [call for call in calls if call.tool in self.tools][: self.settings.max_turns]
+        return [call for call in calls if self._arguments(call)][: self.settings.max_turns]
 
     def write_turn(self, lead: str, gold: GoldCall) -> Continuation:
         """The turn of a policy that says `lead` and then makes the call."""
-        arguments = dict.fromkeys(list(self.tools[gold.tool].parameters)[:1], self._defused(gold.argument))
-        ids = self._encode(self.dialect.write_call(lead, Call(gold.tool, arguments)))
+        ids = self._encode(self.dialect.write_call(lead, Call(gold.tool, self._arguments(gold))))
         return Continuation(ids, finish="stop" if self.dialect.stops(ids) else "end")
+
+    def _arguments(self, gold: GoldCall) -> dict[str, str]:
+        """Empty unless the tool is here, and can be called with this one argument."""
+        if (tool := self.tools.get(gold.tool)) is None:
+            return {}
+        arguments = dict.fromkeys(list(tool.parameters)[:1], self._defused(gold.argument))
+        return {} if tool.objection(arguments) else arguments
 
     def _reply(self, draft: Draft, calls: Sequence[Call]) -> bool:
         if not calls:

@@ -79,6 +79,8 @@ def _parse(expression: str) -> tuple[ast.expr, list[Decimal]]:
     if len(expression) > MAX_CHARACTERS:
         raise ValueError(f"longer than {MAX_CHARACTERS} characters")
     text = expression.translate(_SPELLINGS).strip()
+    if re.search("max|min", text) and re.search(r"\d,\d{3}(?!\d)", text):
+        raise ValueError("a comma could be two things; put a space after it")
     numbers: list[Decimal] = []
     words, position = [], 0
     while position < len(text):

@@ -19,10 +19,9 @@ def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], se
     running: dict[int, Future] = {}
     for index, (query, call) in enumerate(checked):
         if call.failure is None:
-            tool = tools[call.tool]
-            work = partial(tool.call, query, call.arguments)
-            if tool.is_async:
-                running[index] = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work(), seconds), _event_loop())
+            work = partial(tools[call.tool].call, query, call.arguments)
+            if tools[call.tool].is_async:
+                running[index] = asyncio.run_coroutine_threadsafe(_awaited(work, seconds), _event_loop())
             else:
                 running[index] = _within(seconds, work)
     wait(running.values(), seconds)
@@ -44,7 +43,14 @@ def _finished(call: Call, outcome: Future) -> Call:
         return call.failed("timeout", "timed out")
     if error is not None:
         return call.failed("error", (str(error) or type(error).__name__)[:_MOST_ERROR_CHARACTERS])
-    return call.answered(str(outcome.result()))
+    return call.answered(outcome.result())
+
+
+async def _awaited(work: Callable[[], Any], seconds: float) -> str:
+    try:
+        return str(await asyncio.wait_for(work(), seconds))
+    except (asyncio.CancelledError, SystemExit) as error:  # these would cancel the outcome, or end the loop
+        raise RuntimeError(type(error).__name__) from None
 
 
 def _within(seconds: float, work: Callable[[], Any]) -> Future:
@@ -53,7 +59,7 @@ def _within(seconds: float, work: Callable[[], Any]) -> Future:
 
     def attempt() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(str(work()))
         except BaseException as error:  # even SystemExit is only the tool's failure
             outcome.set_exception(error)
 

@@ -1,5 +1,6 @@
 """From credited rollouts to the tensors that TRL's loss reads."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -26,9 +27,10 @@ class Row:
 def token_advantages(rollout: Rollout, advantage: float, credit: Credit) -> list[float]:
     """The rollout's advantage, plus each step's on its tokens and each call's on its own. Tool output gets none."""
     values = [advantage + own for step, own in zip(rollout.steps, credit.steps, strict=True) for _ in step.ids]
+    sharers = Counter(call.tokens for call in rollout.calls)  # some templates put several calls behind one marker
     for call, own in zip(rollout.calls, credit.calls, strict=True):
         for token in call.tokens:
-            values[token] += own
+            values[token] += own / sharers[call.tokens]
     return [value if written else 0.0 for value, written in zip(values, rollout.policy_mask, strict=True)]
 
 

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from trl import GRPOConfig
 
 from rlprm.credit import TreeRule
+from rlprm.credit.process_grpo import ProcessGrpo
 from rlprm.errors import UserError
 from rlprm.rewards.base import CallReward
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.tool_calls import ReferenceCallReward
 from rlprm.rollout.trees import TreeSettings
-from rlprm.tools.base import AnyTool
+from rlprm.tools.base import Tool
 from rlprm.trainers.arguments import check_arguments
 from rlprm.trainers.ppo_config import PPOConfig
+from rlprm.types import Problem
 
 
 def check_combination(
-    args: GRPOConfig, panel: RewardPanel, tools: Sequence[AnyTool], tree: TreeSettings | None, resample_flat: int
+    args: GRPOConfig, panel: RewardPanel, tools: Sequence[Tool], tree: TreeSettings | None, resample_flat: int
 ) -> None:
     ppo = isinstance(args, PPOConfig)
     check_arguments(args, credits_tokens=ppo or panel.credits_tokens)
@@ -25,6 +28,11 @@ def check_combination(
             raise UserError(f"The reward '{term.name}' compares the branches of a tree. Add a `tree` section.")
         if isinstance(term.reward, CallReward) and not tools:
             raise UserError(f"The reward '{term.name}' scores tool calls, and there are no tools. Add `tools`.")
+        if ppo and isinstance(term.rule, ProcessGrpo):
+            raise UserError(
+                f"Without its group baseline, process_grpo would pay PPO for every extra step. Give the reward "
+                f"'{term.name}' another `credit`, such as survivor."
+            )
     if tree:
         _check_tree(args, tree)
     if ppo and tree:
@@ -38,6 +46,16 @@ def check_combination(
                 "and with no second expert-step reward. Remove one of the two."
             )
         _check_handover(experts[0], has_successor=len(panel.terms) > 1, has_tree=bool(tree))
+
+
+def check_problems(problems: Sequence[Problem], panel: RewardPanel, tools: Sequence[Tool]) -> None:
+    panel.check(problems)
+    for tool in tools:
+        tool.check(problems)
+    names = {tool.name for tool in tools}
+    for term in panel.terms:
+        if isinstance(term.reward, ReferenceCallReward):
+            term.reward.check_tools(problems, names)
 
 
 def _check_tree(args: GRPOConfig, tree: TreeSettings) -> None:

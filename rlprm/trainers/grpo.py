@@ -46,7 +46,7 @@ from rlprm.trainers.batches import (
     through_last_advantage,
     whole_sequences,
 )
-from rlprm.trainers.combinations import check_combination
+from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.datasets import Rows, as_problems
 from rlprm.trainers.evaluation import Prediction, predict_answers, shares
 from rlprm.trainers.experience import Collector, Round, make_collectors
@@ -103,9 +103,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         named_tools = list(as_tools(tools or ()).values())
         check_combination(args, panel, named_tools, tree, resample_flat)
         self.problems = as_problems(train_dataset, "train_dataset")
-        panel.check(self.problems)
-        for tool in named_tools:
-            tool.check(self.problems)
+        check_problems(self.problems, panel, named_tools)
         validation = [p for rows in _named(eval_dataset).values() for p in as_problems(rows, "eval_dataset")]
         panel.grader.check(validation)
 

@@ -46,7 +46,7 @@ class PPOTrainer(GRPOTrainer):
         has_outcomes = any(isinstance(term.reward, Reward) for term in panel.terms)
         for scored in sampled.groups.values():
             group = scored.group
-            parts = zip(group.rollouts, panel.totals(scored), panel.credit(scored, with_baseline=False), strict=True)
+            parts = zip(group.rollouts, panel.totals(scored), panel.shaped_rewards(scored), strict=True)
             rows.append(
                 [
                     Row(
@@ -141,6 +141,8 @@ class PPOTrainer(GRPOTrainer):
             return
         state = self.model.state_dict() if state_dict is None else state_dict
         super()._save(output_dir, {name: weight for name, weight in state.items() if not name.startswith(_PREFIX)})
+        if not state:  # ZeRO-3 was told not to gather weights, and saves them in its own files
+            return
         trained = {name: state[_PREFIX + name].contiguous() for name in self._trained_critic_weights()}
         metadata = {"rlprm_format": CRITIC_FORMAT, "model": self.args.critic_model or ""}
         save_file(trained, Path(output_dir or self.args.output_dir, CRITIC_FILE), metadata)

@@ -15,6 +15,8 @@ class PPOConfig(GRPOConfig):
 
     num_generations: int = 1
     num_generations_eval: int | None = 1
+    ddp_find_unused_parameters: bool | None = False
+    """DDP would take the critic for unused, since its values are not among the policy's outputs."""
     gamma: float = 1.0
     lam: float = 0.95
     vf_coef: float = 0.1
@@ -40,6 +42,6 @@ class PPOConfig(GRPOConfig):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise ValueError(f"{name} is {getattr(self, name)}. Make it more than 0.")
         defaults = {"scale_rewards": "group", "multi_objective_aggregation": "sum_then_normalize"}
-        for name, default in (defaults | {"sync_ref_model": False}).items():
+        for name, default in (defaults | {"sync_ref_model": False, "ddp_find_unused_parameters": False}).items():
             if getattr(self, name) != default:
                 raise ValueError(f"{name} does not apply to PPO. Remove it.")

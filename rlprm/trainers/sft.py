@@ -1,5 +1,6 @@
 """The warm start: supervised training on gold solutions, so that the policy writes steps and an answer."""
 
+import logging
 import random
 import re
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.settings import Settings
 from rlprm.trainers.supervised import fit
 from rlprm.types import Problem
+
+logger = logging.getLogger(__name__)
 
 _IGNORED = -100
 
@@ -50,11 +53,16 @@ def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) ->
 
 
 def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Problem]) -> list[Example]:
-    solutions = [cut_steps(demonstration(prompter, problem, steps), prompter.tokenizer, steps) for problem in problems]
-    return [
-        (prompter.encode(prompter.prompt(problem)), solution.ids, solution.policy_mask)
-        for problem, solution in zip(problems, solutions, strict=True)
-    ]
+    examples: list[Example] = []
+    for problem in problems:
+        if draft := demonstration(prompter, problem, steps):
+            solution = cut_steps(draft, prompter.tokenizer, steps)
+            examples.append((prompter.encode(prompter.prompt(problem)), solution.ids, solution.policy_mask))
+    if not examples:
+        raise UserError("warm_start: the tools return no problem's gold results. Check them, or set it to null.")
+    if dropped := len(problems) - len(examples):
+        logger.warning("The warm start leaves out %d problems whose gold calls do not get their gold results.", dropped)
+    return examples
 
 
 def fine_tune(

@@ -23,7 +23,6 @@ def test_tool_output_adds_no_discount_and_loses_no_reward():
     [
         ("survivor", [0, -1, 0]),
         ("outcome", [0, 0, 0.3]),
-        ("process_grpo", [0.9, 0.3, 0.4]),
         ("min_form", [0, -0.3523, -0.0238]),
         ({"rule": "clip_delta", "threshold": 0.7}, [0.4, -0.4, 0]),
     ],

@@ -64,7 +64,7 @@ def test_they_agree_when_attention_is_by_plain_products(monkeypatch, most_kept_k
     monkeypatch.setattr(packing, "BLOCK_TOKENS", 7)
     monkeypatch.setattr(cpu, "_MOST_KEPT_KEYS", most_kept_keys)
     for module in (packing, attention):  # in float32, where an error cannot pass for rounding
-        monkeypatch.setattr(module, "attends_by_products", lambda _: True)
+        monkeypatch.setattr(module, "attends_by_products", lambda *_: True)
     assert_packs_exactly(causal_model())
 
 
@@ -79,6 +79,12 @@ def test_cpu_tuning_leaves_outputs_and_gradients_unchanged(monkeypatch, lora):
     expected = with_gradients(model, plain_logprobs(model, 1.0))
     with cpu.fast_training(model, bf16=False):
         assert_close(with_gradients(model, plain_logprobs(model, 1.0)), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_scores_are_not_rounded_to_bf16_where_keys_have_a_bias():
+    models = {"llama": causal_model(), "biased": causal_model(attention_bias=True), "qwen2": causal_model("qwen2")}
+    values = torch.zeros(1, dtype=torch.bfloat16)
+    assert [n for n, m in models.items() if cpu.attends_by_products(m.model.layers[0].self_attn, values)] == ["llama"]
 
 
 def test_they_agree_in_bf16_to_its_precision():

@@ -134,7 +134,9 @@ def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unuse
     start, one, two = (weights(f) for f in (summary("one")["starting_policy"], "one/final", "two/final"))
     assert one.keys() == two.keys()
     for names in filter(None, [start.keys(), one.keys() - start.keys()]):  # a critic starts at zero
-        moved, apart = (torch.cat([(one[n] - other.get(n, 0)).flatten() for n in names]).norm() for other in (start, two))
+        moved, apart = (
+            torch.cat([(one[n] - other.get(n, 0)).flatten() for n in names]).norm() for other in (start, two)
+        )
         assert apart < 1e-3 * moved
     assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
 

@@ -96,3 +96,16 @@ def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
 def test_a_function_that_wants_a_missing_column_is_refused():
     with pytest.raises(rlprm.UserError, match="missing a required argument: 'solution'"):
         RewardPanel([lambda completions, solution, **_: []]).check([problem()])
+
+
+def test_for_a_critic_giving_up_costs_as_much_as_a_wrong_step():
+    rollouts = [
+        rollout("a", "Answer: 3"),
+        rollout("a", "Answer: 4"),
+        rollout("a", "b"),
+        rollout("a", "b", "c", truncated=True),
+        rollout("junk", truncated=True),
+    ]
+    panel = RewardPanel([Given([[1, 1], [0, 0], [1, 1], [1, 1], []])])
+    shaped = panel.shaped_rewards(*panel.score([group(*rollouts)]))
+    assert [credit.steps for credit in shaped] == [[0, 0], [-1, 0], [0, -1], [0, -1, 0], [-1]]

@@ -6,12 +6,12 @@ from tiny import byte_tokenizer, scripted_backend
 import rlprm
 from rlprm.credit import credit_rule
 from rlprm.credit.outcome import rollout_advantages
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.panel import Credit, RewardPanel
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.trainers.batches import token_advantages
-from rlprm.types import GoldCall, Problem, Query, Reference
+from rlprm.types import Call, GoldCall, Problem, Query, Reference, Rollout, Step
 
 GROWTH = Problem("growth", Query("What was the growth?"), Reference("0.28", ("640 - 500 = 140", "140 / 500 = 0.28")))
 HOPS = Problem(
@@ -39,13 +39,15 @@ def played(problem, *rollouts):
     ("problem", "rollout", "by_reference", "by_use"),
     [
         (GROWTH, ["640 - 500", "140 / 500", "28%"], [1, 1], [1, 1]),
-        (GROWTH, ["(640 - 500) / 500", "0.28"], [1], [1]),
+        (GROWTH, ["(640 - 500) / 500", "0.28"], [2], [1]),
+        (GROWTH, ["640 + 0", "640 - 500", "7"], [0, 1], [0, 0]),
+        (GROWTH, ["640 + 0", "640 - 500", "140 / 500", "7"], [0, 1, 1], [0, 0, 0]),
         (GROWTH, ["640 / 500", "1.28 - 1", "0.28"], [1, 1], [1, 1]),
         (GROWTH, ["640 - 500", "640-500", "70 * 2", "140 / 500", "0.28"], [1, 0, 0, 1], [1, 0, 0, 1]),
         (GROWTH, ["640 - 500", "140 / 640", "0.219"], [1, 0], [1, 1]),
         (GROWTH, ["2 + 2", "640 - 500", "140 / 500", "7"], [0, 1, 1], [0, 0, 0]),
         (GROWTH, ["140", "0.28", "1 / 0", "0.28"], [0, 0, 0], [0, 0, 0]),
-        (GROWTH, ["140 / 500", "0.28 + 1", "1.28 - 1", "0.28 * 1", "0.28"], [1, 0, 0, 0], [1, 0, 0, 0]),
+        (GROWTH, ["140 / 500", "0.28 + 1", "1.28 - 1", "0.28 * 1", "0.28"], [2, 0, 0, 0], [1, 0, 0, 0]),
         (GROWTH, ["500 - 640", "-140"], [0], [1]),
         (HOPS, ["Zorb", "where Quill born", "Tarn"], [1, 1], [1, 1]),
         (HOPS, ["Zorb", "maker of Zorb", "moss", "Quill born", "Tarn"], [1, 0, 0, 1], [1, 0, 0, 1]),
@@ -98,7 +100,16 @@ def test_per_call_tells_a_good_call_from_a_bad_one_in_the_same_rollout():
 
 @given(st.lists(st.lists(st.sampled_from([0.0, 1.0]), max_size=5), min_size=2, max_size=5))
 def test_a_useless_call_never_raises_a_rollouts_credit(group):
-    padded = [[*group[0], 0.0], *group[1:]]
-    per_call, toolpo = credit_rule("per_call"), credit_rule("toolpo")
+    padded, per_call = [[*group[0], 0.0], *group[1:]], credit_rule("per_call")
     assert sum(per_call.advantages(padded)[0]) <= sum(per_call.advantages(group)[0]) + 1e-9
-    assert toolpo.advantages(padded)[0][:-1] == toolpo.advantages(group)[0]
+    assert all(sum(per_call.shape([*group[0], score])) <= sum(per_call.shape(group[0])) for score in (0, 1))
+
+
+def test_under_toolpo_a_useless_call_adds_nothing_to_the_count_but_shares_its_advantage():
+    assert credit_rule("toolpo").advantages([[1, 0], [0]]) == [[0.5, 0.5], [-0.5]]
+
+
+def test_calls_behind_one_marker_share_their_tokens():
+    calls = (Call("a", {}, tokens=range(1, 3), output_tokens=range(3, 4)),) * 2
+    rollout = Rollout((Step((1, 2, 3, 4), "", calls=calls),), "")
+    assert token_advantages(rollout, 0, Credit([0], [1, 0])) == [0, 0.5, 0.5, 0]

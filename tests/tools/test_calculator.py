@@ -35,6 +35,7 @@ def test_arithmetic_as_people_write_it(expression, result):
     ("expression", "message"),
     [
         ("__import__('os')", "cannot read"),
+        ("max(100,200)", "comma"),
         ("1 / 0", "division by zero"),
         ("9 ^ 9 ^ 9 ^ 9", "too large"),
         ("exp(10 ^ 30)", "too large"),

@@ -33,11 +33,11 @@ def scale(value: float, factor: int = 2) -> float:
 
     Args:
         value: A number.
-        factor: Another; 0 raises, and -1 hangs.
+        factor: Another; 0 raises, -1 hangs, and 5000 gives a number too long to print.
     """
     if factor == -1:
         threading.Event().wait(5)
-    return value / (1 / factor)
+    return 10**5000 if factor == 5000 else value / (1 / factor)
 
 
 async def pause(seconds: float) -> str:
@@ -46,6 +46,8 @@ async def pause(seconds: float) -> str:
     Args:
         seconds: How long.
     """
+    if seconds < 0:
+        raise asyncio.CancelledError
     await asyncio.sleep(seconds)
     return "rested"
 
@@ -116,6 +118,8 @@ def test_ids_sampled_in_an_unusual_split_survive_a_tool_turn():
         ("1 + 1</calculator>", "malformed", "error: no opening"),
         ("<calculator>1 / 0</calculator>", "error", "error: division by zero"),
         ('<scale>{"value": 4, "factor": 0}</scale>', "error", "error: division by zero"),
+        ('<scale>{"value": 4, "factor": 5000}</scale>', "error", "error: Exceeds the limit"),
+        ('<pause>{"seconds": -1}</pause>', "error", "error: CancelledError"),
         ('<scale>{"value": 4, "factor": -1}</scale>', "timeout", "error: timed out"),
         ('<pause>{"seconds": 600}</pause>', "timeout", "error: timed out"),
     ],
@@ -197,7 +201,7 @@ def test_native_calls_give_the_conversation_that_the_template_renders(template):
     reward.attach(tokenizer, dict)
     reward.score([group])
     assert [message["role"] for message in seen[0]] == ["assistant", "tool", "tool", "assistant"]
-    assert seen[0][-1]["content"] == "Answer: 3"
+    assert (seen[0][0]["tool_calls"], seen[0][-1]["content"]) == (messages[2]["tool_calls"], "Answer: 3")
 
 
 @pytest.mark.parametrize(
@@ -231,6 +235,14 @@ def test_a_gold_search_comes_before_its_step_and_the_context_can_be_hidden():
         == "<search>bees</search><result>Bees: they dance.</result> Bees dance\nAnswer: dance"
     )
     assert "Otters" not in str(chains.prompter.prompt(WORKED))
+
+    unsupported = Reference("sting", ("Bees sting",), calls=(GoldCall("search", "bees", "sting", 0),))
+    assert demonstration(chains.prompter, Problem("p", WORKED.query, unsupported), chains.steps) is None
+
+
+def test_without_a_system_prompt_the_tools_are_described_in_the_users_turn():
+    (message,) = Prompter(byte_tokenizer(), None, None, [echo]).prompt(WORKED)
+    assert message["role"] == "user" and "<echo>text</echo> Says it back." in message["content"]
 
 
 def test_tools_that_cannot_work_are_refused():
