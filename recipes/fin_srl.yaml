@@ -5,4 +5,8 @@ extends: fin_grpo
 
 rewards:
   - expert_step
+
+trainer:
+  max_steps: 72                    # an update samples about half the tokens of one on whole answers
+  eval_steps: 36
 # """

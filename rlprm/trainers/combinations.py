@@ -13,7 +13,7 @@ from rlprm.rewards.panel import RewardPanel
 from rlprm.rewards.tool_calls import ReferenceCallReward
 from rlprm.rollout.trees import TreeSettings
 from rlprm.tools.base import Tool
-from rlprm.trainers.arguments import check_arguments
+from rlprm.trainers.arguments import check_arguments, micro_batches_per_generation
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.types import Problem
 
@@ -45,7 +45,7 @@ def check_combination(
                 "Expert steps compare one group's attempts at one written step, so they go with GRPO, with no tools, "
                 "and with no second expert-step reward. Remove one of the two."
             )
-        _check_handover(experts[0], has_successor=len(panel.terms) > 1, has_tree=bool(tree))
+        _check_handover(args, experts[0], has_successor=len(panel.terms) > 1, has_tree=bool(tree))
 
 
 def check_problems(problems: Sequence[Problem], panel: RewardPanel, tools: Sequence[Tool]) -> None:
@@ -71,7 +71,7 @@ def _check_tree(args: GRPOConfig, tree: TreeSettings) -> None:
         )
 
 
-def _check_handover(expert: ExpertStepReward, has_successor: bool, has_tree: bool) -> None:
+def _check_handover(args: GRPOConfig, expert: ExpertStepReward, has_successor: bool, has_tree: bool) -> None:
     if has_successor and expert.rounds is None:
         raise UserError(
             f"The reward '{expert.name}' scores single steps and the others score whole answers, so they take turns. "
@@ -79,5 +79,8 @@ def _check_handover(expert: ExpertStepReward, has_successor: bool, has_tree: boo
         )
     if not has_successor and expert.rounds is not None:
         raise UserError(f"No reward follows '{expert.name}'. Add one such as outcome, or remove its option `rounds`.")
+    passes = args.max_steps * args.gradient_accumulation_steps
+    if expert.rounds and 0 < passes <= expert.rounds * micro_batches_per_generation(args):
+        raise UserError(f"trainer.max_steps ends the run before '{expert.name}' hands over. Lower its option `rounds`.")
     if not has_successor and has_tree:
         raise UserError("A single step has nowhere to fork. Remove `tree`, or add a reward for whole answers.")

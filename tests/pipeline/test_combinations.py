@@ -47,6 +47,7 @@ def test_each_cell(recipe, rlprm, encoder_folder, reward, setup, cell):
     ("flags", "message"),
     [
         ("--rewards [outcome,expert_step]", "take turns"),
+        ("--rewards [outcome,expert_step] --rewards.expert_step.options.rounds 2", "before 'expert_step' hands over"),
         ("--rewards [expert_step] --rewards.expert_step.options.rounds 2", "No reward follows"),
         ("--rewards [expert_step] --rewards.expert_step.options.refills -1", "options.refills"),
         ("--rewards.grounded_prm.credit spo", "scores steps, so its `credit` can only be one of: survivor"),
