@@ -4,14 +4,14 @@ launch: 0; import rlprm; rlprm.launch(__file__); r"""
 extends: fin_grpo
 
 rewards:
-  - outcome
+  - {preset: outcome, weight: 0.33}   # fin_grpo's balance, with returns that stay near 1 in size
   - grounded_prm
 
 trainer:
   preset: ppo
-  num_generations: 8
-  max_steps: 40                    # 20 rounds of sampling, two epochs each
+  num_iterations: 1                # here fresh rollouts cost little more than a second epoch
+  beta: 0
+  max_steps: 48
   critic_learning_rate: 2.0e-4
-  beta: 0.02
-  eval_steps: 20
+  eval_steps: 24
 # """

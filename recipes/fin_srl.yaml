@@ -8,5 +8,4 @@ rewards:
 
 trainer:
   max_steps: 72                    # an update samples about half the tokens of one on whole answers
-  eval_steps: 36
 # """

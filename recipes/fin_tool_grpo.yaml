@@ -9,12 +9,12 @@ data:
 tools: {use: [calculator], max_turns: 4, max_output_tokens: 16}
 
 rewards:
-  - outcome
+  - {preset: outcome, weight: 4}   # only this reaches the words that choose the formula, before each call
   - reference_calls                # useful_calls needs no gold derivation
 
 trainer:
   scale_rewards: none              # as in ToolPO
-  max_steps: 30
+  max_steps: 42
   max_completion_length: 96
-  eval_steps: 15
+  eval_steps: 42
 # """
