@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 
 import torch
@@ -49,8 +49,13 @@ def split_rows(groups: Sequence[Sequence[Row]], group_size: int, batch_size: int
     return [list(chain(*slots[first : first + batch_size])) for first in range(0, len(slots), batch_size)]
 
 
-def collate(rows: Sequence[Row], pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
-    """Advantages are (rows, tokens) if `by_token`, and otherwise (rows,), which some of TRL's losses need."""
+def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
+    """Advantages are (rows, tokens) if `by_token`, and otherwise (rows,), which some of TRL's losses need.
+
+    Masked rows fill the batch up to `size`, because TRL gathers a figure for each row from every rank.
+    """
+    real = len(rows)
+    rows = [*rows, *[replace(rows[-1], counted=False)] * (size - real)]
     prompts = [torch.tensor(row.prompt_ids) for row in rows]
     completions = [torch.tensor(row.rollout.ids) for row in rows]
     counted = [row.counted and not (mask_truncated and row.rollout.truncated) for row in rows]
@@ -62,6 +67,7 @@ def collate(rows: Sequence[Row], pad_id: int, mask_truncated: bool, by_token: bo
         "completion_mask": pad([torch.full_like(ids, count) for ids, count in zip(completions, counted, strict=True)]),
         "tool_mask": pad([torch.tensor(row.rollout.policy_mask).long() for row in rows]),
         "advantages": advantages if by_token else advantages[:, 0],
+        "real_rows": torch.tensor(real),
     }
 
 

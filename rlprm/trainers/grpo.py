@@ -190,7 +190,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             sampled = collector.collect(backend, generation)
         seconds = perf_counter() - start
         batches = self._micro_batches(self._rows(collector, sampled))
-        advantages = (row for batch in batches for row in advantages_by_token(batch).tolist())
+        advantages = (row for batch in batches for row in advantages_by_token(batch)[: batch["real_rows"]].tolist())
         self.rollout_log.add(sampled, list(round_records(sampled, advantages)), seconds)
         return batches
 
@@ -206,7 +206,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def _micro_batch(self, rows: Sequence[Row]) -> MicroBatch:
         args = self.args
         by_token = self.panel.credits_tokens or isinstance(args, PPOConfig)
-        batch = collate(rows, self._tokenizer.pad_token_id, args.mask_truncated_completions, by_token)
+        size, pad_id = args.per_device_train_batch_size, self._tokenizer.pad_token_id
+        batch = collate(rows, size, pad_id, args.mask_truncated_completions, by_token)
         batch = {name: tensor.to(self.accelerator.device) for name, tensor in batch.items()}
         with torch.no_grad(), disable_gradient_checkpointing(self.model, args.activation_checkpointing_kwargs):
             self._note_old_policy(batch)

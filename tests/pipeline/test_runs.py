@@ -117,9 +117,11 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
     assert tracking._mode() == mode
 
 
-@pytest.mark.parametrize("flags", ["--trainer.beta 0.1", f"--lora null --trainer.beta 0.1 {TREES}", PPO])
+@pytest.mark.parametrize(
+    "flags", ["--trainer.beta 0.1 --resample_flat 1", f"--lora null --trainer.beta 0.1 {TREES}", PPO]
+)
 def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unused_port):
-    common = f"--trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 --resample_flat 1 {flags}".split()
+    common = f"--trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 {flags}".split()
     launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", unused_port]
     done = accelerate_launch(
         *launcher, recipe, "--output_dir", "two", *common, "--trainer.gradient_accumulation_steps", 1
