@@ -38,6 +38,14 @@ def test_hotpotqa_as_published_and_as_on_the_hub(tmp_path):
     assert rlprm.read_problems(str(tmp_path / "hub.jsonl")) == [problem]
 
 
+@pytest.mark.parametrize(("title", "steps"), [(" plink", 2), ("Absent", 0)])
+def test_a_derivation_is_whole_or_left_out(tmp_path, title, steps):
+    (row,) = json.loads((FIXTURES / "hotpotqa.json").read_text())
+    (tmp_path / "one.jsonl").write_text(json.dumps(row | {"supporting_facts": [["Zorb", 1], [title, "0"]]}))
+    (problem,) = rlprm.read_problems(str(tmp_path / "one.jsonl"))
+    assert len(problem.reference.steps) == len(problem.reference.calls) == steps
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

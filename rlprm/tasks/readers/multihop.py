@@ -39,11 +39,14 @@ def read_hotpotqa(record: Record, default_id: str) -> Problem:
         str(title): as_list(sentences, "context", where, of=str)
         for title, sentences in _pairs(record, "context", "sentences")
     }
+    titles = {title.strip().casefold(): title for title in articles}
     facts: dict[str, str] = {}
-    for title, number in _pairs(record, "supporting_facts", "sent_id"):
-        sentences = articles.get(str(title), [])
-        if isinstance(number, int) and 0 <= number < len(sentences):  # a few published facts point at nothing
-            facts.setdefault(str(title), " ".join(sentences[number].split()))
+    for named, number in _pairs(record, "supporting_facts", "sent_id"):
+        if (title := titles.get(str(named).strip().casefold())) is None:
+            facts.clear()  # as in the fullwiki files; half a derivation would teach the policy to guess
+            break
+        if str(number).isdecimal() and int(number) < len(articles[title]):  # a few published facts point at nothing
+            facts.setdefault(title, " ".join(articles[title][int(number)].split()))
     passages = {title: _passage(title, " ".join(sentences)) for title, sentences in articles.items()}
     reference = Reference(
         as_text(fields.get("answer"), "answer", where),
