@@ -8,14 +8,16 @@ import json
 import multiprocessing
 import os
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from statistics import median
 
-import torch
-from step_worker import Entry, Shape, now, work
+with redirect_stdout(sys.stderr):  # transformers prints a notice as it is imported
+    import torch
+    from step_worker import Entry, Shape, now, work
 
-from rlprm.models import cpu
-from rlprm.models.loading import bf16_is_fast
+    from rlprm.models import cpu
+    from rlprm.models.loading import bf16_is_fast
 
 WORKLOADS = {"report": Shape(320, 64, 8), "filing": Shape(1024, 64, 8), "maths": Shape(64, 256, 8)}
 WORKLOADS |= {"tree": Shape(320, 64, 8, tree=True), "tools": Shape(320, 72, 8, turns=3)}
@@ -132,14 +134,14 @@ def main():
     parser.add_argument(
         "--stock",
         nargs="+",
-        default=["sdpa:8", "sdpa:2", "eager:2"],
+        default=["sdpa:8", "eager:2"],
         metavar="ATTENTION:MICRO_BATCH",
         help="TRL gets the fastest of these",
     )
     parser.add_argument("--ours-only", action="store_true", help="for workloads that TRL would take too long on")
     options = parser.parse_args()
     results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print notices as the workers import them
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # for the workers, whose libraries print notices
     for name in options.workload or WORKLOADS:
         result = measure(name, (WORKLOADS | ON_REQUEST)[name], options)
         print(json.dumps(result) if options.json else describe(result), file=results, flush=True)
