@@ -16,8 +16,9 @@ from transformers import set_seed
 
 from rlprm.models.loading import load_policy
 from rlprm.pipeline.job import prepare
+from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.resolve import parse_overrides, read_recipe
-from rlprm.pipeline.stages import make_prompter, starting_policy
+from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.trainer_config import model_options
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import local_backend
@@ -72,7 +73,7 @@ def continue_sft(name, flags, split):
     schedule = Schedule(data.train, groups, recipe.seed)
     problems = [schedule.problem(update, slot) for update in range(args.max_steps) for slot in range(groups)]
     model = load_policy(starting_policy(recipe, data.train), recipe.lora, model_options(recipe)).to(args.device)
-    prompter, start = make_prompter(recipe), time.perf_counter()
+    prompter, start = make_prompter(recipe, job.tools), time.perf_counter()
     settings = WarmStartSettings(batch_size=groups, learning_rate=recipe.warm_start.learning_rate)
     set_seed(recipe.seed)
     fine_tune(model, make_examples(prompter, recipe.steps, problems), settings, seed=recipe.seed, bf16=args.bf16)

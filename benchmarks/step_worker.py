@@ -21,8 +21,9 @@ import rlprm
 from rlprm.models import cpu
 from rlprm.models.loading import LoraSettings, load_policy, load_tokenizer
 from rlprm.pipeline.job import prepare
+from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.resolve import read_recipe
-from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
+from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.tasks.answers import grade
 from rlprm.types import Call
 
@@ -183,13 +184,13 @@ def quick_start(entry):
     settings = {name: getattr(job.args, name) for name in names}
     policy, problems = starting_policy(job.recipe, job.data.train), job.data.train[: 4 * MOST_STEPS]
     if not entry.stock:
-        prm = rlprm.GroundedPRM.load(prm_folder(job.recipe.rewards[1].prm, job.data.train))
+        prm = ready_prm(job.recipe.rewards[1].prm, job.recipe, policy, job.data.train).open()
         return policy, problems, [rlprm.OutcomeReward(), rlprm.ProcessReward(prm)], settings, {}
 
     def outcome(completions, answer, **_):
         return [float(grade(turn[0]["content"], gold).correct) for turn, gold in zip(completions, answer, strict=True)]
 
-    prompter = make_prompter(job.recipe)
+    prompter = make_prompter(job.recipe, job.tools)
     return (
         policy,
         [{"prompt": prompter.prompt(p), "answer": p.reference.answer} for p in problems],

@@ -8,16 +8,20 @@ if TYPE_CHECKING:
     from trl import GRPOConfig
 
     from rlprm.errors import UserError
+    from rlprm.labelling.files import read_labels
+    from rlprm.pipeline.scorers import load_scorer
     from rlprm.rewards.base import CallReward, Reward, StepReward
     from rlprm.rewards.expert import ExpertStepReward
     from rlprm.rewards.outcome import OutcomeReward
-    from rlprm.rewards.process import ProcessReward
+    from rlprm.rewards.process import ProcessReward, UpkeepSettings
+    from rlprm.rewards.ranking import RankerReward
+    from rlprm.rewards.sprm import SprmReward
     from rlprm.rewards.tool_calls import ReferenceCallReward, UsefulCallReward
     from rlprm.rollout.steps import StepSettings
     from rlprm.rollout.toolbox import ToolSettings
     from rlprm.rollout.trees import TreeSettings
     from rlprm.scorers import StepScorer
-    from rlprm.scorers.classifier import GroundedPRM
+    from rlprm.scorers.encoder import GroundedPRM
     from rlprm.tasks.readers import read_problems
     from rlprm.tools.calculator import calculator
     from rlprm.tools.search import Search
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
         Fork,
         GoldCall,
         Group,
+        LabelledTrace,
         Passage,
         Problem,
         Query,
@@ -41,10 +46,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Call", "CallReward", "ExpertStepReward", "Fork", "GRPOConfig", "GRPOTrainer", "GoldCall", "GroundedPRM", "Group",
-    "OutcomeReward", "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query", "Reference",
-    "ReferenceCallReward", "Reward", "Rollout", "Search", "Step", "StepReward", "StepScorer", "StepSettings",
-    "ToolSettings", "Trace", "TreeSettings", "UsefulCallReward", "UserError", "Verdict", "calculator", "launch",
-    "read_problems",
+    "LabelledTrace", "OutcomeReward", "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query",
+    "RankerReward", "Reference", "ReferenceCallReward", "Reward", "Rollout", "Search", "SprmReward", "Step",
+    "StepReward", "StepScorer", "StepSettings", "ToolSettings", "Trace", "TreeSettings", "UpkeepSettings",
+    "UsefulCallReward", "UserError", "Verdict", "calculator", "launch", "load_scorer", "read_labels", "read_problems",
 ]  # fmt: skip
 
 _HOMES = {
@@ -52,22 +57,27 @@ _HOMES = {
     "ExpertStepReward": "rlprm.rewards.expert",
     "GRPOConfig": "trl",
     "GRPOTrainer": "rlprm.trainers.grpo",
-    "GroundedPRM": "rlprm.scorers.classifier",
+    "GroundedPRM": "rlprm.scorers.encoder",
     "OutcomeReward": "rlprm.rewards.outcome",
     "PPOConfig": "rlprm.trainers.ppo_config",
     "PPOTrainer": "rlprm.trainers.ppo",
     "ProcessReward": "rlprm.rewards.process",
+    "RankerReward": "rlprm.rewards.ranking",
     "ReferenceCallReward": "rlprm.rewards.tool_calls",
     "Reward": "rlprm.rewards.base",
     "Search": "rlprm.tools.search",
+    "SprmReward": "rlprm.rewards.sprm",
     "StepReward": "rlprm.rewards.base",
     "StepScorer": "rlprm.scorers",
     "StepSettings": "rlprm.rollout.steps",
     "ToolSettings": "rlprm.rollout.toolbox",
     "TreeSettings": "rlprm.rollout.trees",
+    "UpkeepSettings": "rlprm.rewards.process",
     "UsefulCallReward": "rlprm.rewards.tool_calls",
     "UserError": "rlprm.errors",
     "calculator": "rlprm.tools.calculator",
+    "load_scorer": "rlprm.pipeline.scorers",
+    "read_labels": "rlprm.labelling.files",
     "read_problems": "rlprm.tasks.readers",
 }
 

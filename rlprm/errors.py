@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend."""
+"""The errors that commands report without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class UserError(ValueError):
     """Bad input. The message names the file, row or key, and the remedy; commands print it and exit with 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on, though its input is sound. The message says what is kept; commands exit with `status`."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

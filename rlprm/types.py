@@ -22,6 +22,11 @@ class Query:
     given: tuple[str, ...] = ()
     """Steps that are taken already, when the policy is asked only for the next."""
 
+    @property
+    def asked(self) -> str:
+        """The question with its options."""
+        return "\n".join([self.question, *(f"{letter}. {text}" for letter, text in self.options.items())])
+
 
 @dataclass(frozen=True)
 class GoldCall:
@@ -86,6 +91,20 @@ class LabelledTrace:
     trace: Trace
     labels: tuple[bool | None, ...]
     errors: tuple[str | None, ...]
+    id: str = ""
+    outcome: bool | None = None
+    """Whether the final answer is right."""
+    trajectory: bool | None = None
+    """A label for the whole trace, where that is more than its outcome."""
+    soft: tuple[float | None, ...] = ()
+    """For each step, a probability to train on in place of its label."""
+    critiques: tuple[str | None, ...] = ()
+    about: Mapping[str, Any] = field(default_factory=dict)
+    """JSON data: `domain`, `generator` (the model that wrote it), `method` (how it was labelled), and the like."""
+
+    @property
+    def first_error(self) -> int | None:
+        return self.labels.index(False) if False in self.labels else None
 
 
 @dataclass(frozen=True)
@@ -96,6 +115,12 @@ class Verdict:
     """For each step, the probability that it is right; None where the scorer could not read it."""
     evidence: tuple[tuple[Passage, ...], ...] = ()
     """For each step, the passages that the scorer read; empty if it reads none."""
+    trajectory: float | None = None
+    """The probability that the whole trace is good, from a scorer that has a head for it."""
+    critiques: tuple[str, ...] = ()
+    """For each step, the scorer's reasoning; empty if it gives none."""
+    tokens: int = field(default=0, compare=False)
+    """What it cost: tokens read and written, less those that an earlier trace of the batch paid for."""
 
 
 Prompt = str | list[dict[str, Any]]

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -39,3 +40,67 @@ def private_cache(tmp_path_factory):
     os.environ["RLPRM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     for kind in ("CACHE", "CONFIG", "DATA"):
         os.environ[f"WANDB_{kind}_DIR"] = str(tmp_path_factory.mktemp("wandb"))
+
+
+PLUGIN = """
+def variety(completion_ids, scale=1, **_):
+    return [scale * len(set(ids)) / 10 for ids in completion_ids]
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path, policy_folder, encoder_folder, monkeypatch):
+    """The quick start at tiny size, in a folder that is not the working one."""
+    from rlprm.files.yaml import dump_yaml
+
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(tmp_path)
+    (folder / "mine.py").write_text(PLUGIN)
+    fields = {
+        "extends": "fin_grpo",
+        "model": policy_folder,
+        "data": {split: {"source": "finance", "size": 5} for split in ("train", "validation", "eval")},
+        "warm_start": {"examples": 4, "epochs": 1},
+        "rewards": [
+            "outcome",
+            "mine.py:variety",
+            {"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 8}}},
+        ],
+        "trainer": {
+            "max_steps": 2,
+            "num_generations": 4,
+            "per_device_train_batch_size": 4,
+            "gradient_accumulation_steps": 2,
+            "max_completion_length": 16,
+            "learning_rate": 0.01,
+            "eval_steps": 2,
+            "bf16": False,
+            "report_to": "none",
+        },
+    }
+    path = folder / "tiny.yaml"
+    path.write_text(f'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{dump_yaml(fields)}# """\n')
+    return path
+
+
+@pytest.fixture
+def rlprm(capsys):
+    """Runs the command in this process, and returns what it printed if it exits with `status`."""
+    from rlprm.cli import main
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """Commands give the package's logger a handler of their own."""
+    logger = logging.getLogger("rlprm")
+    logger.handlers, logger.propagate = [], True

@@ -6,14 +6,16 @@ from typing import Annotated
 
 import typer
 
-from rlprm.cli import data, grade, init, train
-from rlprm.errors import UserError
+from rlprm.cli import data, grade, init, prm, train
+from rlprm.cli.common import TAKES_OVERRIDES
+from rlprm.errors import RunError, UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(train.train)
+app.command(context_settings=TAKES_OVERRIDES)(train.train)
 app.command()(init.init)
 app.command()(grade.grade)
 app.add_typer(data.app, name="data")
+app.add_typer(prm.app, name="prm")
 
 
 def _print_version(requested: bool) -> None:
@@ -40,6 +42,9 @@ def main(arguments: list[str] | None = None) -> None:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except RunError as error:
+        print(f"Stopped: {error}", file=sys.stderr)
+        sys.exit(error.status)
     finally:
         _flush_stdout()
 

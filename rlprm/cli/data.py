@@ -19,7 +19,7 @@ def convert(
         int | None, typer.Option(min=0, help="Cut each report to the passages that its question needs.")
     ] = None,
 ) -> None:
-    """Print FinQA, TAT-QA, GSM8K or plain questions as JSON Lines: id, question, context, answer and the rest."""
+    """Print a dataset of any supported format as JSON Lines: id, question, context, answer and the rest."""
     from rlprm.knowledge.reports import cut_report
     from rlprm.tasks.readers import problem_to_row, read_problems
 

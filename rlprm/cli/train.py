@@ -1,11 +1,10 @@
 """`rlprm train`: run a recipe."""
 
-import logging
-import sys
-from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
+
+from rlprm.cli.common import working
 
 
 def train(
@@ -16,16 +15,10 @@ def train(
 ) -> None:
     """Run a recipe. Any of its keys can be overridden, as in `--trainer.max_steps 10`."""
     from rlprm.pipeline.resolve import parse_overrides, read_recipe
-    from rlprm.runs.threads import lift_default_thread_limit
 
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
-    lift_default_thread_limit()
-
-    logger = logging.getLogger("rlprm")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
-    logger.setLevel(logging.INFO)
-    with redirect_stdout(sys.stderr):  # stdout is for results, but libraries print notices, some as they are imported
+    with working():
         from rlprm.pipeline.job import prepare
         from rlprm.pipeline.run import run
 

@@ -21,7 +21,7 @@ _BYTE_ORDER_MARKS = (
 
 def read_text(path: str | Path) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, with no byte-order mark and with "\\n" ending its lines."""
-    data = _read_bytes(path)
+    data = read_bytes(path)
     encoding = _detect_encoding(data)
     try:
         text = data.decode(encoding)
@@ -35,7 +35,7 @@ def read_text(path: str | Path) -> str:
     return re.sub(r"\r\r\n|\r\n?", "\n", text)
 
 
-def _read_bytes(path: str | Path) -> bytes:
+def read_bytes(path: str | Path) -> bytes:
     try:
         return Path(path).expanduser().read_bytes()
     except FileNotFoundError:
@@ -57,3 +57,8 @@ def _detect_encoding(data: bytes) -> str:
     if data.isascii() or not data.decode("utf-8", errors="ignore").isascii():
         return "utf-8"
     return "windows-1252"
+
+
+def printable(text: str) -> str:
+    """On one line, with nothing that a terminal would take for a command."""
+    return "".join(each if each.isprintable() else " " if each.isspace() else ascii(each)[1:-1] for each in text)

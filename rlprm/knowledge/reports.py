@@ -89,11 +89,11 @@ def _pieces(context: str) -> Iterator[_Piece]:
                 yield _Piece(passage, tuple(spans[position] for position in (*row.headers, row.position)))
         else:
             for number, line in lines:
-                for count, text in enumerate(_sentences(line), start=1):
+                for count, text in enumerate(sentences_of(line), start=1):
                     yield _Piece(Passage(f"report:{number + 1}.{count}", text), (_Span(number, count, text),))
 
 
-def _sentences(line: str) -> list[str]:
+def sentences_of(line: str) -> list[str]:
     sentences: list[str] = []
     for part in _SENTENCE_BREAK.split(line.strip()):
         if sentences and _ABBREVIATION.search(sentences[-1][-8:]):

@@ -4,15 +4,18 @@ import logging
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from pathlib import Path
 
 import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
+from rlprm.runs.cache import cached
 from rlprm.types import Passage
 
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets itself to DEBUG on import
 
+_CACHED_FROM = 2000  # passages; fewer are indexed faster than they are loaded
 _TOKEN = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+|[^\W\d_]+")
 _STOPWORDS = frozenset(STOPWORDS_EN) | {"s", "what", "which", "how", "were", "did", "does", "from", "much", "many"}
 
@@ -37,16 +40,28 @@ def _normalise(token: str) -> str:
 
 
 class Index:
-    """An in-memory index, cheap enough to build for each problem's report."""
+    """Cheap enough to build for each problem's report. A large one is built once, and cached."""
 
     def __init__(self, passages: Sequence[Passage]) -> None:
         self.passages = tuple(passages)
+        if len(self.passages) < _CACHED_FROM:
+            self._build()
+        else:
+            inputs = [bm25s.__version__, _TOKEN.pattern, [passage.text for passage in self.passages]]
+            self._bm25 = bm25s.BM25.load(cached("bm25", inputs, self._save, quiet=True), show_progress=False)
+            self._vocabulary: dict[str, int] = self._bm25.vocab_dict
+
+    def _build(self) -> None:
         documents = [tokenize(passage.text) for passage in self.passages]
-        self._vocabulary: dict[str, int] = {}
+        self._vocabulary = {}
         ids = [[self._vocabulary.setdefault(token, len(self._vocabulary)) for token in tokens] for tokens in documents]
         self._bm25 = bm25s.BM25()
         if self._vocabulary:
             self._bm25.index((ids, self._vocabulary), create_empty_token=False, show_progress=False)
+
+    def _save(self, folder: Path) -> None:
+        self._build()
+        self._bm25.save(folder, show_progress=False)
 
     def scores(self, query: str) -> np.ndarray:
         """One score a passage: zero when it shares no token with the query."""

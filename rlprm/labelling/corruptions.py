@@ -6,8 +6,10 @@ from random import Random
 
 from rlprm.errors import UserError
 from rlprm.labelling.derivations import Derivation
-from rlprm.tasks.finance.case import Case, is_generated
-from rlprm.tasks.finance.mistakes import plant_mistake
+from rlprm.labelling.solutions import about_problem
+from rlprm.tasks.answers import grade
+from rlprm.tasks.generated.case import Case, is_generated
+from rlprm.tasks.generated.mistakes import plant_mistake
 from rlprm.types import LabelledTrace, Problem, Trace
 
 CLEAN_SHARE = 0.2
@@ -35,7 +37,13 @@ def corrupted_traces(problems: Sequence[Problem], count: int, seed: int) -> list
 
 def _clean(problem: Problem) -> LabelledTrace:
     steps = (*problem.reference.steps, f"Answer: {problem.reference.answer}")
-    return LabelledTrace(Trace(problem.query, steps), (True,) * len(steps), (None,) * len(steps))
+    return LabelledTrace(
+        Trace(problem.query, steps),
+        (True,) * len(steps),
+        (None,) * len(steps),
+        outcome=True,
+        about=about_problem(problem),
+    )
 
 
 def _corrupted(problem: Problem, rng: Random) -> LabelledTrace:
@@ -46,4 +54,7 @@ def _corrupted(problem: Problem, rng: Random) -> LabelledTrace:
     after = (None,) * (len(steps) - position - 1)
     labels = (*(True,) * position, False, *after)
     errors = (*(None,) * position, error, *after)
-    return LabelledTrace(Trace(problem.query, tuple(steps)), labels, errors)
+    outcome = grade(steps[-1], problem.reference.answer).correct
+    return LabelledTrace(
+        Trace(problem.query, tuple(steps)), labels, errors, outcome=outcome, about=about_problem(problem)
+    )

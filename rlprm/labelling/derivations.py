@@ -5,9 +5,17 @@ from decimal import Decimal
 from functools import cached_property
 from random import Random
 
-from rlprm.labelling.equations import Equation, Line
-from rlprm.tasks.finance.arithmetic import COMMUTATIVE, OPERATORS, decimal_places, resembles, rounded, rounds_to, slips
-from rlprm.tasks.finance.mistakes import CONSPICUOUS_SHARE
+from rlprm.tasks.equations import Equation, Line
+from rlprm.tasks.generated.arithmetic import (
+    COMMUTATIVE,
+    OPERATORS,
+    decimal_places,
+    resembles,
+    rounded,
+    rounds_to,
+    slips,
+)
+from rlprm.tasks.generated.mistakes import CONSPICUOUS_SHARE
 from rlprm.types import Problem
 
 _NEIGHBOURS = 8

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from rlprm.models.loading import explaining_load_errors
+from rlprm.models.loading import explaining_load_errors, head_dtype
 
 _SHARED_INPUTS = ("input_ids", "attention_mask", "position_ids", "rlprm_layout")
 
@@ -21,9 +21,7 @@ class Critic(nn.Module):
     def __init__(self, policy: PreTrainedModel, body: PreTrainedModel | None = None) -> None:
         super().__init__()
         self.body = body
-        # ZeRO-3 needs all trained weights in one type.
-        dtype = policy.dtype if is_deepspeed_zero3_enabled() else torch.float32
-        self.head = nn.Linear((body or policy).config.get_text_config().hidden_size, 1, dtype=dtype)
+        self.head = nn.Linear((body or policy).config.get_text_config().hidden_size, 1, dtype=head_dtype(policy))
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
 

@@ -40,7 +40,7 @@ def bf16_is_fast() -> bool:
 
 def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]) -> PreTrainedModel:
     """A trainable model from a hub name, a model's folder or an adapter's. `options` go to `from_pretrained`."""
-    base = _base_of_adapter(name)
+    base = base_of_adapter(name)
     with explaining_load_errors(base or name):
         model = AutoModelForCausalLM.from_pretrained(base or name, **options)
     # ZeRO-3 gathers a layer's weights together, and so needs them in one type.
@@ -58,6 +58,11 @@ def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]
         raise UserError(f"lora: {error}") from None
 
 
+def head_dtype(policy: PreTrainedModel) -> torch.dtype:
+    """ZeRO-3 needs all trained weights in one type."""
+    return policy.dtype if deepspeed.is_deepspeed_zero3_enabled() else torch.float32
+
+
 def match_reference_adapter(model: PreTrainedModel) -> None:
     """TRL's frozen copy of an adapter is always float32, and ZeRO-3 needs it in the adapter's own type."""
     weights = dict(model.named_parameters())
@@ -68,10 +73,10 @@ def match_reference_adapter(model: PreTrainedModel) -> None:
 
 def load_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
     with explaining_load_errors(name):
-        return AutoConfig.from_pretrained(_base_of_adapter(name) or name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(base_of_adapter(name) or name, trust_remote_code=trust_remote_code)
 
 
-def _base_of_adapter(name: str) -> str | None:
+def base_of_adapter(name: str) -> str | None:
     is_adapter = (Path(name) / "adapter_config.json").is_file()
     return PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else None
 

@@ -11,20 +11,20 @@ from rlprm.errors import UserError
 from rlprm.knowledge.reports import cut_report
 from rlprm.pipeline.places import Places
 from rlprm.settings import Settings
-from rlprm.tasks.finance import FinanceSettings, Split, generate_problems
+from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
+from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.splits import hold_out, mix
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
-GENERATOR = "finance"
 _GENERATED_SIZES = {"train": 4000, "validation": 96, "eval": 240}
 
 
 class Source(Settings):
     source: str
-    """A file, a Hugging Face dataset, or "finance" for generated problems."""
+    """A file, a Hugging Face dataset, or a domain of generated problems: finance, medicine or maths."""
     name: str | None = None
     """An evaluation set's name in the results; by default the file's."""
     split: str | None = None
@@ -57,6 +57,8 @@ class DataSettings(Settings):
     max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
     finance: FinanceSettings = FinanceSettings()
+    medicine: MedicineSettings = MedicineSettings()
+    maths: MathsSettings = MathsSettings()
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> Self:
@@ -71,11 +73,8 @@ class DataSettings(Settings):
         """With absolute paths, so that a saved recipe runs from anywhere."""
 
         def locate(source: Source) -> Source:
-            return (
-                source
-                if source.source == GENERATOR
-                else source.model_copy(update={"source": places.data(source.source)})
-            )
+            name = source.source
+            return source if _is_generated(name) else source.model_copy(update={"source": places.data(name)})
 
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
         return self.model_copy(update={split: list(map(locate, sources)) for split, sources in lists.items()})
@@ -111,11 +110,18 @@ def load_datasets(settings: DataSettings) -> Datasets:
     return Datasets(train, validation, evaluation)
 
 
+def _is_generated(name: str) -> bool:
+    """A dataset in the working folder keeps its name, unless that is `finance`."""
+    return name == "finance" or (name in DOMAINS and not Path(name).exists())
+
+
 def _load(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
-    if source.source == GENERATOR:
+    if _is_generated(source.source):
         if source.split or source.subset:
-            raise UserError(f"data.{split}: generated problems take no `split` or `subset`. Use data.finance.hold_out.")
-        problems = generate_problems(settings.finance, split, source.size or _GENERATED_SIZES[split])
+            raise UserError(
+                f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."
+            )
+        problems = generate_problems(getattr(settings, source.source), split, source.size or _GENERATED_SIZES[split])
     else:
         problems = read_problems(source.source, split=source.split, subset=source.subset)[: source.size]
     if limit := settings.max_context_chars:

@@ -9,8 +9,9 @@ from typing import Any
 from trl import GRPOConfig
 
 from rlprm.errors import UserError
-from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.labelling.files import read_labels
+from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.data import Datasets, load_datasets
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.recipe import Recipe, validate_recipe
@@ -19,7 +20,6 @@ from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import make_config
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import RewardPanel
-from rlprm.scorers.classifier import read_settings
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.sft import choose_demonstrations
@@ -35,8 +35,8 @@ class Job:
     """By name, the rewards that need no PRM."""
     tools: list[Tool]
 
-    def rewards(self, prms: Mapping[str, Path]) -> list[BaseReward]:
-        """In the recipe's order, with the PRMs loaded from these folders."""
+    def rewards(self, prms: Mapping[str, PrmSpec]) -> list[BaseReward]:
+        """In the recipe's order, with these PRMs opened."""
         return [self.plugins.get(s.name) or build_prm_reward(s, prms[s.name]) for s in self.recipe.rewards]
 
     def describe(self) -> str:
@@ -59,14 +59,7 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
     file = places.recipes[0]
     recipe = validate_recipe(fields, file)
     with _naming(file):
-        recipe = recipe.model_copy(
-            update={
-                "model": places.data(recipe.model),
-                "data": recipe.data.located(places),
-                "rewards": [spec.located(places) for spec in recipe.rewards],
-                "tools": recipe.tools and recipe.tools.located(places),
-            }
-        )
+        recipe = recipe.located(places)
         names = [spec.name for spec in recipe.rewards]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UserError(f"two rewards are called '{repeated[0]}'. Give each its own `name`.")
@@ -93,15 +86,16 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
 
 
 def _check_prm(prm: PrmSpec, data: Datasets) -> None:
-    if prm.knowledge:
-        load_knowledge(prm.knowledge)
-    if prm.path:
-        read_settings(Path(prm.path))
+    prm.check()
+    if prm.is_ready_made:
+        return
+    if prm.labels:
+        prm.labels.check(data.train) if isinstance(prm.labels, LabelSettings) else read_labels(prm.labels)
         return
     try:
         corrupted_traces(data.train, 1, prm.training.seed)
     except UserError as error:
-        raise UserError(f"no PRM can be trained on data.train. {error} Or name a saved PRM as `prm.path`.") from None
+        raise UserError(f"no PRM can be trained on data.train. {error} Or set `prm.labels` or `prm.path`.") from None
 
 
 @contextmanager

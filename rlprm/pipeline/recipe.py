@@ -1,16 +1,17 @@
 """The typed recipe."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
-from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings
 from rlprm.pipeline.data import DataSettings
+from rlprm.pipeline.places import Places
 from rlprm.pipeline.rewards import RewardSpec
 from rlprm.pipeline.tools import ToolsSpec
+from rlprm.pipeline.validation import validate
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.trees import TreeSettings
@@ -45,6 +46,17 @@ class Recipe(Settings):
     share_prefixes: bool = True
     wandb: WandbSettings = WandbSettings()
 
+    def located(self, places: Places) -> Self:
+        """With absolute paths, so that a saved recipe runs from anywhere."""
+        return self.model_copy(
+            update={
+                "model": places.data(self.model),
+                "data": self.data.located(places),
+                "rewards": [spec.located(places) for spec in self.rewards],
+                "tools": self.tools and self.tools.located(places),
+            }
+        )
+
     def to_yaml(self) -> str:
         """Whole, and runnable in the same ways as any recipe. Running it makes a new folder."""
         fields = self.model_dump(mode="json", exclude={"output_dir"})
@@ -53,32 +65,4 @@ class Recipe(Settings):
 
 
 def validate_recipe(fields: Mapping[str, Any], where: object) -> Recipe:
-    try:
-        return Recipe.model_validate(fields)
-    except ValidationError as error:
-        raise UserError("\n".join(f"{where}: {_explain(problem)}" for problem in error.errors())) from None
-
-
-def _explain(problem: Any) -> str:
-    location = [str(part) for part in problem["loc"]]
-    key = ".".join(location)
-    if problem["type"] == "extra_forbidden":
-        known = set(_keys_under(Recipe, location[:-1])) | ({"extends"} if len(location) == 1 else set())
-        return f"unknown key '{key}'. {suggest(location[-1], known)}"
-    if problem["type"] == "missing":
-        return f"'{key}' is missing. Add it to the recipe, or pass `--{key} VALUE`."
-    given = "" if isinstance(problem["input"], dict | list) else f" (it is {problem['input']!r})"
-    return f"{key}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}{given}."
-
-
-def _keys_under(annotation: Any, location: list[str]) -> Iterator[str]:
-    """The keys that a section takes. Parts of a location that name no field are list indices or unions' tags."""
-    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
-        for inner in get_args(annotation):
-            yield from _keys_under(inner, location)
-    elif not location:
-        yield from annotation.model_fields
-    elif field := annotation.model_fields.get(location[0]):
-        yield from _keys_under(field.annotation, location[1:])
-    else:
-        yield from _keys_under(annotation, location[1:])
+    return validate(Recipe, fields, where, other_keys=("extends",))

@@ -11,7 +11,7 @@ from rlprm.pipeline.places import Places
 Fields = dict[str, Any]
 
 # Keys whose text is short for a mapping with this one field.
-_SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use"} | dict.fromkeys(
+_SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use", "server": "url"} | dict.fromkeys(
     ("train", "validation", "eval"), "source"
 )
 
@@ -41,6 +41,19 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, Places
         parent = own.pop("extends", None)
         fields = _merge(own, fields)
         path = None if parent is None else _parent(str(parent), places)
+    return finish_recipe(fields, overrides, places), places
+
+
+def nest(overrides: Mapping[str, Any]) -> Fields:
+    """From {"a.b": 1} to {"a": {"b": 1}}."""
+    fields: Fields = {}
+    for key, value in overrides.items():
+        _override(fields, key.split("."), value, f"--{key}")
+    return fields
+
+
+def finish_recipe(fields: Fields, overrides: Mapping[str, Any], places: Places) -> Fields:
+    """Applies the overrides, and inlines the presets."""
     for key, value in overrides.items():
         # Rewards take their names from their presets, and an override may go by name.
         fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
@@ -51,7 +64,7 @@ def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, Places
     fields["trainer"] = (
         _expand({"preset": "grpo", **trainer}, "trainers", places) if isinstance(trainer, dict) else trainer
     )
-    return fields, places
+    return fields
 
 
 def _parent(name: str, places: Places) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rlprm.metrics import wilson_interval
+from rlprm.metrics.intervals import wilson_interval
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.trainers.evaluation import shares
 from rlprm.trainers.grpo import GRPOTrainer

@@ -2,29 +2,53 @@
 
 import inspect
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
 
 from rlprm.credit import DEFAULT_RULE, CreditRule
 from rlprm.errors import UserError
+from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.plugins import load_plugin, locate_plugin
+from rlprm.pipeline.scorers import ScorerSpec
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import as_reward
-from rlprm.rewards.process import ProcessReward
-from rlprm.scorers.classifier import GroundedPRM
+from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.settings import Settings
-from rlprm.trainers.prm import PrmTraining
+from rlprm.trainers.prm import ClassifierTraining
 
 
-class PrmSpec(Settings):
-    path: str | None = None
-    """A saved PRM. Without one, a PRM is trained on the training problems, and cached."""
-    knowledge: str | None = None
-    """A knowledge base. A saved PRM has its own, which this replaces."""
+class PrmTraining(ClassifierTraining):
+    traces: int = Field(default=2000, gt=0)
+    """Without `labels`: how many gold solutions are drawn, most of them to get one planted error."""
+
+
+LabelsOrFile = Annotated[
+    Annotated[LabelSettings, Tag("settings")] | Annotated[str, Tag("file")],
+    Discriminator(lambda value: "file" if isinstance(value, str) else "settings"),
+]
+
+
+class PrmSpec(ScorerSpec):
+    """If it names no scorer, a PRM is trained, and cached."""
+
+    labels: LabelsOrFile | None = None
+    """A file, or how to label the starting policy's rollouts. By default, errors are planted in gold solutions."""
     training: PrmTraining = PrmTraining()
+    upkeep: UpkeepSettings | None = None
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.labels and self.is_ready_made:
+            raise ValueError("`labels` are for training a PRM, and this names a scorer already")
+        if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public):
+            raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
+        return self
+
+    def located(self, places: Places) -> Self:
+        labels = places.data(self.labels) if isinstance(self.labels, str) else self.labels
+        return super().located(places).model_copy(update={"labels": labels})
 
 
 class RewardSpec(Settings):
@@ -50,8 +74,7 @@ class RewardSpec(Settings):
         """With absolute paths, so that a saved recipe runs from anywhere."""
         if self.prm is None:
             return self.model_copy(update={"use": locate_plugin(str(self.use), places)})
-        paths = {key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self.prm, key))}
-        return self.model_copy(update={"prm": self.prm.model_copy(update=paths), "name": self.name or "prm"})
+        return self.model_copy(update={"prm": self.prm.located(places), "name": self.name or "prm"})
 
 
 def build_plugin(spec: RewardSpec) -> BaseReward:
@@ -66,7 +89,9 @@ def build_plugin(spec: RewardSpec) -> BaseReward:
             target = target(**spec.options)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise UserError(f"rewards.{spec.name}.options.{problem['loc'][0]}: {problem['msg']}.") from None
+            raise UserError(
+                f"rewards.{spec.name}.options.{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
+            ) from None
     elif spec.options:
         if not callable(target):
             raise UserError(f"rewards.{spec.name}: {spec.use} is built already, so it takes no `options`. Remove them.")
@@ -79,9 +104,9 @@ def build_plugin(spec: RewardSpec) -> BaseReward:
     return reward
 
 
-def build_prm_reward(spec: RewardSpec, folder: Path | None) -> ProcessReward:
-    """Without a folder, it can be checked but cannot score."""
-    scorer: Any = folder and GroundedPRM.load(folder, spec.prm.knowledge if spec.prm else None)
-    reward = ProcessReward(scorer, spec.credit or DEFAULT_RULE)
+def build_prm_reward(spec: RewardSpec, ready: ScorerSpec | None) -> ProcessReward:
+    """Without a scorer that is ready, it can be checked but cannot score."""
+    scorer: Any = ready and ready.open()
+    reward = ProcessReward(scorer, spec.credit or DEFAULT_RULE, spec.prm.upkeep if spec.prm else None)
     reward.name = spec.name
     return reward

@@ -11,18 +11,20 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
 
 from rlprm.errors import UserError
-from rlprm.models.loading import load_config, load_policy
+from rlprm.models.loading import load_config, load_policy, load_tokenizer
 from rlprm.pipeline.job import Job
+from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.results import HeldOut, describe_results
-from rlprm.pipeline.stages import make_prompter, prm_folder, starting_policy
+from rlprm.pipeline.rewards import PrmSpec
+from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import ROLLOUTS, RunFolder
+from rlprm.runs.ranks import on_main
 from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.trainers.arguments import micro_batches_per_generation
 from rlprm.trainers.best import KeepBest, read_best, save_policy
@@ -38,15 +40,17 @@ def run(job: Job, resume: bool = False) -> str | None:
     start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
-    folder, checkpoint = _open_folder(job, resume)
+    folder, checkpoint = on_main(lambda: _open_folder(job, resume))
     with ExitStack() as cleanup:
         if is_main:
             cleanup.callback(folder.release_if_unused)
         _check_prompt_lengths(job)
         with timed(seconds, "warm_start"):
-            policy = starting_policy(recipe, job.data.train)
+            policy = starting_policy(recipe, job.data.train, job.tools)
         with timed(seconds, "prm"):
-            prms = {spec.name: prm_folder(spec.prm, job.data.train) for spec in recipe.rewards if spec.prm}
+            prms = {
+                spec.name: ready_prm(spec.prm, recipe, policy, job.data.train) for spec in recipe.rewards if spec.prm
+            }
         trainer = build_trainer(job, policy, prms, folder.path)
 
         held_out = HeldOut(trainer, job.data.eval, folder)
@@ -82,7 +86,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "seconds": perf_counter() - start,
             "seconds_by_phase": dict(seconds),
             "starting_policy": policy,
-            "prms": {name: str(path) for name, path in prms.items()},
+            "prms": {name: prm.path for name, prm in prms.items()},
             "versions": {name: version(name) for name in _LIBRARIES},
         }
         folder.write_summary(summary)
@@ -91,7 +95,7 @@ def run(job: Job, resume: bool = False) -> str | None:
         return "\n".join([*describe_results(results), f"Results: {folder.path}", *_wandb_line(wandb_run)])
 
 
-def build_trainer(job: Job, policy: str, prms: dict[str, Path], output_dir: Path) -> GRPOTrainer:
+def build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: Path) -> GRPOTrainer:
     recipe = job.recipe
     args = make_config(recipe, str(output_dir))  # anew, since a stage's own trainer resets accelerate's state
     args.reward_weights = [spec.weight for spec in recipe.rewards]
@@ -110,23 +114,15 @@ def build_trainer(job: Job, policy: str, prms: dict[str, Path], output_dir: Path
         tree=recipe.tree,
         resample_flat=recipe.resample_flat,
         share_prefixes=recipe.share_prefixes,
-        processing_class=make_prompter(recipe).tokenizer,
+        processing_class=load_tokenizer(recipe.model, args.trust_remote_code),
     )
 
 
 def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
-    """The folder, and the checkpoint to resume from. The main process decides, and a refusal reaches every rank."""
-    outcome: Any = None
-    if PartialState().is_main_process:
-        try:
-            outcome = _reopen(job) if resume else (RunFolder.claim(job.recipe.output_dir, job.file.stem), None)
-            write_text(outcome[0].recipe, job.recipe.to_yaml())
-        except UserError as error:
-            outcome = error
-    (outcome,) = broadcast_object_list([outcome])
-    if isinstance(outcome, UserError):
-        raise outcome
-    return outcome
+    """The folder, and the checkpoint to resume from."""
+    folder, checkpoint = _reopen(job) if resume else (RunFolder.claim(job.recipe.output_dir, job.file.stem), None)
+    write_text(folder.recipe, job.recipe.to_yaml())
+    return folder, checkpoint
 
 
 def _reopen(job: Job) -> tuple[RunFolder, str]:
@@ -156,7 +152,7 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
 def _check_prompt_lengths(job: Job) -> None:
     config = load_config(job.recipe.model, job.args.trust_remote_code)
     problems = [*job.data.train, *job.data.validation, *chain(*job.data.eval.values())]
-    make_prompter(job.recipe).check_lengths(problems, config, job.args.max_completion_length)
+    make_prompter(job.recipe, job.tools).check_lengths(problems, config, job.args.max_completion_length)
 
 
 def _wandb_line(run: Any) -> list[str]:

@@ -1,11 +1,12 @@
-"""What RL starts from: the warm start and the PRMs. Each is trained once for its inputs, and cached."""
+"""What RL starts from: the warm start, labels and PRMs. Each is made once for its inputs, and cached."""
 
 import multiprocessing
 import os
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
+from dataclasses import astuple
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,32 +16,30 @@ import transformers
 
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.labelling.files import label_line, read_labels
+from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
+from rlprm.pipeline.labels import labelling_inputs, write_labels
+from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import PrmSpec
-from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
-from rlprm.rollout.prompts import Prompter
-from rlprm.runs.cache import cached, fingerprint
-from rlprm.trainers.prm import PrmTraining, train_prm
+from rlprm.runs.cache import cached, fingerprint, scratch_for
+from rlprm.tools.base import Tool
+from rlprm.trainers.prm import ClassifierTraining, train_prm
 from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
 from rlprm.types import LabelledTrace, Passage, Problem
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+_LABELS = "labels.jsonl"
 
 
-def make_prompter(recipe: Recipe) -> Prompter:
-    tokenizer = load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"])
-    template_options = recipe.trainer.get("chat_template_kwargs")
-    return Prompter(tokenizer, recipe.system_prompt, template_options, build_tools(recipe.tools), recipe.tools)
-
-
-def starting_policy(recipe: Recipe, problems: Sequence[Problem]) -> str:
+def starting_policy(recipe: Recipe, problems: Sequence[Problem], tools: Sequence[Tool] = ()) -> str:
     """The folder of the warm start, or the recipe's own model if it has none."""
     if recipe.warm_start is None:
         return recipe.model
     demonstrations = choose_demonstrations(problems, recipe.warm_start.examples, recipe.seed)
-    examples = make_examples(make_prompter(recipe), recipe.steps, demonstrations)
+    examples = make_examples(make_prompter(recipe, tools), recipe.steps, demonstrations)
     inputs = [
         recipe.model_dump(include={"seed", "lora", "warm_start"}),
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],
@@ -49,14 +48,36 @@ def starting_policy(recipe: Recipe, problems: Sequence[Problem]) -> str:
     return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples)))
 
 
-def prm_folder(spec: PrmSpec, problems: Sequence[Problem]) -> Path:
-    if spec.path:
-        return Path(spec.path)
-    settings = spec.training
-    traces = corrupted_traces(problems, settings.traces, settings.seed)
-    knowledge = load_knowledge(spec.knowledge) if spec.knowledge else []
-    inputs = [settings.model_dump(), fingerprint(settings.backbone), [*map(asdict, traces), *map(asdict, knowledge)]]
-    return _stage("prm", inputs, partial(_train_prm, traces, knowledge, settings))
+def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Problem]) -> PrmSpec:
+    """The spec itself if it names a scorer. Otherwise a PRM is trained, and the spec returned names that."""
+    if spec.is_ready_made:
+        return spec
+    settings, knowledge = spec.training, load_knowledge(spec.knowledge) if spec.knowledge else []
+    if isinstance(spec.labels, LabelSettings):
+        traces = read_labels(_labels(recipe, policy, problems, spec.labels, knowledge))
+    else:
+        traces = read_labels(spec.labels) if spec.labels else corrupted_traces(problems, settings.traces, settings.seed)
+    data = [*map(label_line, traces), *map(astuple, knowledge)]
+    inputs = [settings.model_dump(), fingerprint(settings.backbone), data]
+    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, settings))
+    return spec.model_copy(update={"path": str(folder)})
+
+
+def _labels(
+    recipe: Recipe, policy: str, problems: Sequence[Problem], settings: LabelSettings, knowledge: list[Passage]
+) -> Path:
+    problems = problems[: settings.problems]
+    inputs = [*labelling_inputs(recipe, policy, problems, settings, knowledge), fingerprint(policy), repr(problems)]
+    label = partial(
+        write_labels, recipe=recipe, policy=policy, problems=problems, settings=settings, knowledge=knowledge
+    )
+    return _stage("labels", inputs, partial(_label, label, scratch_for("labels", inputs) / _LABELS)) / _LABELS
+
+
+def _label(label: Callable[[Path], None], scratch: Path, folder: Path) -> None:
+    label(scratch)
+    scratch.rename(folder / _LABELS)
+    shutil.rmtree(scratch.parent)
 
 
 def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
@@ -69,7 +90,9 @@ def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
     load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"]).save_pretrained(folder)
 
 
-def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], settings: PrmTraining, folder: Path) -> None:
+def _train_prm(
+    traces: list[LabelledTrace], knowledge: list[Passage], settings: ClassifierTraining, folder: Path
+) -> None:
     train_prm(traces, knowledge, settings).save(folder)
 
 

@@ -1,6 +1,5 @@
 """The `trainer` section of a recipe as a trainer's config, with defaults that suit the device."""
 
-import os
 from dataclasses import fields
 from typing import Any, get_type_hints
 
@@ -12,6 +11,7 @@ from trl import GRPOConfig
 from rlprm.errors import UserError, suggest
 from rlprm.models.loading import bf16_is_fast
 from rlprm.pipeline.recipe import Recipe
+from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.ppo import PPOTrainer
 
@@ -84,10 +84,7 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
         )
     for name in set(arguments["report_to"]) - {*INTEGRATION_TO_CALLBACK}:
         raise UserError(f"trainer.report_to cannot be '{name}'. {suggest(name, INTEGRATION_TO_CALLBACK)}")
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and arguments["use_cpu"]:
-        import deepspeed
-
-        deepspeed.init_distributed("gloo")
+    start_deepspeed_on_cpu()
     try:
         return trainer_class(recipe).config_class(output_dir=output_dir, **arguments)
     except ValueError as error:

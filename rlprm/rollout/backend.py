@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from rlprm.models.attention import BACKEND
+from rlprm.models.attention import BACKEND, enable_sharing, obstacle_to_sharing
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.cpu import packed_linears
 from rlprm.models.patching import evaluating
@@ -21,11 +21,29 @@ class Backend(Protocol):
         """One continuation for each request, in order."""
 
 
+class LocalBackend(Backend, Protocol):
+    def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
+        """The logits of the token after each prefix, (prefixes, vocabulary)."""
+
+
 @contextmanager
-def local_backend(model: PreTrainedModel) -> Iterator[Backend]:
+def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
     """A backend for the model's present weights, which must not change inside the block."""
     with evaluating(model), torch.no_grad(), packed_linears(model):
-        yield SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
+        yield _backend_for(model)
+
+
+def frozen_backend(model: PreTrainedModel) -> LocalBackend:
+    """A backend for a model whose weights never change."""
+    if obstacle_to_sharing(model) is None:
+        enable_sharing(model)
+    model.rlprm_tuning = ExitStack()  # never closed, and alive as long as the model
+    model.rlprm_tuning.enter_context(packed_linears(model.eval()))
+    return _backend_for(model)
+
+
+def _backend_for(model: PreTrainedModel) -> LocalBackend:
+    return SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
 
 
 class SharedBackend:
@@ -44,11 +62,7 @@ class SharedBackend:
         rooms: Counter[tuple[int, ...]] = Counter()
         for request in requests:
             rooms[request.prefix] += sampling.max_tokens - request.spent
-        if self._decoder is None or not all(map(self._decoder.continues, rooms)):
-            self._decoder = None  # frees the old cache first
-            self._decoder = TreeDecoder(self.model, list(rooms))
-        decoder = self._decoder
-
+        decoder = self._decoder_for(list(rooms))
         starts = {prefix: lane for lane, prefix in enumerate(rooms)}
         lane_of = [starts[request.prefix] for request in requests]
         sampler.choose(decoder.seek(list(rooms), list(rooms.values())), lane_of)
@@ -60,6 +74,16 @@ class SharedBackend:
             logits = decoder.advance([parent for parent, _ in lanes], [token for _, token in lanes])
             sampler.choose(logits, [lane_of[index] for index in sampler.open])
         return sampler.continuations
+
+    @torch.inference_mode()
+    def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
+        return self._decoder_for(list(dict.fromkeys(prefixes))).seek(prefixes, [0] * len(prefixes))
+
+    def _decoder_for(self, prefixes: Sequence[tuple[int, ...]]) -> TreeDecoder:
+        if self._decoder is None or not all(map(self._decoder.continues, prefixes)):
+            self._decoder = None  # frees the old cache first
+            self._decoder = TreeDecoder(self.model, prefixes)
+        return self._decoder
 
 
 class GenerateBackend:
@@ -101,3 +125,8 @@ class GenerateBackend:
             synced_gpus=False,
         )
         return sampler.continuations
+
+    @torch.inference_mode()
+    def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
+        rows = (torch.tensor([prefix], device=self.model.device) for prefix in prefixes)
+        return torch.stack([self.model(input_ids=row).logits[0, -1] for row in rows])

@@ -1,6 +1,5 @@
 """From a problem to the tokens that the policy continues."""
 
-import re
 from collections.abc import Mapping, Sequence
 from heapq import nlargest
 from typing import Any
@@ -9,6 +8,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlprm.errors import UserError
+from rlprm.rollout.markup import defuser
 from rlprm.rollout.steps import THINK_OPEN
 from rlprm.rollout.toolbox import Toolbox, ToolSettings
 from rlprm.tools.base import AnyTool
@@ -27,16 +27,15 @@ class Prompter:
         tool_settings: ToolSettings | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        self._system = system
-        self._template_options = dict(template_options or {})
+        self.system = system
+        self.template_options = dict(template_options or {})
         self.toolbox: Toolbox | None = None
         if tools:
-            self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self._template_options)
+            self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self.template_options)
             # Without a system prompt, instructions go in the user's turn: some templates refuse the system role.
-            self._system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
-            self._template_options |= self.toolbox.dialect.template_options
-        controls = [re.escape(token.content) for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._control_tokens = re.compile("|".join(controls) or "(?!)")
+            self.system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
+            self.template_options |= self.toolbox.dialect.template_options
+        self.as_text = defuser(tokenizer)
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
         self.end_token: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
 
@@ -45,18 +44,22 @@ class Prompter:
         if "prompt" in problem.columns:
             return problem.columns["prompt"]
         shows_context = self.toolbox is None or self.toolbox.settings.show_context
-        text = self.as_text(_describe(problem.query, shows_context))
-        if self.toolbox and not self._system:
+        return self.plain(_describe(problem.query, shows_context))
+
+    def plain(self, text: str) -> Prompt:
+        """A prompt in which the user says this."""
+        text = self.as_text(text)
+        if self.toolbox and not self.system:
             text = "\n\n".join(filter(None, [self.toolbox.dialect.instructions, text]))
         if self.tokenizer.chat_template is None:
-            return "\n\n".join(filter(None, [self._system, text])) + "\n"
-        system = [{"role": "system", "content": self._system}] if self._system else []
+            return "\n\n".join(filter(None, [self.system, text])) + "\n"
+        system = [{"role": "system", "content": self.system}] if self.system else []
         return [*system, {"role": "user", "content": text}]
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, str):
             return tuple(self.tokenizer(prompt).input_ids)
-        options = {"add_generation_prompt": True, "return_dict": False, **self._template_options}
+        options = {"add_generation_prompt": True, "return_dict": False, **self.template_options}
         return tuple(self.tokenizer.apply_chat_template(prompt, **options))
 
     def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
@@ -80,11 +83,6 @@ class Prompter:
                     + (", or tools.max_output_tokens." if self.toolbox else ".")
                 )
 
-    def as_text(self, text: str) -> str:
-        """A zero-width space inside each control token keeps a document from forging a turn."""
-        return self._control_tokens.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
-
 
 def _describe(query: Query, with_context: bool) -> str:
-    options = [f"{letter}. {text}" for letter, text in query.options.items()]
-    return "\n\n".join(filter(None, [query.context if with_context else "", "\n".join([query.question, *options])]))
+    return "\n\n".join(filter(None, [query.context if with_context else "", query.asked]))

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from rlprm.errors import UserError
 from rlprm.rollout.dialects import Dialect, Inline, Native
 from rlprm.rollout.drafts import Draft, token_texts
+from rlprm.rollout.markup import defuse
 from rlprm.rollout.sampling import Continuation
 from rlprm.settings import Settings
 from rlprm.tools.base import AnyTool, as_tools
@@ -85,7 +86,7 @@ class Toolbox:
         """Empty unless the tool is here, and can be called with this one argument."""
         if (tool := self.tools.get(gold.tool)) is None:
             return {}
-        arguments = dict.fromkeys(list(tool.parameters)[:1], self._defused(gold.argument))
+        arguments = dict.fromkeys(list(tool.parameters)[:1], defuse(self._markup, gold.argument))
         return {} if tool.objection(arguments) else arguments
 
     def _reply(self, draft: Draft, calls: Sequence[Call]) -> bool:
@@ -126,12 +127,8 @@ class Toolbox:
             calls.append(replace(call, tokens=range(start, end)))
         return calls
 
-    def _defused(self, text: str) -> str:
-        """A zero-width space inside each tag and added token keeps it from passing for markup."""
-        return self._markup.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
-
     def _shown(self, output: str, room: int) -> str:
-        text = self._defused(output[: room * _CHARACTERS_A_TOKEN].encode(errors="replace").decode())
+        text = defuse(self._markup, output[: room * _CHARACTERS_A_TOKEN].encode(errors="replace").decode())
         ids = self._encode(text)
         if len(ids) <= room and len(output) <= room * _CHARACTERS_A_TOKEN:
             return text

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -22,3 +23,10 @@ def publish(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     staging(path).write_text(text, encoding="utf-8")
     staging(path).replace(path)
+
+
+def flush(folder: Path) -> None:
+    """Wait until its files are on the disk, so that a power cut cannot leave a named folder of empty ones."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with file.open("rb") as opened:
+            os.fsync(opened.fileno())

@@ -21,21 +21,29 @@ def cache_root() -> Path:
     return Path(os.environ.get("RLPRM_CACHE", default)).expanduser().resolve()
 
 
-def cached(kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
+def cached(kind: str, inputs: Any, build: Callable[[Path], None], quiet: bool = False) -> Path:
     """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on."""
-    key = sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]
-    folder = cache_root() / f"{kind}-{key}"
+    folder = cache_root() / _name(kind, inputs)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Other ranks wait on the lock and not in a collective call, which would time out.
     with FileLock(folder.with_suffix(".lock")):
         if folder.is_dir():
-            logger.info("Reusing %s", folder)
+            logger.log(logging.DEBUG if quiet else logging.INFO, "Reusing %s", folder)
         else:
             shutil.rmtree(staging(folder), ignore_errors=True)
             staging(folder).mkdir()
             build(staging(folder))
             publish(folder)
     return folder
+
+
+def scratch_for(kind: str, inputs: Any) -> Path:
+    """A folder for unfinished work that is worth keeping across an interruption."""
+    return cache_root() / f"unfinished-{_name(kind, inputs)}"
+
+
+def _name(kind: str, inputs: Any) -> str:
+    return f"{kind}-{sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).hexdigest()[:16]}"
 
 
 def fingerprint(model: str) -> Any:

@@ -1,28 +1,29 @@
-"""The grounded PRM: an encoder that judges each step beside the passages retrieved for it."""
+"""What PRMs that classify steps have in common, whatever their backbone."""
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from itertools import takewhile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from pydantic import Field
-from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
-from rlprm.knowledge.base import load_knowledge
 from rlprm.models.cpu import packed_linears
-from rlprm.models.loading import bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
+from rlprm.models.loading import load_tokenizer
+from rlprm.models.placement import Placement, by_size
+from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.scorers.windows import Window, WindowBuilder
+from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
 from rlprm.types import Passage, Trace, Verdict
 
-FORMAT = 1
-_SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+STEP, TRAJECTORY = 0, 1
+"""The heads. The second is optional, and is read at a trace's last step."""
+
+Evidence = list[tuple[Passage, ...]]
 
 
 class ReadingSettings(Settings):
@@ -32,8 +33,22 @@ class ReadingSettings(Settings):
     evidence: EvidenceSettings = EvidenceSettings()
 
 
-class GroundedPRM:
+class Input(Protocol):
+    """What the model reads to judge one or more consecutive steps."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+
+class Classifier(ABC):
     """A step scorer. A step's score depends on the query and the steps up to it, never on later ones."""
+
+    kind: ClassVar[str]
+    loader: ClassVar[Any]
+    prefix_only = True
 
     def __init__(
         self,
@@ -43,74 +58,63 @@ class GroundedPRM:
         settings: ReadingSettings,
     ) -> None:
         self.model, self.tokenizer, self.settings = model, tokenizer, settings
-        self.builder = WindowBuilder(tokenizer, settings.max_tokens)
-        self._retriever = Retriever(knowledge, settings.evidence)
+        self.retriever = Retriever(knowledge, settings.evidence)
+        self.calibration = Calibration()
+        self.placement = Placement()
 
     @classmethod
-    def load(cls, folder: str | Path, knowledge: str | Path | None = None) -> Self:
+    def load(cls, folder: str | Path, knowledge: str | Path | None = None, placement: Placement | None = None) -> Self:
         """Open a saved PRM, with the knowledge base saved in it unless another is given."""
-        folder = Path(folder)
-        settings = read_settings(folder)
-        knowledge = knowledge or (folder / _KNOWLEDGE_FILE if (folder / _KNOWLEDGE_FILE).exists() else None)
-        with explaining_load_errors(str(folder)), unsharded():
-            dtype = torch.bfloat16 if bf16_is_fast() else torch.float32
-            model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype)
-        model.to("cuda" if torch.cuda.is_available() else "cpu")
-        return cls(model, load_tokenizer(str(folder)), load_knowledge(knowledge) if knowledge else [], settings)
+        saved, placement = SavedPrm.read(folder), placement or Placement()
+        if saved.kind != cls.kind:
+            raise UserError(f"{folder} holds a PRM of the kind '{saved.kind}'. Open it with rlprm.load_scorer.")
+        settings, passages = saved.settings_as(ReadingSettings), saved.knowledge(knowledge)
+        prm = cls(placement.load(cls.loader, str(folder)), load_tokenizer(str(folder)), passages, settings)
+        prm.calibration, prm.placement = saved.calibration, placement
+        return prm
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        if passages := self._retriever.knowledge.passages:
-            (folder / _KNOWLEDGE_FILE).write_text("".join(json.dumps(asdict(passage)) + "\n" for passage in passages))
-        (folder / _SETTINGS_FILE).write_text(json.dumps({"format": FORMAT, **self.settings.model_dump()}, indent=2))
+        saved = SavedPrm(folder, self.kind, self.settings.model_dump(), self.calibration)
+        saved.write(self.retriever.knowledge.passages)
 
-    def read_step(self, trace: Trace, index: int) -> tuple[tuple[Passage, ...], list[Window]]:
-        """A step's evidence, and the inputs that judge it; no inputs if it does not fit."""
-        evidence = self._retriever.evidence(trace.query, trace.steps[index])
-        return evidence, self.builder.windows(trace.query.question, trace.steps[: index + 1], evidence)
+    @abstractmethod
+    def inputs(self, trace: Trace, evidence: Evidence) -> list[Any]:
+        """For the steps before the first that does not fit; later ones may rest on what that one says."""
 
-    def read(self, trace: Trace) -> list[tuple[tuple[Passage, ...], list[Window]]]:
-        """`read_step` for each step before the first that does not fit; later ones may rest on what that one says."""
-        return list(takewhile(lambda step: step[1], (self.read_step(trace, i) for i in range(len(trace.steps)))))
+    @abstractmethod
+    def logits(self, model: nn.Module, inputs: Sequence[Any]) -> Tensor:
+        """(steps, heads), in one pass through `model`, which is this PRM's own and may be wrapped for training."""
+
+    def evidence(self, trace: Trace) -> Evidence:
+        return [self.retriever.evidence(trace.query, step) for step in trace.steps]
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
-        """A step scores as its best window does: support in any part of the evidence is support."""
-        readings = [self.read(trace) for trace in traces]
-        scores = self._score_windows({window for steps in readings for _, windows in steps for window in windows})
+        return self.score_with(traces, [self.evidence(trace) for trace in traces])
+
+    def score_with(self, traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
+        """`score`, given the passages for each step of each trace."""
+        readings = [self.inputs(trace, found) for trace, found in zip(traces, evidence, strict=True)]
+        with torch.inference_mode(), packed_linears(self.model.eval()):
+            outputs, unpaid = self._infer([each for inputs in readings for each in inputs])
         verdicts = []
-        for trace, steps in zip(traces, readings, strict=True):
-            unread = len(trace.steps) - len(steps)
-            best = [max(scores[window] for window in windows) for _, windows in steps]
-            verdicts.append(Verdict((*best, *[None] * unread), (*(evidence for evidence, _ in steps), *[()] * unread)))
+        for trace, found, inputs in zip(traces, evidence, readings, strict=True):
+            heads = [row for each in inputs for row in outputs[each]]
+            unread = len(trace.steps) - len(heads)
+            verdict = Verdict(
+                scores=(*(row[STEP] for row in heads), *[None] * unread),
+                evidence=(*found[: len(heads)], *[()] * unread),
+                trajectory=heads[-1][TRAJECTORY] if heads and not unread and len(heads[-1]) > TRAJECTORY else None,
+                tokens=sum(unpaid.pop(each, 0) for each in inputs),
+            )
+            verdicts.append(self.calibration.apply(verdict))
         return verdicts
 
-    def _score_windows(self, windows: set[Window]) -> dict[Window, float]:
-        scores: dict[Window, float] = {}
-        device = self.model.device
-        with torch.inference_mode(), packed_linears(self.model.eval()):
-            for batch in _batches(windows, _BATCH_TOKENS[device.type]):
-                inputs = self.builder.collate(batch, device)
-                scores.update(zip(batch, self.model(**inputs).logits[:, 0].float().sigmoid().tolist(), strict=True))
-        return scores
-
-
-def read_settings(folder: Path) -> ReadingSettings:
-    if not (folder / _SETTINGS_FILE).is_file():
-        raise UserError(
-            f"{folder} is not a PRM: it has no {_SETTINGS_FILE}. A run's summary.json names its PRM's folder."
-        )
-    saved = json.loads((folder / _SETTINGS_FILE).read_text())
-    if (version := saved.pop("format", None)) != FORMAT:
-        raise UserError(f"{folder} is a PRM of format {version}, and this release reads {FORMAT}. Upgrade rlprm.")
-    return ReadingSettings(**saved)
-
-
-def _batches(windows: set[Window], budget: int) -> Iterator[list[Window]]:
-    """Longest first, so that little is padding."""
-    ordered = sorted(windows, key=lambda window: (-len(window.ids), window.ids))
-    start = 0
-    while start < len(ordered):
-        size = max(budget // len(ordered[start].ids), 1)
-        yield ordered[start : start + size]
-        start += size
+    def _infer(self, inputs: Sequence[Input]) -> tuple[dict[Input, list[list[float]]], dict[Input, int]]:
+        """For each input, its probabilities (steps, heads), and the tokens that were computed for it."""
+        outputs: dict[Input, list[list[float]]] = {}
+        for batch in by_size(inputs, lambda each: each.tokens, self.placement.budget()):
+            parts = self.logits(self.model, batch).sigmoid().split([each.steps for each in batch])
+            outputs.update(zip(batch, (part.tolist() for part in parts), strict=True))
+        return outputs, {each: each.tokens for each in outputs}

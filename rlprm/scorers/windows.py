@@ -34,10 +34,11 @@ class WindowBuilder:
         self._room = max_tokens - _SEPARATORS
         self._encode = lru_cache(maxsize=4096)(self._encode_uncached)
 
-    def windows(self, question: str, steps: Sequence[str], evidence: Sequence[Passage]) -> list[Window]:
+    def windows(self, question: str, steps: Sequence[str], evidence: Sequence[Passage], note: str = "") -> list[Window]:
         """The inputs that judge the last of `steps`: as many as its evidence needs, or none if it is too long itself.
 
         Evidence gives way first, down to a quarter of a window. Then the oldest steps go. The step is never cut.
+        The `note` stands in every window.
         """
         step = self._encode(steps[-1])
         asked = self._encode(question)[-(self._room // 4) :]
@@ -45,6 +46,7 @@ class WindowBuilder:
         if spare < 0:
             return []
         earlier = [token for text in steps[:-1] for token in self._encode(f"{text} ;")]
+        earlier += self._encode(note)
         context = [*asked, *earlier[max(len(earlier) - spare, 0) :]]
         passages = [self._encode(f"{passage.text} ;") for passage in evidence]
         return [self._window(step, context, part) for part in _fill(passages, self._room - len(step) - len(context))]

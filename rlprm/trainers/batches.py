@@ -1,8 +1,8 @@
 """From credited rollouts to the tensors that TRL's loss reads."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 
 import torch
@@ -22,6 +22,8 @@ class Row:
     credit: list[float]
     """For each token, its advantage; or, for a critic to work on, its reward."""
     counted: bool = True
+    extras: Mapping[str, list[float]] = field(default_factory=dict)
+    """Further values for each token, which the micro-batch carries under these names."""
 
 
 def token_advantages(rollout: Rollout, advantage: float, credit: Credit) -> list[float]:
@@ -68,6 +70,7 @@ def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, b
         "tool_mask": pad([torch.tensor(row.rollout.policy_mask).long() for row in rows]),
         "advantages": advantages if by_token else advantages[:, 0],
         "real_rows": torch.tensor(real),
+        **{name: pad([torch.tensor(row.extras[name]) for row in rows]) for name in rows[0].extras},
     }
 
 

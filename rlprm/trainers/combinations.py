@@ -10,6 +10,7 @@ from rlprm.errors import UserError
 from rlprm.rewards.base import CallReward
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.sprm import SprmReward
 from rlprm.rewards.tool_calls import ReferenceCallReward
 from rlprm.rollout.trees import TreeSettings
 from rlprm.tools.base import Tool
@@ -33,6 +34,8 @@ def check_combination(
                 f"Without its group baseline, process_grpo would pay PPO for every extra step. Give the reward "
                 f"'{term.name}' another `credit`, such as survivor."
             )
+    if sum(isinstance(term.reward, SprmReward) for term in panel.terms) > 1:
+        raise UserError("A policy has one SPRM head. Remove the other `sprm` reward.")
     if tree:
         _check_tree(args, tree)
     if ppo and tree:

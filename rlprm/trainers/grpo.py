@@ -1,4 +1,4 @@
-"""GRPO with step-level credit. Every override of a private TRL method is in this module.
+"""GRPO with step-level credit.
 
 The batching is ours and the loss is TRL's: groups stay whole and in order, so that their prompt is computed once.
 """
@@ -22,11 +22,15 @@ from trl.trainer.utils import use_adapter
 from rlprm.errors import UserError
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_training
-from rlprm.models.loading import match_reference_adapter
+from rlprm.models.loading import head_dtype, match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.patching import evaluating
+from rlprm.models.step_head import StepHead, backbone_of
+from rlprm.rewards.base import StepReward
 from rlprm.rewards.functions import FunctionReward
-from rlprm.rewards.panel import AnyReward, RewardPanel
+from rlprm.rewards.panel import AnyReward, RewardPanel, Term
+from rlprm.rewards.process import ProcessReward
+from rlprm.rewards.sprm import SprmReward
 from rlprm.rollout.backend import Backend, local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
@@ -34,6 +38,7 @@ from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import TreeSettings
+from rlprm.scorers.sprm import SelfPRM
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.arguments import micro_batches_per_generation
 from rlprm.trainers.batches import (
@@ -46,19 +51,23 @@ from rlprm.trainers.batches import (
     through_last_advantage,
     whole_sequences,
 )
+from rlprm.trainers.checkpoints import CheckpointingTrainer, Head
 from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.datasets import Rows, as_problems
+from rlprm.trainers.drift import DriftAlarms
 from rlprm.trainers.evaluation import Prediction, predict_answers, shares
 from rlprm.trainers.experience import Collector, Round, make_collectors
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.records import round_records
 from rlprm.trainers.series import RolloutLog
+from rlprm.trainers.sprm import sprm_loss, with_targets
+from rlprm.trainers.upkeep import Upkeep
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
 
-class GRPOTrainer(trl.GRPOTrainer):
+class GRPOTrainer(CheckpointingTrainer):
     """TRL's `GRPOTrainer`, where `reward_funcs` may also hold `Reward`, `StepReward` and `CallReward` objects.
 
     Datasets hold `Problem`s, rows with `question` and `answer`, or rows with TRL's `prompt`.
@@ -75,6 +84,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     """
 
     config_class: type[trl.GRPOConfig] = trl.GRPOConfig
+    _always_credits_tokens = False
 
     def __init__(
         self,
@@ -122,14 +132,28 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.panel = panel
         self.collectors = make_collectors(self.problems, self.chains, panel, args, tree, resample_flat)
         self.rollout_log = RolloutLog(self, [term.name for term in panel.terms], has_tools=bool(named_tools))
+        self._backbone = backbone_of(self.model)
+        self._sprm: Term | None = None
         for term in panel.terms:
-            if isinstance(term.reward, FunctionReward):
-                term.reward.attach(self._tokenizer, self._reward_keywords)
+            self._equip(term)
+        self.add_callback(DriftAlarms([term.name for term in panel.terms if isinstance(term.reward, StepReward)]))
         match_reference_adapter(self.model)
         self.shares_prefixes = share_prefixes and self._can_share(self.model, "the policy")
         for sharer in filter(None, [self.model, self.ref_model]) if self.shares_prefixes else ():
             enable_sharing(self.accelerator.unwrap_model(sharer))
         self._needed_tokens: Tensor | None = None
+
+    def _equip(self, term: Term) -> None:
+        """Gives a reward what only the trainer has."""
+        if isinstance(reward := term.reward, FunctionReward):
+            reward.attach(self._tokenizer, self._reward_keywords)
+        elif isinstance(reward, ProcessReward) and reward.upkeep:
+            self.upkeep += (Upkeep(term.name, reward),)
+        elif isinstance(reward, SprmReward):
+            width = self.model.config.get_text_config().hidden_size
+            head = StepHead(width, reward.settings.dropout, reward.settings.backbone_share).to(head_dtype(self.model))
+            reward.scorer, self._sprm = SelfPRM(self.model, head, self.chains.prompter, self.chains.steps), term
+            self.add_head(Head("sprm", head, reward.settings.learning_rate, reward.scorer.metadata()))
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -189,7 +213,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         with self._backend() as backend:
             sampled = collector.collect(backend, generation)
         seconds = perf_counter() - start
-        batches = self._micro_batches(self._rows(collector, sampled))
+        rows = self._rows(collector, sampled)
+        if self._sprm and all(self._sprm.name in scored.results for scored in sampled.groups.values()):
+            rows = with_targets(rows, sampled, self._sprm.name, self._sprm.reward.settings.balance)
+        for upkeep in self.upkeep:
+            upkeep.observe(sampled, generation)
+        batches = self._micro_batches(rows)
         advantages = (row for batch in batches for row in advantages_by_token(batch)[: batch["real_rows"]].tolist())
         self.rollout_log.add(sampled, list(round_records(sampled, advantages)), seconds)
         return batches
@@ -205,7 +234,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def _micro_batch(self, rows: Sequence[Row]) -> MicroBatch:
         args = self.args
-        by_token = self.panel.credits_tokens or isinstance(args, PPOConfig)
+        by_token = self.panel.credits_tokens or self._always_credits_tokens
         size, pad_id = args.per_device_train_batch_size, self._tokenizer.pad_token_id
         batch = collate(rows, size, pad_id, args.mask_truncated_completions, by_token)
         batch = {name: tensor.to(self.accelerator.device) for name, tensor in batch.items()}
@@ -233,9 +262,28 @@ class GRPOTrainer(trl.GRPOTrainer):
         if self._can_skip_tokens:
             self._needed_tokens = through_last_advantage(advantages_by_token(inputs))
         try:
-            return super().compute_loss(model, inputs, *args, **kwargs)
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
         finally:
             self._needed_tokens = None
+        self.require_finite([loss], "The loss is")
+        return loss
+
+    def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
+        if self._sprm is None:
+            return super()._compute_loss(model, inputs)
+        with self._sprm.reward.scorer.head.watching(self._backbone) as seen:
+            policy_loss = super()._compute_loss(model, inputs)
+        # Its weights sum to 1 over a round, and gradients are averaged over ranks.
+        passes = self.args.world_size * self.args.steps_per_generation
+        head_loss = passes * sprm_loss(self._before_each_token(inputs, *seen), inputs)
+        self.rollout_log.note({"sprm/loss": self.accelerator.reduce(head_loss.detach(), "mean").item()})
+        return policy_loss + head_loss / self.current_gradient_accumulation_steps
+
+    def _before_each_token(self, batch: MicroBatch, outputs: Tensor) -> Tensor:
+        """From a head's outputs in the latest pass to (rows, completion tokens): those where each token was chosen."""
+        if not self.shares_prefixes:
+            return outputs[:, -batch["completion_ids"].size(1) - 1 : -1]
+        return self._latest_rows.unpack(outputs[0, self._latest_rows.sources])
 
     def _get_per_token_logps_and_entropies(
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **options: Any
@@ -244,10 +292,11 @@ class GRPOTrainer(trl.GRPOTrainer):
             return super()._get_per_token_logps_and_entropies(
                 model, input_ids, attention_mask, logits_to_keep, **options
             )
+        self._latest_rows = self._pack(input_ids, attention_mask, logits_to_keep)
         with self.accelerator.autocast():
             logprobs, entropies = packed_logprobs(
                 model,
-                self._pack(input_ids, attention_mask, logits_to_keep),
+                self._latest_rows,
                 temperature=self.temperature,
                 entropy=self._loss_reads_entropy,
                 autocast_head=not self.args.cast_lm_head_to_fp32,
@@ -277,7 +326,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     @property
     def _can_skip_tokens(self) -> bool:
-        return not (self.beta or self._loss_reads_entropy)
+        return not (self.beta or self._loss_reads_entropy or self.heads or self.use_vllm)
 
     @staticmethod
     def _can_share(model: PreTrainedModel, role: str) -> bool:

@@ -1,12 +1,9 @@
 """PPO: GRPO's sampling and clipped loss, with advantages from a critic in place of a group."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -17,28 +14,29 @@ from rlprm.models.critic import Critic, load_critic_body
 from rlprm.models.loading import load_tokenizer
 from rlprm.rewards.base import Reward
 from rlprm.rewards.panel import AnyReward
-from rlprm.trainers.batches import MicroBatch, Row, loss_mask, token_rewards, whole_sequences
+from rlprm.trainers.batches import MicroBatch, Row, loss_mask, token_rewards
+from rlprm.trainers.checkpoints import Head
 from rlprm.trainers.experience import Collector, Round
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.ppo_config import PPOConfig
 
-CRITIC_FILE, CRITIC_FORMAT = "critic.safetensors", "1"
-_PREFIX = "critic."
+CRITIC_FORMAT = "1"
 
 
 class PPOTrainer(GRPOTrainer):
     """Takes the arguments of `rlprm.GRPOTrainer`, with a `PPOConfig`. The critic is saved beside the policy."""
 
     config_class = PPOConfig
+    _always_credits_tokens = True
 
     def __init__(
         self, model: str | PreTrainedModel, reward_funcs: AnyReward | Sequence[AnyReward], *args: Any, **options: Any
     ) -> None:
         super().__init__(model, reward_funcs, *args, **options)
         self.beta = 0.0  # KL is in the rewards, so TRL must not add it to the loss
-        self.critic = Critic(self.model, self._critic_body()).to(self.model.device)
-        self.model.critic = self.critic
-        self._backbone = (self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model).base_model
+        self.critic = Critic(self.model, self._critic_body())
+        metadata = {"rlprm_format": CRITIC_FORMAT, "model": self.args.critic_model or ""}
+        self.add_head(Head("critic", self.critic, self.args.critic_learning_rate or self.args.learning_rate, metadata))
 
     def _rows(self, collector: Collector, sampled: Round) -> list[list[Row]]:
         """With rewards where GRPO has advantages. A rollout of unknown outcome is left out, not taken as wrong."""
@@ -81,14 +79,6 @@ class PPOTrainer(GRPOTrainer):
             batch["old_per_token_logps"] = self._logprobs(self.model, batch)
         batch["old_values"] = self._before_each_token(batch, *seen)
 
-    def _before_each_token(self, batch: MicroBatch, values: Tensor) -> Tensor:
-        """From the critic's output to (rows, completion tokens): the value of the state in which each was chosen."""
-        ids, mask, width = whole_sequences(batch)
-        if not self.shares_prefixes:
-            return values[:, -width - 1 : -1]
-        rows = self._pack(ids, mask, width)
-        return rows.unpack(values[0, rows.sources])
-
     def _estimate_advantages(self, batch: MicroBatch) -> None:
         args, mask, rewards = self.args, loss_mask(batch), batch["advantages"]
         if args.beta:
@@ -106,10 +96,6 @@ class PPOTrainer(GRPOTrainer):
         mean = total / max(count, 1)
         return mean, max(squares / max(count, 1) - mean**2, 0.0)
 
-    @property
-    def _can_skip_tokens(self) -> bool:
-        return False  # the critic learns from them all
-
     def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
         args = self.args
         with self.critic.watching(self._backbone) as seen:
@@ -124,43 +110,6 @@ class PPOTrainer(GRPOTrainer):
         value_loss = total / tokens_a_pass
         self.rollout_log.note({"value/loss": self.accelerator.reduce(value_loss.detach(), "mean").item()})
         return policy_loss + args.vf_coef * value_loss / self.current_gradient_accumulation_steps
-
-    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        """The critic's weights get groups of their own, at its learning rate."""
-        if self.optimizer is None:
-            groups, own = super().create_optimizer(model).param_groups, set(self.critic.parameters())
-            rate = self.args.critic_learning_rate or self.args.learning_rate
-            for group in list(groups):
-                groups.append({**group, "params": [p for p in group["params"] if p in own], "lr": rate})
-                group["params"] = [p for p in group["params"] if p not in own]
-            groups[:] = [group for group in groups if group["params"]]
-        return self.optimizer
-
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
-        if not self.args.should_save:
-            return
-        state = self.model.state_dict() if state_dict is None else state_dict
-        super()._save(output_dir, {name: weight for name, weight in state.items() if not name.startswith(_PREFIX)})
-        if not state:  # ZeRO-3 was told not to gather weights, and saves them in its own files
-            return
-        trained = {name: state[_PREFIX + name].contiguous() for name in self._trained_critic_weights()}
-        metadata = {"rlprm_format": CRITIC_FORMAT, "model": self.args.critic_model or ""}
-        save_file(trained, Path(output_dir or self.args.output_dir, CRITIC_FILE), metadata)
-
-    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
-        """Not called under DeepSpeed, whose own checkpoint holds the critic."""
-        file = Path(checkpoint, CRITIC_FILE)
-        if not file.is_file() or (saved := load_file(file)).keys() != self._trained_critic_weights():
-            raise UserError(f"{checkpoint} does not hold this critic. Resume a PPO run with the same critic_model.")
-        self.critic.load_state_dict(saved, strict=False)
-        del self.model.critic  # or transformers would report its weights as missing
-        try:
-            super()._load_from_checkpoint(checkpoint, model)
-        finally:
-            self.model.critic = self.critic
-
-    def _trained_critic_weights(self) -> set[str]:
-        return {name for name, weight in self.critic.named_parameters() if weight.requires_grad}
 
     def _critic_body(self) -> PreTrainedModel | None:
         args = self.args

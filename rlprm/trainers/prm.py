@@ -1,19 +1,26 @@
-"""Training the grounded PRM on labelled steps."""
+"""Training a classifier PRM on labelled steps."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from math import isnan, nan
+from typing import Any, Literal
 
 import torch
+from peft import LoraConfig, get_peft_model
 from pydantic import Field
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel, set_seed
+from transformers import PreTrainedModel, set_seed
 
 from rlprm.errors import UserError
-from rlprm.models.loading import bf16_is_fast, explaining_load_errors, load_tokenizer
-from rlprm.scorers.classifier import GroundedPRM, ReadingSettings
-from rlprm.scorers.windows import TOKEN_TYPES, Window
+from rlprm.metrics.probabilities import Forecasts
+from rlprm.metrics.steps import counted_steps
+from rlprm.models.loading import LoraSettings, bf16_is_fast, load_tokenizer
+from rlprm.scorers.classifier import STEP, TRAJECTORY, Classifier, ReadingSettings
+from rlprm.trainers.backbones import load_backbone
 from rlprm.trainers.supervised import fit
 from rlprm.types import LabelledTrace, Passage
 
@@ -22,113 +29,165 @@ logger = logging.getLogger(__name__)
 _MOST_HELD_OUT = 200
 _USABLE_AUROC = 0.65
 
-Example = tuple[list[Window], bool]
 
-
-class PrmTraining(ReadingSettings):
+class ClassifierTraining(ReadingSettings):
     backbone: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    """An encoder of the BERT family."""
-    traces: int = Field(default=2000, gt=0)
-    """How many gold solutions are drawn for labelling; most get one planted error."""
+    """An encoder of the BERT family, or a causal language model."""
+    lora: LoraSettings | None = None
+    """null trains all weights. An adapter is merged before the PRM is saved."""
+    supervision: Literal["steps", "outcome"] = "steps"
+    """`outcome` labels every step with the trace's final result, which makes an outcome reward model."""
+    trajectory_weight: float = Field(default=0.0, ge=0)
+    """Above 0, a second head learns to score whole traces, and its loss has this weight."""
     epochs: int = Field(default=1, gt=0)
     batch_size: int = Field(default=16, gt=0)
+    """On each rank: steps for an encoder, and traces for a causal model."""
     learning_rate: float = Field(default=2e-4, gt=0)
-    seed: int = Field(default=0, ge=0)
+    bf16: bool | None = None
+    """By default where the device has it natively."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Apart from the run's seed, so that runs can share a PRM."""
 
 
-def train_prm(traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: PrmTraining) -> GroundedPRM:
+@dataclass(frozen=True)
+class Example:
+    input: Any
+    targets: tuple[float, ...]
+    """For each of its steps; NaN where there is no label."""
+    trajectory: float = nan
+
+
+def train_prm(
+    traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: ClassifierTraining
+) -> Classifier:
+    prm = untrained_prm(knowledge, settings)
+    teach(prm, traces, settings)
+    return prm
+
+
+def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining) -> Classifier:
     set_seed(settings.seed)
+    heads = 2 if settings.trajectory_weight else 1
+    dtype = torch.bfloat16 if settings.lora and _in_bf16(settings) else torch.float32
+    kind, model = load_backbone(settings.backbone, heads, settings.max_tokens, dtype)
     reading = ReadingSettings(max_tokens=settings.max_tokens, evidence=settings.evidence)
-    prm = GroundedPRM(_load_backbone(settings), load_tokenizer(settings.backbone), knowledge, reading)
-    held_out = min(len(traces) // 20, _MOST_HELD_OUT)
-    examples, dropped = step_examples(prm, traces[held_out:])
-    if not examples:
-        raise UserError(
-            f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`."
-        )
+    return kind(model, load_tokenizer(settings.backbone), knowledge, reading)
+
+
+def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
+    trained, held_out = _hold_out(traces)
+    if settings.supervision == "outcome":
+        trained = _labelled_by_outcome(trained)
+    examples, dropped = step_examples(prm, trained)
     if dropped:
         logger.warning(
             "%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped
         )
+    if not examples:
+        raise UserError(
+            f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`."
+            if dropped
+            else "No step has a label. Label more traces, or filter them less."
+        )
+    if settings.trajectory_weight and all(isnan(example.trajectory) for example in examples):
+        raise UserError("A trajectory head needs labels with `trajectory` or `outcome`. Set trajectory_weight to 0.")
+    with _adapted(prm.model, settings.lora):
+        fit(
+            "PRM",
+            prm.model,
+            examples,
+            partial(classifier_loss, prm, settings.trajectory_weight),
+            num_train_epochs=settings.epochs,
+            per_device_train_batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
+            warmup_steps=0.1,
+            seed=settings.seed,
+            bf16=_in_bf16(settings),
+        )
+    _report_quality(prm, held_out)
 
-    def best_window_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
-        inputs = prm.builder.collate([window for windows, _ in batch for window in windows], model.device)
-        logits = model(**inputs).logits[:, 0].float().split([len(windows) for windows, _ in batch])
-        best = torch.stack([step.max() for step in logits])
-        return nn.functional.binary_cross_entropy_with_logits(best, best.new_tensor([label for _, label in batch]))
 
-    fit(
-        "PRM",
-        prm.model,
-        examples,
-        best_window_loss,
-        num_train_epochs=settings.epochs,
-        per_device_train_batch_size=settings.batch_size,
-        learning_rate=settings.learning_rate,
-        warmup_steps=0.1,
-        seed=settings.seed,
-        bf16=bf16_is_fast(),
-    )
-    _report_quality(prm, traces[:held_out])
-    return prm
-
-
-def step_examples(prm: GroundedPRM, traces: Sequence[LabelledTrace]) -> tuple[list[Example], int]:
-    """An example for each labelled step that the PRM can read, and the number that it cannot."""
+def step_examples(prm: Classifier, traces: Sequence[LabelledTrace]) -> tuple[list[Example], int]:
+    """An example for each input that holds a label, and the number of labelled steps that the PRM cannot read."""
     examples: list[Example] = []
     dropped = 0
     for labelled in traces:
-        steps = prm.read(labelled.trace)
-        pairs = zip(steps, labelled.labels, strict=False)
-        examples += [(windows, label) for (_, windows), label in pairs if label is not None]
-        dropped += sum(label is not None for label in labelled.labels[len(steps) :])
+        targets = iter(_targets(labelled))
+        inputs = prm.inputs(labelled.trace, prm.evidence(labelled.trace))
+        own = [Example(each, tuple(islice(targets, each.steps))) for each in inputs]
+        unread = list(targets)
+        whole = labelled.outcome if labelled.trajectory is None else labelled.trajectory
+        if own and not unread and whole is not None and prm.model.config.num_labels > TRAJECTORY:
+            own[-1] = replace(own[-1], trajectory=float(whole))
+        examples += [each for each in own if not all(map(isnan, (*each.targets, each.trajectory)))]
+        dropped += sum(not isnan(target) for target in unread)
     return examples, dropped
 
 
-def _report_quality(prm: GroundedPRM, held_out: Sequence[LabelledTrace]) -> None:
+def classifier_loss(prm: Classifier, trajectory_weight: float, model: nn.Module, batch: list[Example]) -> Tensor:
+    """A mean over examples of each one's own mean, so that ranks with equal batches have equal weights."""
+    logits = prm.logits(model, [example.input for example in batch]).split([len(each.targets) for each in batch])
+    losses = []
+    for own, example in zip(logits, batch, strict=True):
+        losses.append(_cross_entropy(own[:, STEP], example.targets))
+        if trajectory_weight:
+            losses.append(trajectory_weight * _cross_entropy(own[-1:, TRAJECTORY], [example.trajectory]))
+    return torch.stack(losses).sum() / len(batch)
+
+
+def _cross_entropy(logits: Tensor, targets: Sequence[float]) -> Tensor:
+    wanted = logits.new_tensor(targets)
+    known = ~wanted.isnan()
+    total = nn.functional.binary_cross_entropy_with_logits(logits[known], wanted[known], reduction="sum")
+    return total / known.sum().clamp(min=1)
+
+
+def _targets(labelled: LabelledTrace) -> list[float]:
+    return [nan if target is None else float(target) for target in labelled.soft or labelled.labels]
+
+
+def _labelled_by_outcome(traces: Sequence[LabelledTrace]) -> list[LabelledTrace]:
+    if all(item.outcome is None for item in traces):
+        raise UserError("supervision: outcome needs labels that say whether each final answer is right, as `outcome`.")
+    return [replace(item, labels=(item.outcome,) * len(item.labels), soft=(), trajectory=None) for item in traces]
+
+
+def _hold_out(traces: Sequence[LabelledTrace]) -> tuple[Sequence[LabelledTrace], Sequence[LabelledTrace]]:
+    count = min(len(traces) // 20, _MOST_HELD_OUT)
+    return traces[count:], traces[:count]
+
+
+def _in_bf16(settings: ClassifierTraining) -> bool:
+    return bf16_is_fast() if settings.bf16 is None else settings.bf16
+
+
+@contextmanager
+def _adapted(model: PreTrainedModel, lora: LoraSettings | None) -> Iterator[None]:
+    """LoRA on the backbone for the length of the block. The head and the token types are trained whole."""
+    if lora is None:
+        yield
+        return
+    try:
+        adapter = get_peft_model(model.base_model, LoraConfig(**lora.model_dump()))
+    except ValueError as error:
+        raise UserError(f"lora: {error}") from None
+    for name, weight in model.named_parameters():
+        weight.requires_grad |= "token_type_embeddings" in name
+    dtype = model.dtype
+    for weight in model.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    yield
+    adapter.merge_and_unload()
+    model.to(dtype)
+
+
+def _report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
     """Training can settle on one score for every step, and RL would then go on as if it had no PRM."""
     verdicts = prm.score([labelled.trace for labelled in held_out])
-    pairs = [
-        pair for item, v in zip(held_out, verdicts, strict=True) for pair in zip(item.labels, v.scores, strict=True)
-    ]
-    pairs = [pair for pair in pairs if None not in pair]
-    if len({label for label, _ in pairs}) < 2:
+    counted = counted_steps([(labelled, verdict.scores) for labelled, verdict in zip(held_out, verdicts, strict=True)])
+    steps = [(step.score, step.label) for step in counted if step.score is not None]
+    if (auroc := Forecasts(steps).auroc()) is None:
         return
-    auroc = roc_auc_score(*zip(*pairs, strict=True))
-    logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(pairs))
+    logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(steps))
     if auroc < _USABLE_AUROC:
-        logger.warning("It has learnt little. Raise `prm.training.traces`, or lower `prm.training.learning_rate`.")
-
-
-def _backbone_config(settings: PrmTraining) -> Any:
-    """The backbone's config, if it can serve."""
-    with explaining_load_errors(settings.backbone):
-        config = AutoConfig.from_pretrained(settings.backbone, num_labels=1)
-    if not getattr(config, "type_vocab_size", 0):
-        raise UserError(
-            f"prm.training.backbone: {settings.backbone} has no token types. Use a BERT, RoBERTa or ELECTRA encoder."
-        )
-    limit = config.max_position_embeddings - (2 if "roberta" in config.model_type else 0)
-    if settings.max_tokens > limit:
-        raise UserError(f"prm.training.max_tokens: {settings.backbone} reads at most {limit} tokens. Lower it.")
-    return config
-
-
-def _load_backbone(settings: PrmTraining) -> PreTrainedModel:
-    config = _backbone_config(settings)
-    # Each example is seen about once, and on a CPU drawing dropout masks takes a large share of a step.
-    config.update({"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0})
-    with explaining_load_errors(settings.backbone):
-        model = AutoModelForSequenceClassification.from_pretrained(
-            settings.backbone, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
-        )
-    # Each new token type starts near the segment embedding that it refines.
-    embeddings = model.base_model.embeddings
-    embeddings.word_embeddings.requires_grad_(False)  # words that training never shows must stay comparable
-    segments = embeddings.token_type_embeddings.weight.detach()
-    types = segments[torch.arange(TOKEN_TYPES) % 2 % len(segments)]
-    types[2:] += 0.02 * torch.randn(TOKEN_TYPES // 2 - 1, types.size(1)).repeat_interleave(2, dim=0)
-    embeddings.token_type_embeddings = nn.Embedding.from_pretrained(types, freeze=False)
-    model.config.type_vocab_size = TOKEN_TYPES
-    return model
+        logger.warning("It has learnt little. Label more traces, or lower its learning rate.")

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, get_args
 
 from rlprm.credit.base import spread
+from rlprm.metrics.probabilities import Forecasts
 from rlprm.trainers.experience import Round
 from rlprm.types import Failure, Rollout, Verdict
 
@@ -71,7 +72,16 @@ def summarise(records: Sequence[Record]) -> dict[str, float]:
     for name in records[0]["rewards"]:
         if scores := [record["rewards"][name] for record in records if record["rewards"][name] is not None]:
             series |= {f"rewards/{name}/mean": fmean(scores), f"rewards/{name}/std": spread(scores)}
+        if (auroc := _outcome_auroc(graded, name)) is not None:
+            series[f"rewards/{name}/outcome_auroc"] = auroc
     return series
+
+
+def _outcome_auroc(graded: Sequence[Record], name: str) -> float | None:
+    """How well a rollout's lowest step score tells a right answer from a wrong one."""
+    scores = ([s for step in record["steps"] if (s := step["scores"].get(name)) is not None] for record in graded)
+    pairs = [(min(own), record["correct"]) for own, record in zip(scores, graded, strict=True) if own]
+    return Forecasts(pairs).auroc()
 
 
 def summarise_calls(records: Sequence[Record]) -> dict[str, float]:
@@ -118,4 +128,6 @@ def _step_records(rollout: Rollout, advantages: list[float], results: dict[str, 
                 steps[index]["scores"][name] = score
             for index, passages in zip(rollout.scorable, verdict.evidence, strict=False):
                 steps[index]["evidence"][name] = [asdict(passage) for passage in passages]
+            for index, critique in zip(rollout.scorable, verdict.critiques, strict=False):
+                steps[index].setdefault("critiques", {})[name] = critique
     return steps

@@ -85,14 +85,16 @@ def fine_tune(
 
 
 def _packed_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
+    device = next(model.parameters()).device
     prompts, solutions, _ = zip(*batch, strict=True)
-    logprobs, _ = packed_logprobs(model, PackedRows(prompts, solutions, max(map(len, solutions)), model.device))
-    written = pad([torch.tensor(mask) for _, _, mask in batch]).to(model.device)
+    logprobs, _ = packed_logprobs(model, PackedRows(prompts, solutions, max(map(len, solutions)), device))
+    written = pad([torch.tensor(mask) for _, _, mask in batch]).to(device)
     return -(logprobs * written).sum() / written.sum()
 
 
 def _plain_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
     """Padding is on the right, where no real token sees it."""
+    device = next(model.parameters()).device
     ids = pad([torch.tensor([*prompt, *solution]) for prompt, solution, _ in batch])
     written = pad([torch.tensor([*[False] * len(prompt), *mask]) for prompt, _, mask in batch])
-    return model(input_ids=ids.to(model.device), labels=ids.where(written, _IGNORED).to(model.device)).loss
+    return model(input_ids=ids.to(device), labels=ids.where(written, _IGNORED).to(device)).loss

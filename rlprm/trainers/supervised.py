@@ -1,6 +1,8 @@
-"""The short supervised runs that prepare for RL, on one device."""
+"""Supervised training, on one device or under the launcher's ranks."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
@@ -40,11 +42,27 @@ def fit(
             remove_unused_columns=False,
             disable_tqdm=False,
             logging_steps=10,
+            ddp_find_unused_parameters=False,
+            ddp_broadcast_buffers=False,
             **arguments,
         )
-        trainer = _Trainer(model, args, data_collator=lambda batch: {"examples": batch}, train_dataset=examples)
+        # DeepSpeed casts and partitions a model for good, so it gets a copy.
+        trained = deepcopy(model) if args.deepspeed_plugin else model
+        trainer = _Trainer(trained, args, data_collator=lambda batch: {"examples": batch}, train_dataset=examples)
         trainer.batch_loss = batch_loss
         show_progress(trainer, title)
-        with fast_training(model, args.bf16):
+        with nullcontext() if args.deepspeed_plugin else fast_training(model, args.bf16):
             trainer.train()
+        if trained is not model:
+            _copy_weights(trained, model)
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+
+
+def _copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Every rank must call it."""
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    for trained, original in zip(source.parameters(), target.parameters(), strict=True):
+        if original.requires_grad:
+            whole = safe_get_full_fp32_param(trained)
+            original.data.copy_(trained if whole is None else whole)

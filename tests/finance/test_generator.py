@@ -11,9 +11,9 @@ from pydantic import ValidationError
 
 from rlprm.errors import UserError
 from rlprm.tasks.finance import FinanceSettings, generate_problems
-from rlprm.tasks.finance.catalogue import load_catalogue
+from rlprm.tasks.generated.catalogue import load_catalogue
 
-FORMULAS = load_catalogue().formulas
+FORMULAS = load_catalogue("finance").formulas
 CORE = [
     "quick_ratio", "cash_ratio", "working_capital_turnover", "capital_turnover", "debt_to_equity", "equity_multiplier",
     "net_debt", "operating_income", "interest_coverage", "earnings_per_share", "book_value_per_share",

@@ -5,9 +5,11 @@ from decimal import Decimal
 import pytest
 
 from rlprm.files.bundled import BUNDLED
-from rlprm.tasks.finance.catalogue import load_catalogue, slug
+from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.tasks.generated import MathsSettings, MedicineSettings, check_steps, generate_problems
+from rlprm.tasks.generated.catalogue import load_catalogue, slug
 
-CATALOGUE = load_catalogue()
+CATALOGUE = load_catalogue("finance")
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +49,23 @@ def test_thresholds_agree_wherever_they_are_stated(entries):
 
 def test_no_name_means_two_things():
     assert len(CATALOGUE.spellings) == len(CATALOGUE.items) + len(CATALOGUE.rules) + len(CATALOGUE.quantities)
+
+
+@pytest.mark.parametrize("settings", [MedicineSettings, MathsSettings])
+def test_other_domains_state_every_formula_and_can_be_checked_and_corrupted(settings):
+    catalogue = load_catalogue(settings.domain)
+    file = BUNDLED / "data" / settings.domain / "knowledge.jsonl"
+    by_id = {entry["id"]: entry for entry in map(json.loads, file.read_text().splitlines())}
+    for quantity in catalogue.quantities.values():
+        left, right = (f"prior-year {each.name}" if each.lag else each.name for each in quantity.operands)
+        formula = f"{quantity.name} = {left} {quantity.symbol} {right}."
+        assert by_id[slug(quantity.name)]["text"].lower().startswith(formula.lower())
+    assert all(
+        (entry.get("notice") == "not for clinical use") == (settings is MedicineSettings) for entry in by_id.values()
+    )
+
+    problems = generate_problems(settings(), "train", len(catalogue.formulas))
+    assert not any(error for problem in problems for error in check_steps(problem, problem.reference.solution))
+    by_name = {problem.id: problem for problem in problems}
+    for item in corrupted_traces(problems, 60, seed=0):
+        assert tuple(check_steps(by_name[item.about["problem"]], item.trace.steps)) == item.errors

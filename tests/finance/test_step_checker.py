@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from rlprm.errors import UserError
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
-from rlprm.tasks.finance.case import Case
-from rlprm.tasks.finance.catalogue import load_catalogue
+from rlprm.tasks.generated.case import Case
+from rlprm.tasks.generated.catalogue import load_catalogue
 from rlprm.types import Problem, Query, Reference
 
 
 def problem_for(formula, rows):
-    case = Case(load_catalogue().formulas[formula], 2023, [2021, 2022, 2023], rows, decimals=2)
+    case = Case(load_catalogue("finance").formulas[formula], 2023, [2021, 2022, 2023], rows, decimals=2)
     return Problem("example", Query("", case.table()), Reference("", truth=case.truth()))
 
 
@@ -149,7 +149,9 @@ def test_operands_may_commute_and_independent_steps_come_in_any_order():
 
 @pytest.mark.parametrize("figures", ["digits", "small", "realistic"])
 def test_every_gold_solution_passes(figures):
-    for problem in generate_problems(FinanceSettings(figures=figures), "train", 2 * len(load_catalogue().formulas)):
+    for problem in generate_problems(
+        FinanceSettings(figures=figures), "train", 2 * len(load_catalogue("finance").formulas)
+    ):
         assert not any(check_steps(problem, [*problem.reference.steps, f"Answer: {problem.reference.answer}"]))
 
 

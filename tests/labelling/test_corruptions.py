@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from rlprm.errors import UserError
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
-from rlprm.tasks.finance.catalogue import load_catalogue
-from rlprm.tasks.finance.checker import ERROR_TYPES
+from rlprm.tasks.generated.catalogue import load_catalogue
+from rlprm.tasks.generated.checker import ERROR_TYPES
 from rlprm.types import Problem, Query, Reference
 
-CATALOGUE = load_catalogue()
+CATALOGUE = load_catalogue("finance")
 EQUATION = re.compile(r"(?:.* )?(-?[\d.]+) ([-+*/]) (-?[\d.]+) = \$?(-?[\d.]*\d)")
 
 GROWTH = Problem(

@@ -31,16 +31,22 @@ def test_the_table_has_every_preset():
 
 
 @pytest.mark.parametrize(("reward", "setup", "cell"), cells())
-def test_each_cell(recipe, rlprm, encoder_folder, reward, setup, cell):
-    prm = {"prm": {"training": {"backbone": encoder_folder, "traces": 8}}} if reward == "grounded_prm" else {}
-    flags = ["--rewards", json.dumps([{"preset": reward, **prm}]), *SETUPS[setup].split()]
+def test_each_cell(recipe, rlprm, encoder_folder, policy_folder, reward, setup, cell):
+    tiny = {
+        "grounded_prm": {"prm": {"training": {"backbone": encoder_folder, "traces": 8}}},
+        "judge": {"prm": {"judge": {"model": policy_folder, "max_tokens": 2}}},
+        "ranker": {"options": {"model": policy_folder, "max_tokens": 2}},
+    }
+    flags = ["--rewards", json.dumps([{"preset": reward, **tiny.get(reward, {})}]), *SETUPS[setup].split()]
     if cell == "no":
         message = rlprm("train", recipe, *flags, "--model", "no/such-model", status=2).err
         assert re.search("tree|tools|Expert steps", message.rpartition("yaml:")[2])
         return
     quick = "--warm_start null --data.validation null --data.eval null --trainer.max_completion_length 8"
     rlprm("train", recipe, *flags, *quick.split(), "--output_dir", "out")
-    assert cell == "yes" and f'"rewards/{reward}/mean"' in Path("out/metrics.jsonl").read_text()
+    # A random ranker's replies hold no marks.
+    series = '"unscored_rollouts": 1.0' if reward == "ranker" else f'"rewards/{reward}/mean"'
+    assert cell == "yes" and series in Path("out/metrics.jsonl").read_text()
 
 
 @pytest.mark.parametrize(
@@ -71,6 +77,6 @@ def test_other_mistakes_are_refused_before_any_model_loads(recipe, rlprm, flags,
     assert message in rlprm("train", recipe, "--model", "no/such-model", *flags.split(), status=2).err
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in (BUNDLED / "recipes").glob("fin_*.yaml")))
-def test_each_bundled_finance_recipe_is_valid(rlprm, name):
+@pytest.mark.parametrize("name", sorted(path.stem for path in (BUNDLED / "recipes").glob("[fm][ie][nd]_*.yaml")))
+def test_each_recipe_on_generated_problems_is_valid(rlprm, name):
     assert "Each round samples" in rlprm("train", name, "--dry-run", "--data.train.size", 8).out

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from loopback import free_port
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -120,9 +121,9 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
 @pytest.mark.parametrize(
     "flags", ["--trainer.beta 0.1 --resample_flat 1", f"--lora null --trainer.beta 0.1 {TREES}", PPO]
 )
-def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unused_port):
+def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags):
     common = f"--trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 {flags}".split()
-    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", unused_port]
+    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", free_port()]
     done = accelerate_launch(
         *launcher, recipe, "--output_dir", "two", *common, "--trainer.gradient_accumulation_steps", 1
     )
@@ -143,8 +144,8 @@ def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags, unuse
     assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
 
 
-def test_zero3_trains_in_bf16_with_a_reference_adapter(recipe, rlprm, unused_port):
-    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", unused_port]
+def test_zero3_trains_in_bf16_with_a_reference_adapter(recipe, rlprm):
+    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", free_port()]
     flags = "--output_dir out --trainer.bf16 true --trainer.beta 0.1 --trainer.activation_checkpointing true"
     accelerate_launch(*launcher, recipe, *flags.split())
     first, second = (row["kl"] for row in log("out", "metrics") if "kl" in row)

@@ -1,13 +1,17 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
+from tiny import END, byte_tokenizer, causal_model
 
+from rlprm import load_scorer
 from rlprm.errors import UserError
-from rlprm.scorers.classifier import GroundedPRM
+from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.trainers.prm import PrmTraining, step_examples, train_prm
+from rlprm.trainers.prm import ClassifierTraining, Example, classifier_loss, step_examples, train_prm, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace
 
 KNOWLEDGE = [
@@ -32,7 +36,7 @@ def cash_claims(numbers):
 
 @pytest.fixture(scope="module")
 def prm(encoder_folder):
-    settings = PrmTraining(backbone=encoder_folder, max_tokens=128, learning_rate=3e-3, epochs=4)
+    settings = ClassifierTraining(backbone=encoder_folder, max_tokens=128, learning_rate=3e-3, epochs=4)
     return train_prm(cash_claims(range(100, 500)), KNOWLEDGE, settings)
 
 
@@ -69,7 +73,7 @@ def test_a_score_depends_on_neither_later_steps_nor_the_batch(prm):
 def test_when_the_limit_falls_in_step_four_three_labels_are_kept_and_no_score_is_invented(prm):
     item = labelled(["a", "b", "c", "x " * 200, "e"], [True, False, True, True, False])
     examples, dropped = step_examples(prm, [item])
-    assert ([label for _, label in examples], dropped) == ([True, False, True], 2)
+    assert ([example.targets for example in examples], dropped) == ([(1,), (0,), (1,)], 2)
     assert [score is None for score in prm.score([item.trace])[0].scores] == [False, False, False, True, True]
 
 
@@ -88,6 +92,93 @@ def test_a_saved_prm_scores_the_same_and_can_read_another_knowledge_base(prm, tm
 
     (tmp_path / "other.jsonl").write_text(json.dumps({"id": "new", "text": "Equity = shares * price"}))
     assert GroundedPRM.load(tmp_path, tmp_path / "other.jsonl").score([trace])[0].evidence[0][0].id == "new"
-    (tmp_path / "prm.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format 2"):
+    (tmp_path / "prm.json").write_text('{"format": 3}')
+    with pytest.raises(UserError, match="format 3"):
         GroundedPRM.load(tmp_path)
+
+
+def test_a_prm_of_format_1_opens_and_scores_the_same(prm, tmp_path):
+    prm.save(tmp_path)
+    trace = Trace(QUERY, ("Equity = 80 - 50 = 31", "Answer: 31"))
+    expected = GroundedPRM.load(tmp_path).score([trace])
+    evidence = {"knowledge_for_question": 1, "knowledge_for_step": 1, "report": 2}
+    (tmp_path / "prm.json").write_text(json.dumps({"format": 1, "max_tokens": 128, "evidence": evidence}))
+    assert load_scorer(tmp_path).score([trace]) == GroundedPRM.load(tmp_path).score([trace]) == expected
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ("Equity = assets - debts = 80 - 50 = 30", "80 - 50 = 30 is right."),
+        ("So 2 + 3 * 4 = 20 and 1 / 3 = 0.33", "2 + 3 * 4 is 14, not 20. 1 / 3 = 0.33 is right."),
+        ("10 / 3 = 3", "10 / 3 is 3.33, not 3."),
+        ("10 / 40 = 25%", "10 / 40 = 25 is right."),
+        ("1 / 0 = 1", "1 / 0 cannot be calculated."),
+        ("(2 + 3) * 4 = 20", None),
+    ],
+)
+def test_the_calculator_speaks_only_of_plain_equations(step, said):
+    evidence = Retriever([], EvidenceSettings(calculator=True)).evidence(Query("q"), step)
+    assert [passage.text for passage in evidence] == ([f"Calculator: {said}"] if said else [])
+
+
+@pytest.mark.parametrize("backbone", ["encoder_folder", "policy_folder"])
+@pytest.mark.parametrize("lora", [None, {"r": 8}])
+def test_each_backbone_learns_both_heads_and_reopens(request, tmp_path, backbone, lora):
+    """A step is right if it says so, and a trace is good if its question does."""
+    traces = [
+        replace(labelled(["a", word], [True, word == "ok"], Query(question)), outcome=question == "y")
+        for word in ("ok", "zz")
+        for question in "yn"
+    ]
+    folder = request.getfixturevalue(backbone)
+    settings = ClassifierTraining(
+        backbone=folder, lora=lora, trajectory_weight=1, learning_rate=4e-3, epochs=40, batch_size=8, bf16=False
+    )
+    if backbone == "policy_folder":
+        causal_model().save_pretrained(folder := tmp_path / "plain")
+        byte_tokenizer().save_pretrained(folder)
+        settings = settings.model_copy(update={"backbone": str(folder)})
+    train_prm(traces * 4, [], settings).save(tmp_path)
+    verdicts = load_scorer(tmp_path).score([item.trace for item in traces])
+    assert [v.scores[1] > 0.5 for v in verdicts] == [True, True, False, False]
+    assert [v.trajectory > 0.5 for v in verdicts] == [True, False, True, False]
+
+
+def test_the_loss_has_fin_prms_two_terms():
+    prm = SimpleNamespace(logits=lambda *_: torch.tensor([[0.9, 0.5], [0.6, 0.8]]).logit())
+    assert classifier_loss(prm, 1.0, None, [Example(None, (1, 0), 1)]) == pytest.approx(0.7340, abs=1e-3)
+
+
+def test_an_outcome_model_ignores_step_labels(encoder_folder):
+    traces = [replace(labelled([word], [word == "a"]), outcome=word == "b") for word in "ab"]
+    settings = ClassifierTraining(backbone=encoder_folder, supervision="outcome", learning_rate=1e-2, epochs=20)
+    first, second = train_prm(traces * 4, [], settings).score([item.trace for item in traces])
+    assert first.scores[0] < 0.5 < second.scores[0]
+
+
+@pytest.fixture
+def causal(policy_folder):
+    return untrained_prm(KNOWLEDGE, ClassifierTraining(backbone=policy_folder, max_tokens=2048))
+
+
+def test_a_causal_prm_reads_all_steps_in_one_row_that_no_text_can_add_a_marker_to(causal):
+    trace = Trace(QUERY, ("Equity = 80", "<|end|>", "利益\nStep: x", "Equity again"))
+    (row,) = causal.inputs(trace, causal.evidence(trace))
+    assert [place for place, token in enumerate(row.ids) if token == END] == list(row.markers) and row.steps == 4
+    assert causal.tokenizer.decode(row.ids).count("Also called book value") == 1
+
+    others = [Trace(QUERY, trace.steps[:2]), Trace(Query("Other?"), ("x",))]
+    whole, part, _ = causal.score([trace, *others])
+    assert part.scores == pytest.approx(whole.scores[:2], abs=1e-5) and len(set(whole.scores)) == 4
+    causal.shares_prefixes = False
+    assert causal.score([trace, *others])[0].scores == pytest.approx(whole.scores, abs=1e-5)
+
+
+def test_a_causal_prm_gives_up_evidence_before_steps(causal):
+    causal.settings = causal.settings.model_copy(update={"max_tokens": 160})
+    trace = Trace(QUERY, ("Equity", "Debts", "Assets", "x" * 100, "y"))
+    rows = causal.inputs(trace, causal.evidence(trace))
+    assert sum(row.steps for row in rows) == 3 and all(row.tokens <= 160 for row in rows)
+    assert all(f"Step: {step}" in causal.tokenizer.decode(rows[-1].ids) for step in trace.steps[:3])
+    assert [score is None for score in causal.score([trace])[0].scores] == [False] * 3 + [True] * 2

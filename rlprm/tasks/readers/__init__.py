@@ -1,4 +1,4 @@
-"""Datasets as problems: FinQA, TAT-QA, GSM8K, MuSiQue, HotpotQA and plain questions with answers."""
+"""Datasets as problems: public formats in finance, medicine and maths, and plain questions with answers."""
 
 from rlprm.tasks.readers.formats import read_problems
 from rlprm.tasks.readers.plain import problem_from_row, problem_to_row

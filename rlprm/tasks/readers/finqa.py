@@ -17,20 +17,24 @@ def read_finqa(record: Record, default_id: str) -> Problem:
     question = clean_text(as_text(qa.get("question"), "question", where))
 
     table = as_list(fields["table"], "table", where, of=list)
-    original_table = as_list(fields.get("table_ori") or [], "table_ori", where, of=list)
-    lines = [
-        *_sentences(record, "pre_text"),
-        format_table(clean_table(table, original_table)),
-        *_sentences(record, "post_text"),
-    ]
-
     problem_id = as_text(fields.get("id") or default_id, "id", where)
     return Problem(
         id=problem_id,
-        query=Query(question, "\n".join(filter(None, lines))),
+        query=Query(question, report_of(record)),
         reference=Reference(answer, program_steps(str(qa.get("program", "")), table, answer)),
-        columns={"document": fields.get("filename") or _page_of(problem_id)},
+        columns={"document": fields.get("filename") or page_of(problem_id)},
     )
+
+
+def report_of(record: Record) -> str:
+    table = as_list(record.fields["table"], "table", record.where, of=list)
+    original = as_list(record.fields.get("table_ori") or [], "table_ori", record.where, of=list)
+    lines = [
+        *_sentences(record, "pre_text"),
+        format_table(clean_table(table, original)),
+        *_sentences(record, "post_text"),
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def _sentences(record: Record, key: str) -> list[str]:
@@ -39,6 +43,6 @@ def _sentences(record: Record, key: str) -> list[str]:
     return [sentence for sentence in cleaned if sentence != "."]
 
 
-def _page_of(problem_id: str) -> str:
+def page_of(problem_id: str) -> str:
     """Ids are a page's file name and a question's number: "TICKER/YEAR/page_7.pdf-2"."""
     return "".join(problem_id.partition(".pdf")[:2])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from functools import reduce
 
+from rlprm.tasks.readers.values import format_number
 from rlprm.tasks.readers.worksheet import Worksheet, steps_reaching
 
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "exp": "^"}
@@ -12,12 +13,21 @@ _OPERATIONS = "|".join([*_SYMBOLS, "greater", "table_sum", "table_average", "tab
 _BETWEEN_CALLS = re.compile(rf"(?<=\)),\s*(?=(?:{_OPERATIONS})\()")
 _CALL = re.compile(rf"({_OPERATIONS})\((.+),([^,]+)\)")  # a row's label may hold commas and brackets
 _NUMBER = re.compile(r"(-?(?:\d+\.?\d*|\.\d+))(%?)")
-_ANSWER_DECIMALS = 5
+_ANSWER_DECIMALS, _WORKING_DECIMALS = 5, 10
 
 
 def program_steps(program: str, table: Sequence[Sequence[object]], answer: str) -> tuple[str, ...]:
     """No steps, unless the program runs and gives `answer`."""
     return steps_reaching(answer, _ANSWER_DECIMALS, lambda sheet: _run(program, table, sheet))
+
+
+def program_value(program: str, table: Sequence[Sequence[object]] = ()) -> str | None:
+    """What a program, or a bare number, comes to; None if it cannot be run."""
+    try:
+        value = _run(program, table, Worksheet(_WORKING_DECIMALS)) if "(" in program else _operand(program, [])
+        return value if isinstance(value, str) else format_number(round(value, _ANSWER_DECIMALS))
+    except (ArithmeticError, LookupError, ValueError):
+        return None
 
 
 def _run(program: str, table: Sequence[Sequence[object]], sheet: Worksheet) -> Decimal | str:

@@ -5,8 +5,10 @@ from pathlib import Path
 
 from rlprm.errors import UserError
 from rlprm.files.records import Record
+from rlprm.tasks.readers.convfinqa import read_convfinqa, read_convfinqa_pot
 from rlprm.tasks.readers.finqa import read_finqa
 from rlprm.tasks.readers.gsm8k import unpack_solution
+from rlprm.tasks.readers.medical import is_pubmedqa, read_medqa, read_pubmedqa
 from rlprm.tasks.readers.multihop import read_hotpotqa, read_musique
 from rlprm.tasks.readers.plain import problem_from_row
 from rlprm.tasks.readers.sources import load_records
@@ -35,7 +37,15 @@ def read_problems(source: str, *, split: str | None = None, subset: str | None =
 
 def _read_record(record: Record, default_id: str) -> Iterator[Problem]:
     keys = record.fields.keys()
-    if keys >= {"pre_text", "table"}:
+    if keys >= {"pre_text", "table", "annotation"}:
+        yield from read_convfinqa(record, default_id)
+    elif keys >= {"questions", "programs"}:
+        yield from read_convfinqa_pot(record, default_id)
+    elif keys >= {"options", "answer_idx"}:
+        yield read_medqa(record, default_id)
+    elif is_pubmedqa(record.fields):
+        yield from read_pubmedqa(record)
+    elif keys >= {"pre_text", "table"}:
         yield read_finqa(record, default_id)
     elif keys >= {"paragraphs", "questions"}:
         yield from read_tatqa(record, default_id)

@@ -1,0 +1,118 @@
+"""The labelled traces that prm_study.py trains and measures on."""
+
+import re
+from dataclasses import replace
+
+from rlprm.files.records import read_records
+from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.labelling.files import read_labels
+from rlprm.labelling.labeller import Labeller, LabelSettings
+from rlprm.pipeline.data import load_datasets
+from rlprm.pipeline.policies import frozen_policy, grader
+from rlprm.pipeline.recipe import validate_recipe
+from rlprm.pipeline.stages import starting_policy
+from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
+from rlprm.tasks.readers import read_problems
+from rlprm.tasks.readers.finqa_programs import program_steps, program_value
+from rlprm.types import LabelledTrace, Trace
+
+# Each is of one split's formulas, in one split's wordings. Training has the training split of both.
+SLICES = {"seen": ("train", "eval"), "unseen": ("eval", "eval"), "validation": ("validation", "validation")}
+POLICIES = {"135M": (126, 140), "360M": (84, 70)}  # warm-start examples; problems, with two rollouts each
+PLANTED = 300
+
+
+def formulas(split):
+    problems = generate_problems(FinanceSettings(hold_out="formulas"), split, 60)
+    return list(dict.fromkeys(problem.columns["formula"] for problem in problems))
+
+
+def policy_formulas(split):
+    """Seven of each split. The policies are taught them all, or they would write no right step on new ones."""
+    return formulas(split)[:: 6 if split == "train" else 1]
+
+
+def finance_problems(names, wording_split, size):
+    return generate_problems(FinanceSettings(formulas=names, hold_out="wordings"), wording_split, size)
+
+
+def training_traces(domain, count, data):
+    if domain == "reports":
+        return corrupted_traces(real_report_problems(data), count, seed=0)
+    if domain == "finance":
+        return corrupted_traces(finance_problems(formulas("train"), "train", 4000), count, seed=0)
+    return corrupted_traces(generate_problems(MathsSettings(hold_out="wordings"), "train", 4000), count, seed=0)
+
+
+def make(name, data):
+    source, _, part = name.partition("-")
+    if source == "finqa":
+        traces = finqa_programs(data / "finqa")
+    elif source == "processbench":
+        traces = read_labels(data / "processbench" / "gsm8k.json")
+    elif source == "planted":
+        formula_split, wordings = SLICES[part]
+        traces = corrupted_traces(finance_problems(formulas(formula_split), wordings, PLANTED), PLANTED, seed=1)
+    else:
+        formula_split, wordings = SLICES[part]
+        traces = rollouts(source, finance_problems(policy_formulas(formula_split), wordings, POLICIES[source][1]))
+    return [replace(item, id=str(number)) for number, item in enumerate(traces, start=1)]
+
+
+def rollouts(size, problems):
+    """Sampled at temperature 1 from a warm-started policy, and marked by the exact checker."""
+    taught = [name for split in ("train", "validation", "eval") for name in policy_formulas(split)]
+    fields = {
+        "model": f"HuggingFaceTB/SmolLM2-{size}-Instruct",
+        "data": {"train": "finance", "finance": {"formulas": taught, "hold_out": "wordings"}},
+        "warm_start": {"examples": POLICIES[size][0], "epochs": 2},
+        "rewards": [{"use": "rlprm:OutcomeReward"}],
+        "trainer": {"max_completion_length": 160},
+    }
+    recipe = validate_recipe(fields, __file__)
+    policy = frozen_policy(recipe, starting_policy(recipe, load_datasets(recipe.data).train), ())
+    labeller = Labeller(LabelSettings(method="exact", samples=2), policy, grader(recipe))
+    return [item for batch in labeller.batches(problems) for item in batch]
+
+
+def counted_part(item):
+    """Steps after the first error count in no figure, and change no earlier score."""
+    return replace(item.trace, steps=item.trace.steps[: None if item.first_error is None else item.first_error + 1])
+
+
+def finqa_programs(folder):
+    """A model's programs that can be run. Nothing says which step is wrong, so only `outcome` is known."""
+    problems, traces = finqa_problems(folder), []
+    for record in read_records(folder / "predictions_example.json"):
+        problem, table = problems[record.fields["id"]]
+        program = re.sub(
+            r"\) (?=\w+\()", "), ", re.sub(r"\( (.+?) (\S+) \)", r"(\1, \2)", " ".join(record.fields["predicted"][:-1]))
+        )
+        if (value := program_value(program, table)) and (steps := program_steps(program, table, value)):
+            unknown, gold = (None,) * (len(steps) + 1), problem.reference.answer
+            right = value == gold or (
+                value not in ("yes", "no") and gold not in ("yes", "no") and abs(float(value) - float(gold)) < 2e-5
+            )
+            traces.append(
+                LabelledTrace(Trace(problem.query, (*steps, f"Answer: {value}")), unknown, unknown, outcome=right)
+            )
+    return traces
+
+
+def finqa_problems(folder):
+    files = [folder / f"{name}.json" for name in ("train", "dev", "test", "test_flat")]
+    pairs = (pair for file in files for pair in zip(read_problems(str(file)), read_records(file), strict=True))
+    return {problem.id: (problem, record.fields["table"]) for problem, record in pairs}
+
+
+def real_report_problems(data):
+    """FinQA's and TAT-QA's, less every FinQA filing (company and year) that a measured program is about."""
+    measured = {
+        record.fields["id"].rpartition("/")[0] for record in read_records(data / "finqa" / "predictions_example.json")
+    }
+    finqa = [
+        problem
+        for problem, _ in finqa_problems(data / "finqa").values()
+        if problem.id.rpartition("/")[0] not in measured
+    ]
+    return [*finqa, *finqa, *read_problems(str(data / "tatqa" / "tatqa_dataset_dev.json"))]

@@ -1,0 +1,216 @@
+"""`rlprm prm`: a PRM's life cycle."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from rlprm.cli.common import TAKES_OVERRIDES, working
+from rlprm.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
+
+_SCORER = "A PRM's folder, a server's URL, or a YAML file with the keys of a recipe's `prm`."
+Labels = Annotated[Path, typer.Argument(help="Step labels: ours, or ProcessBench's, PRM800K's, TRL's and others.")]
+Prm = Annotated[str, typer.Option(help=_SCORER)]
+Knowledge = Annotated[str | None, typer.Option(help="A knowledge base: a file, or a folder of documents.")]
+Neutral = Annotated[Literal["right", "wrong", "skip"], typer.Option(help="What PRM800K's rating 0 counts as.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_NEUTRAL = {"right": True, "wrong": False, "skip": None}
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def label(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="Questions with answers; or a recipe, for its policy and data.")],
+    out: Annotated[Path, typer.Option(help="A JSON Lines file. If it has the start of this work, that goes on.")],
+    split: Annotated[str, typer.Option(help="Of a recipe's data: train, validation or eval.")] = "train",
+    knowledge: Knowledge = None,
+) -> None:
+    """Sample solutions and label their steps. Settings follow, as in `--model NAME --method consensus`."""
+    from rlprm.pipeline.resolve import parse_overrides
+
+    overrides = parse_overrides(context.args)
+    with working():
+        from rlprm.pipeline import prm_jobs
+
+        report = prm_jobs.label(source, out, split, knowledge, overrides)
+    print(report)
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def train(
+    context: typer.Context,
+    labels: Labels,
+    out: Annotated[Path, typer.Option(help="A new folder for the PRM.")],
+    also: Annotated[list[Path] | None, typer.Option(help="A further file of labels. It can be repeated.")] = None,
+    kind: Annotated[Literal["classifier", "judge"], typer.Option(help="A judge reasons first.")] = "classifier",
+    knowledge: Knowledge = None,
+    neutral: Neutral = "right",
+) -> None:
+    """Train a PRM on step labels. Settings follow, as in `--backbone NAME --lora.r 16`."""
+    from rlprm.pipeline.resolve import parse_overrides
+
+    overrides = parse_overrides(context.args)
+    with working():
+        from rlprm.pipeline import prm_jobs
+
+        report = prm_jobs.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], overrides)
+    if report:
+        print(report)
+
+
+@app.command("eval")
+def evaluate(
+    labels: Labels,
+    prm: Annotated[str | None, typer.Option(help=_SCORER)] = None,
+    scores: Annotated[Path | None, typer.Option(help="In place of --prm: JSON Lines with `id` and `scores`.")] = None,
+    knowledge: Knowledge = None,
+    sheet: Annotated[Path | None, typer.Option(help="Measure against the marks in this filled-in sheet.")] = None,
+    calibrate_on: Annotated[
+        Path | None, typer.Option(help="Other labels: calibrate on them first, and save it.")
+    ] = None,
+    calibration: Annotated[Literal["temperature", "platt", "isotonic"], typer.Option()] = "platt",
+    threshold: Annotated[float, typer.Option(min=0, max=1, help="A step that scores less is called wrong.")] = 0.5,
+    plot: Annotated[Path | None, typer.Option(help="Draw the reliability plot in this file.")] = None,
+    neutral: Neutral = "right",
+    as_json: AsJson = False,
+) -> None:
+    """Measure a PRM: ProcessBench's F1, and step AUROC, ECE and Brier, with 95% intervals."""
+    if (prm is None) == (scores is None) or (scores and (knowledge or calibrate_on)):
+        raise UserError("Give either --prm or --scores. Only --prm takes --knowledge and --calibrate-on.")
+    with working():
+        from rlprm.labelling.files import read_labels
+        from rlprm.labelling.sheets import read_sheet
+        from rlprm.metrics import steps
+        from rlprm.pipeline import prm_reports as reports
+
+        traces = read_labels(labels, _NEUTRAL[neutral])
+        traces = read_sheet(sheet, traces) if sheet else traces
+        if scores:
+            scored = reports.given_scores(scores, traces, partial=sheet is not None)
+        else:
+            from rlprm.pipeline.scorers import scorer_spec
+
+            spec = scorer_spec(str(prm), knowledge=knowledge)
+            others = calibrate_on and read_labels(calibrate_on, _NEUTRAL[neutral])
+            scorer = spec.open()
+            if others:
+                reports.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
+            scored = reports.scored_by(scorer, traces)
+        figures = steps.evaluate(scored, threshold, whole_traces=not sheet) | (
+            reports.agreement(traces) if sheet else {}
+        )
+    print(json.dumps(figures) if as_json else reports.describe_figures(figures))
+    if plot:
+        reports.plot_reliability(figures["reliability"], plot)
+
+
+@app.command()
+def score(
+    prm: Prm,
+    file: Annotated[
+        Path | None, typer.Argument(help="Labels, or rows of `question` and `steps` or `response`.")
+    ] = None,
+    question: Annotated[str | None, typer.Option(help="In place of a file.")] = None,
+    step: Annotated[list[str] | None, typer.Option(help="With --question: one for each step.")] = None,
+    context: Annotated[str, typer.Option(help="With --question: its report.")] = "",
+    knowledge: Knowledge = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print each step with its score and its evidence. The output of --json suits `prm eval --scores`."""
+    if (file is None) != bool(question and step) or (file and (question or step or context)):
+        raise UserError("Give a file, or else --question and at least one --step.")
+    results = sys.stdout
+    with working():
+        from rlprm.labelling.files import read_labels
+        from rlprm.pipeline.prm_reports import describe_verdict, verdicts_of
+        from rlprm.pipeline.scorers import load_scorer
+        from rlprm.scorers.remote import verdict_json
+        from rlprm.types import Query, Trace
+
+        typed = {"1": Trace(Query(question or "", context), tuple(step or ()))}
+        traces = {item.id: item.trace for item in read_labels(file, need_labels=False)} if file else typed
+        verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
+        for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
+            row = {"id": name, **(verdict_json(verdict) or {"scores": None})}
+            print(json.dumps(row) if as_json else describe_verdict(trace, verdict), file=results)
+
+
+@app.command()
+def select(
+    file: Annotated[Path, typer.Argument(help="Labels, or rows of `question` and `steps` or `response`.")],
+    prm: Prm,
+    top: Annotated[int, typer.Option(min=1, help="How many to keep, at most one for each question.")] = 1000,
+    total: Annotated[
+        Literal["min", "product", "last", "mean", "geometric_mean", "mean_and_trajectory"], typer.Option()
+    ] = "mean_and_trajectory",
+    knowledge: Knowledge = None,
+) -> None:
+    """Print the best traces as problems with gold steps, for a warm start or other supervised training."""
+    with working():
+        from rlprm.labelling import selection
+        from rlprm.labelling.files import read_labels
+        from rlprm.pipeline.scorers import load_scorer
+        from rlprm.tasks.readers import problem_to_row
+
+        traces = read_labels(file, need_labels=False)
+        chosen = selection.select(traces, load_scorer(prm, knowledge=knowledge), total, top)
+        print(f"Kept {len(chosen)} of {len(traces)} traces.")
+    for problem in chosen:
+        print(json.dumps(problem_to_row(problem)))
+
+
+@app.command()
+def sheet(
+    labels: Labels,
+    out: Annotated[Path, typer.Option(help="A new CSV file.")],
+    steps: Annotated[int, typer.Option(min=1, help="How many to sample, at most one from each trace.")] = 200,
+    seed: int = 0,
+) -> None:
+    """Export a blind sheet of steps for your analysts to mark. `prm eval --sheet` reads it back."""
+    from rlprm.labelling.files import read_labels
+    from rlprm.labelling.sheets import blind_sheet
+
+    text = blind_sheet(read_labels(labels, need_labels=False), steps, seed)
+    try:
+        with out.open("x", encoding="utf-8-sig", errors="replace", newline="") as file:  # the mark is for Excel
+            file.write(text)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    print(f"Wrote {out}. When it is filled in: rlprm prm eval {labels} --sheet {out} --prm PRM")
+
+
+@app.command(context_settings=TAKES_OVERRIDES)
+def serve(
+    context: typer.Context,
+    prm: Annotated[str, typer.Argument(help=_SCORER)],
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8321,
+    knowledge: Knowledge = None,
+) -> None:
+    """Score over HTTP. If RLPRM_TOKEN is set, clients must send it. It takes `--limits.*` and `--placement.*`."""
+    from rlprm.pipeline.resolve import nest, parse_overrides
+
+    settings: dict[str, Any] = nest(parse_overrides(context.args))
+    results = sys.stdout
+    with working():
+        from rlprm.pipeline.scorers import TOKEN_VARIABLE, scorer_spec
+        from rlprm.pipeline.validation import validate
+        from rlprm.serving.app import Limits, make_app
+        from rlprm.serving.server import bind, run_server
+
+        limits, token = (
+            validate(Limits, settings.pop("limits", {}), "--limits"),
+            os.environ.get(TOKEN_VARIABLE, "").strip(),
+        )
+        spec = scorer_spec(prm, knowledge=knowledge, **settings)
+        listener, url = bind(host, port, has_token=bool(token))
+        service = make_app(spec.open(), limits, token)
+        listener.listen()
+        print(f"Serving on {url}", file=results, flush=True)
+        run_server(service, listener)

@@ -1,0 +1,124 @@
+"""The passages in one file of a knowledge base."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlprm.errors import UserError
+from rlprm.files.records import Record, read_records
+from rlprm.files.tables import read_table
+from rlprm.files.text import read_bytes, read_text
+from rlprm.knowledge.chunks import chunk, titled
+from rlprm.knowledge.tables import format_table
+from rlprm.types import Passage
+
+logger = logging.getLogger(__name__)
+
+Found = Iterator[tuple[Passage, str]]
+"""Passages, each with its place for messages."""
+Reader = Callable[[Path, str], Found]
+
+_HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+_HTML_BLOCKS = ("p", "div", "li", "dt", "dd", "section", "article", "blockquote", "pre", "table", "title", *_HEADINGS)
+
+
+def read_entries(file: Path, name: str) -> Found:
+    """JSON Lines, whose entries are passages as they stand; or MedQuAD's documents."""
+    for number, record in enumerate(read_records(file), start=1):
+        fields = _fields(record)
+        if "qapairs" in fields and "text" not in fields:
+            yield from _numbered(f"{name}:{number}.", _medquad_chunks(fields, record.where), record.where)
+        else:
+            yield _entry(fields, f"{name}:{number}", record.where), record.where
+
+
+def read_rows(file: Path, name: str) -> Found:
+    """A row with a `text` column is an entry. Any other is written out with its headings."""
+    records, titles = read_table(file)
+    for number, record in enumerate(records, start=1):
+        if "text" in (fields := _fields(record)):
+            yield _entry(fields, f"{name}:{number}", record.where), record.where
+        else:
+            first, *others = ((heading, cell) for heading, cell in record.fields.items() if cell)
+            details = "; ".join([*(f"{heading} = {cell}" for heading, cell in others), *titles])
+            yield Passage(f"{name}:{number}", ": ".join(filter(None, [first[1], details]))), record.where
+
+
+def read_prose(file: Path, name: str) -> Found:
+    text = read_text(file)
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return read_entries(file, name)
+    return _numbered(f"{name}:", chunk(text), str(file))
+
+
+def read_html(file: Path, name: str) -> Found:
+    from bs4 import BeautifulSoup
+
+    page = BeautifulSoup(read_text(file), "lxml")
+    for unseen in page(["script", "style", "template", "nav"]):
+        unseen.extract()
+    for string in page.find_all(string=True):
+        if type(string).__name__ == "NavigableString":  # comments stay as they are, and are not text
+            string.replace_with(re.sub(r"\s+", " ", string))
+    for table in reversed(page("table")):
+        rows = [[cell.get_text(" ") for cell in row(["td", "th"], recursive=False)] for row in table("tr")]
+        table.string = "\n\n".join([*(caption.get_text() for caption in table("caption")), format_table(rows)])
+    for line_break in page("br"):
+        line_break.replace_with("\n")
+    for block in page(_HTML_BLOCKS):
+        block.insert(0, "\n\n# " if block.name in (*_HEADINGS, "title") else "\n\n")
+        block.append("\n\n")
+    return _numbered(f"{name}:", chunk(page.get_text()), str(file))
+
+
+def read_pdf(file: Path, name: str) -> Found:
+    from io import BytesIO
+
+    from pypdf import PdfReader
+
+    data = read_bytes(file)
+    try:
+        pages = [page.extract_text() for page in PdfReader(BytesIO(data)).pages]
+    except Exception as error:  # a damaged file raises errors of every kind
+        raise UserError(f"{file}: cannot be read as a PDF ({error}). Save it again, with no password.") from None
+    if not any(map(str.strip, pages)):
+        raise UserError(f"{file}: it holds no text, so it may be a scan. Run OCR on it, or remove it.")
+    if blank := [str(number) for number, text in enumerate(pages, start=1) if not text.strip()]:
+        logger.warning("%s: no text on page %s.", file, ", ".join(blank))
+    for number, text in enumerate(pages, start=1):
+        yield from _numbered(f"{name}:p{number}.", chunk(text), f"{file}, page {number}")
+
+
+READERS: dict[str, Reader] = {
+    **dict.fromkeys([".jsonl", ".ndjson"], read_entries),
+    **dict.fromkeys([".csv", ".tsv"], read_rows),
+    **dict.fromkeys([".txt", ".md", ".markdown"], read_prose),
+    **dict.fromkeys([".html", ".htm"], read_html),
+    ".pdf": read_pdf,
+}
+
+
+def _numbered(prefix: str, texts: Iterator[str], where: str) -> Found:
+    return ((Passage(f"{prefix}{number}", text), where) for number, text in enumerate(texts, start=1))
+
+
+def _fields(record: Record) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in record.fields.items() if value is not None}
+
+
+def _entry(fields: dict[str, Any], default_id: str, where: str) -> Passage:
+    text = fields.get("text")
+    if not isinstance(text, str) or not text.strip():
+        raise UserError(f"{where}: the entry has no text. Put its words, as a string, under the key 'text'.")
+    title = str(fields.get("title", "")).strip()
+    return Passage(id=str(fields.get("id", "")).strip() or default_id, text=titled(title, text.strip()))
+
+
+def _medquad_chunks(fields: dict[str, Any], where: str) -> Iterator[str]:
+    try:
+        answers = dict.fromkeys(" ".join((pair["Answer"] or "").split()) for pair in fields["qapairs"])
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{where}: 'QAPairs' must be a list of objects, each with an 'Answer'.") from None
+    return (text for answer in answers for text in chunk(answer, title=str(fields.get("focus", "")).strip()))

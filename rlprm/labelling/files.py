@@ -1,0 +1,182 @@
+"""Files of labelled traces: our own, and public formats, whose step indices differ."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlprm.errors import UserError
+from rlprm.files.records import Record, read_records
+from rlprm.tasks.readers.values import as_list, as_mapping, as_text
+from rlprm.types import LabelledTrace, Query, Trace
+
+FORMAT = 1
+_OWN_KEYS = {"format", "id", "question", "context", "options", "steps", "labels", "errors", "soft", "critiques"}
+_OWN_KEYS |= {"outcome", "trajectory"}
+_TRUTHS: dict[Any, bool | None] = {True: True, False: False, None: None, "true": True, "false": False}
+
+
+def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool = True) -> list[LabelledTrace]:
+    """`neutral` is the label of PRM800K's steps that are right but make no progress."""
+    traces: dict[str, LabelledTrace] = {}
+    for number, record in enumerate(read_records(path), start=1):
+        fields = {key.strip().lower(): value for key, value in record.fields.items()}
+        given = next((fields[key] for key in ("id", "uuid") if fields.get(key) is not None), None)
+        name = f"{Path(path).stem}-{number}" if given is None else as_text(given, "id", record.where)
+        if not need_labels and isinstance(fields.get("question"), str) and "labels" not in fields:
+            fields = _with_blank_labels(fields, record.where)
+        for branch, labelled in enumerate(_read(Record(fields, record.where), neutral)):
+            unique = f"{name}.{branch}" if branch else name
+            if unique in traces:
+                raise UserError(f"{record.where}: the id '{unique}' is already used. Give each trace its own.")
+            traces[unique] = replace(labelled, id=unique)
+    if not traces:
+        raise UserError(f"{path}: no labelled traces found. Write them with `rlprm prm label`.")
+    return list(traces.values())
+
+
+def label_line(labelled: LabelledTrace) -> str:
+    """The line that `read_labels` reads back as this trace."""
+    query = labelled.trace.query
+    optional: dict[str, Any] = {"context": query.context, "options": dict(query.options), "soft": labelled.soft}
+    optional |= {"errors": any(labelled.errors) and labelled.errors, "critiques": labelled.critiques}
+    row = {"format": FORMAT, "id": labelled.id, "question": query.question, "steps": labelled.trace.steps}
+    row |= {"labels": labelled.labels, "outcome": labelled.outcome, "trajectory": labelled.trajectory}
+    return json.dumps(row | {key: value for key, value in optional.items() if value} | dict(labelled.about)) + "\n"
+
+
+def _with_blank_labels(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    """A `response` is cut into steps by line."""
+    steps = next((fields[key] for key in ("response", "completion", "steps") if key in fields), None)
+    if steps is None:
+        return fields
+    steps = [line.strip() for line in steps.split("\n") if line.strip()] if isinstance(steps, str) else steps
+    known = {"outcome": fields.get("outcome", fields.get("correct"))}
+    return fields | known | {"steps": steps, "labels": [None] * len(as_list(steps, "steps", where))}
+
+
+def _trace(record: Record) -> Trace:
+    fields, where = record.fields, record.where
+    context = fields.get("context") or ""
+    options = as_mapping(fields.get("options") or {}, "options", where)
+    query = Query(
+        as_text(fields.get("question"), "question", where),
+        context if isinstance(context, str) else "\n".join(as_list(context, "context", where, of=str)),
+        {letter: as_text(text, "options", where) for letter, text in options.items()},
+    )
+    return Trace(query, tuple(as_list(fields.get("steps"), "steps", where, of=str)))
+
+
+def _read(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
+    fields, keys = record.fields, record.fields.keys()
+    if keys >= {"question", "steps", "labels"}:
+        yield _own(record)
+    elif keys >= {"problem", "steps", "label"}:  # ProcessBench: from 0, and -1 for none
+        labelled = _by_first_error(record, "problem", "steps", "label", first=0, none=(-1,))
+        subset, dash, _ = str(fields.get("id")).rpartition("-")
+        about = {"generator": fields.get("generator"), "domain": fields.get("domain") or (dash and subset)}
+        outcome = _truth(fields.get("final_answer_correct"), "final_answer_correct", record.where)
+        yield replace(labelled, outcome=outcome, about={key: value for key, value in about.items() if value})
+    elif "model_output_steps" in keys:  # MR-GSM8K: from 1, and "N/A" for none
+        key = "model_output_solution_first_error_step"
+        labelled = _by_first_error(record, "question", "model_output_steps", key, first=1, none=("N/A", None))
+        outcome = {"correct": True, "wrong": False}.get(str(fields.get("model_output_answer_correctness")))
+        reason = fields.get("model_output_solution_first_error_reason")
+        critiques = tuple(reason if label is False and isinstance(reason, str) else None for label in labelled.labels)
+        yield replace(labelled, outcome=outcome, critiques=critiques if any(critiques) else ())
+    elif keys >= {"input", "steps", "mistake_index"}:  # BIG-Bench Mistake: from 0, and null for none
+        labelled = _by_first_error(record, "input", "steps", "mistake_index", first=0, none=(None,))
+        yield replace(labelled, outcome=fields.get("answer") == fields["target"] if "target" in keys else None)
+    elif keys >= {"prompt", "completions", "labels"}:  # TRL's stepwise format
+        renamed = {"question": fields["prompt"], "steps": fields["completions"], "labels": fields["labels"]}
+        yield _own(Record(renamed, record.where))
+    elif isinstance(fields.get("question"), Mapping) and isinstance(fields.get("label"), Mapping):
+        try:
+            yield from _prm800k(record, neutral)
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            raise UserError(f"{record.where}: this is not a whole PRM800K record ({error!r}). Correct it.") from None
+    else:
+        raise UserError(
+            f"{record.where}: these are not step labels (the row has: {', '.join(keys) or 'no keys'}). Give "
+            "`question`, `steps` and `labels`, or ProcessBench, PRM800K, MR-GSM8K, BIG-Bench Mistake or TRL's format."
+        )
+
+
+def _own(record: Record) -> LabelledTrace:
+    fields, where = record.fields, record.where
+    if fields.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+        raise UserError(f"{where}: labels of format {fields['format']}; this release reads {FORMAT}. Upgrade rlprm.")
+    trace = _trace(record)
+
+    def by_step(key: str, *kinds: type) -> tuple[Any, ...]:
+        values = as_list(fields.get(key) or [], key, where)
+        if (values or key == "labels") and len(values) != len(trace.steps):
+            raise UserError(f"{where}: there are {len(values)} {key} for {len(trace.steps)} steps. Give one for each.")
+        if odd := [value for value in values if kinds and value is not None and not isinstance(value, kinds)]:
+            raise UserError(f"{where}: '{key}' holds {odd[0]!r:.60}. Write a {kinds[0].__name__}, or null.")
+        return tuple(values)
+
+    soft = by_step("soft", float, int)
+    if not all(value is None or 0 <= value <= 1 for value in soft):
+        raise UserError(f"{where}: 'soft' holds a value that is not from 0 to 1. Write probabilities.")
+    return LabelledTrace(
+        trace,
+        labels=tuple(_truth(label, "labels", where) for label in by_step("labels")),
+        errors=by_step("errors", str) or (None,) * len(trace.steps),
+        outcome=_truth(fields.get("outcome"), "outcome", where),
+        trajectory=_truth(fields.get("trajectory"), "trajectory", where),
+        soft=soft,
+        critiques=by_step("critiques", str),
+        about={key: value for key, value in fields.items() if key not in _OWN_KEYS},
+    )
+
+
+def _truth(value: Any, key: str, where: str) -> bool | None:
+    try:
+        return _TRUTHS[value.strip().lower() if isinstance(value, str) else value]
+    except (KeyError, TypeError):
+        raise UserError(f"{where}: '{key}' holds {value!r:.60}. Write true, false or null.") from None
+
+
+def _by_first_error(
+    record: Record, question: str, steps: str, key: str, first: int, none: tuple[Any, ...]
+) -> LabelledTrace:
+    fields, where = record.fields, record.where
+    texts = tuple(as_list(fields.get(steps), steps, where, of=str))
+    number = fields.get(key, "missing")
+    if isinstance(number, str | float) and str(number).strip().removeprefix("-").removesuffix(".0").isdecimal():
+        number = int(float(number))
+    if number in none:
+        labels: list[bool | None] = [True] * len(texts)
+    elif type(number) is int and 0 <= (index := number - first) < len(texts):
+        labels = [*[True] * index, False, *[None] * (len(texts) - index - 1)]
+    else:
+        raise UserError(
+            f"{where}: '{key}' is {number!r:.60}. Write the number of the first wrong step, from {first} to "
+            f"{len(texts) - 1 + first}, or {json.dumps(none[0])} if there is none."
+        )
+    return _plain(as_text(fields.get(question), question, where), texts, labels)
+
+
+def _prm800k(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
+    """The chosen path, then a trace for each rated completion that leaves it."""
+    question = as_text(record.fields["question"]["problem"], "question.problem", record.where)
+    ratings = {1: True, 0: neutral, -1: False, None: None}
+    path: list[tuple[str, bool | None]] = []
+    branches = []
+    for step in record.fields["label"]["steps"]:
+        rated = [(each["text"], ratings[each["rating"]]) for each in step["completions"] or ()]
+        chosen, human = step.get("chosen_completion"), step.get("human_completion")
+        branches += [[*path, each] for place, each in enumerate(rated) if place != chosen and each[1] is not None]
+        if chosen is None and human is None:
+            break
+        path.append(rated[chosen] if chosen is not None else (human["text"], True))
+    else:
+        branches.insert(0, path)  # a path that breaks off is whole in the branches that end it
+    for steps in filter(None, branches or [path]):
+        yield _plain(question, tuple(text for text, _ in steps), [label for _, label in steps])
+
+
+def _plain(question: str, steps: tuple[str, ...], labels: list[bool | None]) -> LabelledTrace:
+    return LabelledTrace(Trace(Query(question), steps), tuple(labels), (None,) * len(steps))

@@ -1,0 +1,70 @@
+"""Fin-PRM's step and trajectory labels. Its labelling code is not released, so every constant is unconfirmed."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+from scipy.special import softmax
+
+from rlprm.knowledge.retrieval import tokenize
+from rlprm.labelling.judged import gold_note
+from rlprm.labelling.monte_carlo import Values, value_curves
+from rlprm.labelling.solutions import Solution
+from rlprm.scorers.evidence import heading_of
+from rlprm.scorers.judge import Judge
+from rlprm.settings import Settings
+from rlprm.types import LabelledTrace, Passage, Problem
+
+_QUALITY = "Is the step coherent, relevant and useful for answering the question?"
+_PROCEDURE = "Does the step agree with the reference solution?"
+_FACTS = "Do the step's facts and definitions agree with the evidence?"
+_LONGEST_TERM = 6
+
+
+class FinPrmSettings(Settings):
+    knowledge_weight: float = Field(default=1.0, ge=0)
+    step_threshold: float = 0.5
+    coverage_weight: float = Field(default=1.5, ge=0)
+    trajectory_threshold: float = 1.25
+
+
+def fin_prm_labels(
+    solutions: Sequence[Solution], values: Values, judge: Judge, settings: FinPrmSettings
+) -> list[LabelledTrace]:
+    traces, golds = [s.trace for s in solutions], [gold_note(s.problem, with_steps=True) for s in solutions]
+    answers = [judge.ask(traces, _QUALITY), judge.ask(traces, _PROCEDURE, golds), judge.ask(traces, _FACTS)]
+    labelled = []
+    for solution, curve, *verdicts in zip(solutions, value_curves(solutions, values), *answers, strict=True):
+        labels: list[bool | None] = []
+        for importance, quality, procedural, factual in zip(curve[1:], *(v.scores for v in verdicts), strict=True):
+            if None in (quality, procedural, factual):
+                labels.append(None)
+            else:
+                accuracy = 0.5 * ((procedural >= 0.5) + settings.knowledge_weight * (factual >= 0.5))
+                labels.append(step_score(importance, quality, accuracy) > settings.step_threshold)
+        covered = coverage(terms_of(solution.problem, judge.retriever.knowledge.passages), solution.steps)
+        trajectory = solution.correct + settings.coverage_weight * covered > settings.trajectory_threshold
+        labelled.append(solution.labelled(labels, trajectory=trajectory, about={"coverage": covered}))
+    return labelled
+
+
+def step_score(*parts: float) -> float:
+    """A mean that leans towards its largest part."""
+    return float(softmax(parts) @ parts)
+
+
+def coverage(terms: Sequence[Sequence[str]], steps: Sequence[str]) -> float:
+    words = tokenize(" ".join(steps))
+    return sum(_stands_in(term, words) for term in terms) / len(terms) if terms else 0.0
+
+
+def terms_of(problem: Problem, knowledge: Sequence[Passage]) -> list[tuple[str, ...]]:
+    """The problem's `terms` column, or else the knowledge base's headings that its question or gold steps name."""
+    if given := problem.columns.get("terms"):
+        return [tuple(tokenize(str(term))) for term in ([given] if isinstance(given, str) else given)]
+    words = tokenize(" ".join([problem.query.question, *problem.reference.steps]))
+    headings = dict.fromkeys(tuple(heading_of(passage.text)) for passage in knowledge)
+    return [heading for heading in headings if 0 < len(heading) <= _LONGEST_TERM and _stands_in(heading, words)]
+
+
+def _stands_in(term: Sequence[str], words: Sequence[str]) -> bool:
+    return f" {' '.join(term)} " in f" {' '.join(words)} "

@@ -1,0 +1,125 @@
+"""From problems to labelled traces, by any of the methods."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.labelling.fin_prm import FinPrmSettings, fin_prm_labels
+from rlprm.labelling.judged import consensus, judge_labels
+from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
+from rlprm.labelling.solutions import Solution, about_problem, up_to_first_error
+from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.policy import FrozenPolicy
+from rlprm.scorers.judge import Judge, JudgeSettings
+from rlprm.settings import Settings
+from rlprm.tasks.generated import check_steps
+from rlprm.tasks.generated.case import Case
+from rlprm.types import LabelledTrace, Problem
+
+_SAMPLED_TOGETHER = 96
+_JUDGED = ("judge", "consensus", "fin_prm")
+
+
+class LabelSettings(Settings):
+    method: Literal["corruptions", "monte_carlo", "judge", "consensus", "fin_prm", "exact", "outcome"] = "monte_carlo"
+    problems: int = Field(default=500, gt=0)
+    """At most this many are taken, from the start."""
+    samples: int = Field(default=4, gt=0)
+    """Traces for each problem."""
+    temperature: float = Field(default=1.0, gt=0)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    monte_carlo: MonteCarloSettings = MonteCarloSettings()
+    judge: JudgeSettings | None = None
+    fin_prm: FinPrmSettings = FinPrmSettings()
+
+    @model_validator(mode="after")
+    def _has_its_judge(self) -> Self:
+        if (self.method in _JUDGED) != (self.judge is not None):
+            raise ValueError(f"`judge.model` is for the methods {', '.join(_JUDGED)}, and they need it")
+        return self
+
+    @property
+    def batch_problems(self) -> int:
+        return max(_SAMPLED_TOGETHER // self.samples, 1)
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        if self.method == "corruptions":
+            corrupted_traces(problems[: self.problems], 1, self.seed)
+        for problem in problems[: self.problems] if self.method == "exact" else ():
+            Case.of(problem)
+
+    def described(self) -> dict[str, Any]:
+        """The settings that bear on a label."""
+        used = {"method", "samples", "seed"} | (set() if self.method == "corruptions" else {"temperature"})
+        used |= {"monte_carlo"} if self.method in ("monte_carlo", "consensus", "fin_prm") else set()
+        used |= {"fin_prm"} if self.method == "fin_prm" else set()
+        judge = {"judge": self.judge.model_dump(mode="json", exclude={"endpoint"})} if self.judge else {}
+        return self.model_dump(mode="json", include=used) | judge
+
+
+class Labeller:
+    def __init__(
+        self, settings: LabelSettings, policy: FrozenPolicy | None, grader: OutcomeReward, judge: Judge | None = None
+    ) -> None:
+        self._settings, self._grader, self._judge = settings, grader, judge
+        self._policy = policy and policy.at(settings.temperature)
+
+    def batches(self, problems: Sequence[Problem], skip: int = 0) -> Iterator[list[LabelledTrace]]:
+        """`samples` traces a problem, `batch_problems` at a time. No batch depends on those before it."""
+        settings, problems = self._settings, problems[: self._settings.problems]
+        if settings.method == "corruptions":
+            planted = corrupted_traces(problems, len(problems) * settings.samples, settings.seed)
+        for start in range(skip * settings.batch_problems, len(problems), settings.batch_problems):
+            batch = problems[start : start + settings.batch_problems]
+            first = start * settings.samples
+            if settings.method == "corruptions":
+                labelled = planted[first : first + len(batch) * settings.samples]
+            else:
+                labelled = self._sample_and_label(batch, start)
+            yield [
+                replace(item, id=str(number), about={**item.about, "labelling": settings.described()})
+                for number, item in enumerate(labelled, start=first + 1)
+            ]
+
+    def _sample_and_label(self, problems: Sequence[Problem], start: int) -> list[LabelledTrace]:
+        assert self._policy is not None
+        seeds = [(self._settings.seed, start + place) for place in range(len(problems))]
+        solutions = [
+            Solution(group.problem, rollout.step_texts, self._grader.grade(group.problem, rollout).correct)
+            for group in self._policy.sample(problems, self._settings.samples, seeds)
+            for rollout in group.rollouts
+        ]
+        labelled = iter(self.label([solution for solution in solutions if solution.steps]))
+        items = [next(labelled) if solution.steps else solution.dropped("it has no step") for solution in solutions]
+        return [
+            replace(item, about={**about_problem(solution.problem), "generator": self._policy.name, **item.about})
+            for solution, item in zip(solutions, items, strict=True)
+        ]
+
+    def label(self, solutions: Sequence[Solution]) -> list[LabelledTrace]:
+        settings, judge = self._settings, self._judge
+        if settings.method == "exact":
+            return list(map(_exact_labels, solutions))
+        if settings.method == "outcome":
+            return [solution.labelled([solution.correct] * len(solution.steps)) for solution in solutions]
+        assert self._policy is not None
+        values = Completer(self._policy, self._grader, settings.monte_carlo.completions, settings.seed)
+        if judge is None:
+            return monte_carlo_labels(solutions, values, settings.monte_carlo)
+        if settings.method == "fin_prm":
+            return fin_prm_labels(solutions, values, judge, settings.fin_prm)
+        judged = judge_labels(solutions, judge)
+        if settings.method == "judge":
+            return judged
+        return list(map(consensus, solutions, monte_carlo_labels(solutions, values, settings.monte_carlo), judged))
+
+
+def _exact_labels(solution: Solution) -> LabelledTrace:
+    errors = check_steps(solution.problem, solution.steps)
+    labels = up_to_first_error([error is None for error in errors])
+    return solution.labelled(
+        labels, errors=[error if label is False else None for error, label in zip(errors, labels, strict=True)]
+    )

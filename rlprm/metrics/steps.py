@@ -1,0 +1,114 @@
+"""Measuring step scores against step labels. Only the steps up to a trace's first error count."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from rlprm.metrics.intervals import cluster_interval
+from rlprm.metrics.probabilities import Forecasts
+from rlprm.types import LabelledTrace
+
+Scored = tuple[LabelledTrace, Sequence[float | None]]
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CountedStep:
+    score: float | None
+    label: bool
+    error: str | None
+    problem: str
+
+
+def counted_steps(scored: Sequence[Scored]) -> Iterator[CountedStep]:
+    for labelled, scores in scored:
+        end = len(scores) if labelled.first_error is None else labelled.first_error + 1
+        for score, label, error in list(zip(scores, labelled.labels, labelled.errors, strict=True))[:end]:
+            if label is not None:
+                yield CountedStep(score, label, error, _problem(labelled))
+
+
+def evaluate(scored: Sequence[Scored], threshold: float = 0.5, whole_traces: bool = True) -> Figures:
+    """Overall, and by each domain, generating model and type of error that the labels name.
+
+    F1 needs `whole_traces`, and not single steps that were sampled from them.
+    """
+    figures = _measure(scored, threshold, whole_traces)
+    steps = [step for step in counted_steps(scored) if step.score is not None]
+    figures["reliability"] = _forecasts(steps).reliability()
+    for key in ("domain", "generator"):
+        slices: defaultdict[str, list[Scored]] = defaultdict(list)
+        for item in scored:
+            slices[str(item[0].about.get(key) or "")].append(item)
+        figures[f"by_{key}"] = {
+            name: _measure(slices[name], threshold, whole_traces) for name in sorted(slices) if name
+        }
+    types = sorted({step.error for step in steps if step.error and not step.label})
+    figures["by_error"] = {error: _against_right_steps(steps, error, threshold) for error in types}
+    return figures
+
+
+def _measure(scored: Sequence[Scored], threshold: float, whole_traces: bool) -> Figures:
+    counted = list(counted_steps(scored))
+    steps = [step for step in counted if step.score is not None]
+    forecasts, problems = _forecasts(steps), [step.problem for step in steps]
+    figures: Figures = {"traces": len(scored), "steps": len(steps), "unscored_steps": len(counted) - len(steps)}
+    figures |= {
+        "wrong_steps": sum(not step.label for step in steps),
+        **_first_errors(scored if whole_traces else [], threshold),
+    }
+    for name in ("auroc", "ece", "brier"):
+        figures |= _with_interval(name, getattr(forecasts, name), problems)
+    return figures
+
+
+def _first_errors(scored: Sequence[Scored], threshold: float) -> Figures:
+    """ProcessBench's figures, for the traces whose labels say where the first error is, or that there is none."""
+    known = [(item, scores) for item, scores in scored if item.labels and None not in item.labels[: item.first_error]]
+    flawed = np.array([item.first_error is not None for item, _ in known], dtype=bool)
+    hits = np.array([_finds_first_error(item, scores, threshold) for item, scores in known], dtype=bool)
+
+    def accuracy(among: np.ndarray, weights: Any = 1) -> float | None:
+        return float((hits * among * weights).sum() / total) if (total := (among * weights).sum()) else None
+
+    def f1(weights: Any = 1) -> float | None:
+        on_flawed, on_sound = accuracy(flawed, weights), accuracy(~flawed, weights)
+        if on_flawed is None or on_sound is None:
+            return None
+        return 2 * on_flawed * on_sound / (on_flawed + on_sound or 1)
+
+    figures = _with_interval("f1", f1, [_problem(item) for item, _ in known])
+    return figures | {"accuracy_on_flawed": accuracy(flawed), "accuracy_on_sound": accuracy(~flawed)}
+
+
+def _finds_first_error(labelled: LabelledTrace, scores: Sequence[float | None], threshold: float) -> bool:
+    """A step with no score before the first that fails makes it a miss."""
+    for index, score in enumerate(scores):
+        if score is None or score < threshold:
+            return score is not None and index == labelled.first_error
+    return labelled.first_error is None
+
+
+def _against_right_steps(steps: Sequence[CountedStep], error: str, threshold: float) -> Figures:
+    chosen = [step for step in steps if step.label or step.error == error]
+    caught = [(step.score or 0.0) < threshold for step in chosen if not step.label]
+    figures = _with_interval("auroc", _forecasts(chosen).auroc, [step.problem for step in chosen])
+    return {"wrong_steps": len(caught), "caught": sum(caught) / len(caught), **figures}
+
+
+def _with_interval(name: str, statistic: Callable[..., float | None], problems: Sequence[str]) -> Figures:
+    value = statistic()
+    return {name: value, f"{name}_interval": None if value is None else cluster_interval(statistic, problems)}
+
+
+def _forecasts(steps: Sequence[CountedStep]) -> Forecasts:
+    return Forecasts([(step.score or 0.0, step.label) for step in steps])
+
+
+def _problem(labelled: LabelledTrace) -> str:
+    query = labelled.trace.query
+    return sha256(f"{query.question}\n{query.context}".encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,117 @@
+"""Naming a step scorer in a recipe or on the command line, and opening it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from rlprm.errors import UserError
+from rlprm.files.yaml import read_yaml
+from rlprm.knowledge.base import load_knowledge
+from rlprm.models.placement import Placement
+from rlprm.pipeline.places import Places
+from rlprm.pipeline.validation import validate
+from rlprm.scorers import StepScorer, sprm
+from rlprm.scorers.causal import CausalPRM
+from rlprm.scorers.encoder import GroundedPRM
+from rlprm.scorers.judge import Judge, JudgeSettings
+from rlprm.scorers.public import PublicPRM, PublicSettings
+from rlprm.scorers.remote import RemoteScorer, RemoteSettings
+from rlprm.scorers.saved import SavedPrm
+from rlprm.settings import Settings
+
+TOKEN_VARIABLE = "RLPRM_TOKEN"
+_SOURCES = ("path", "server", "judge", "public")
+
+
+class ScorerSpec(Settings):
+    path: str | None = None
+    """A saved PRM or judge, or a policy that was trained with SPRM."""
+    server: Annotated[RemoteSettings | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = None
+    """One that `rlprm prm serve` runs."""
+    judge: JudgeSettings | None = None
+    public: PublicSettings | None = None
+    knowledge: str | None = None
+    """A knowledge base. A saved PRM has its own, which this replaces."""
+    placement: Placement = Placement()
+
+    @model_validator(mode="after")
+    def _names_one_scorer(self) -> Self:
+        if len(named := [key for key in _SOURCES if getattr(self, key)]) > 1:
+            raise ValueError(f"`{named[0]}` and `{named[1]}` each name a scorer; keep one")
+        if self.server and (self.knowledge or self.placement != Placement()):
+            raise ValueError("a server has its own `knowledge` and `placement`; set these to null")
+        return self
+
+    @property
+    def is_ready_made(self) -> bool:
+        return any(getattr(self, key) for key in _SOURCES)
+
+    def located(self, places: Places) -> Self:
+        """With absolute paths, so that a saved recipe runs from anywhere."""
+        found: dict[str, Any] = {
+            key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))
+        }
+        for key in ("judge", "public"):
+            if (section := getattr(self, key)) and not getattr(section, "endpoint", None):
+                found[key] = section.model_copy(update={"model": places.data(section.model)})
+        return self.model_copy(update=found)
+
+    def check(self) -> None:
+        """What can be checked without loading weights."""
+        if self.knowledge:
+            load_knowledge(self.knowledge)
+        if self.path and not Path(self.path, sprm.FILE).is_file():
+            SavedPrm.read(self.path)
+        if service := self.server or (self.judge and self.judge.endpoint):
+            service.key()
+
+    def open(self) -> StepScorer:
+        if self.server:
+            return RemoteScorer(self.server)
+        if self.path:
+            return _open_folder(Path(self.path), self.knowledge, self.placement)
+        passages = load_knowledge(self.knowledge) if self.knowledge else []
+        if self.judge:
+            return Judge(self.judge, passages, self.placement)
+        if self.public:
+            return PublicPRM(self.public, passages, self.placement)
+        raise UserError(f"No scorer is named. Give one of: {', '.join(_SOURCES)}.")
+
+
+def load_scorer(source: str | Path | Mapping[str, Any], **settings: Any) -> StepScorer:
+    """A step scorer from a folder, a server's URL, or the keys of a recipe's `prm`, as a mapping or in a YAML file.
+
+    Keywords are further such keys, like `knowledge`. A URL is sent the token in RLPRM_TOKEN, if that is set.
+    """
+    return scorer_spec(source, **settings).open()
+
+
+def scorer_spec(source: str | Path | Mapping[str, Any], **settings: Any) -> ScorerSpec:
+    places, where = Places(), "The scorer"
+    if isinstance(source, Mapping):
+        fields = dict(source)
+    elif str(source).startswith(("http://", "https://")):
+        fields = {"server": {"url": source, "key_env": TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE) else None}}
+    elif str(source).endswith((".yaml", ".yml")):
+        fields, places, where = read_yaml(source), Places((Path(source).resolve(),)), str(source)
+    else:
+        fields = {"path": str(source)}
+    given = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items() if value}
+    return validate(ScorerSpec, fields | given, where).located(places)
+
+
+def _open_folder(folder: Path, knowledge: str | None, placement: Placement) -> StepScorer:
+    if (folder / sprm.FILE).is_file():
+        if knowledge:
+            raise UserError(f"{folder} holds an SPRM head, which reads no knowledge base. Leave `knowledge` out.")
+        return sprm.SelfPRM.load(folder, placement)
+    saved = SavedPrm.read(folder)
+    if saved.kind != Judge.kind:
+        return (CausalPRM if saved.kind == CausalPRM.kind else GroundedPRM).load(folder, knowledge, placement)
+    saved.settings["model"] = str(folder)
+    judge = Judge(saved.settings_as(JudgeSettings), saved.knowledge(knowledge), placement)
+    judge.calibration = saved.calibration
+    return judge

@@ -1,0 +1,80 @@
+"""A PRM on a causal backbone, which scores all steps in one pass over `question, [evidence, step, marker]...`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForTokenClassification
+
+from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.packing import Pack
+from rlprm.scorers.classifier import Classifier, Evidence
+from rlprm.types import Passage, Trace
+
+
+@dataclass(frozen=True)
+class Row:
+    ids: tuple[int, ...]
+    markers: tuple[int, ...]
+    """Where its steps are scored."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.markers)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.ids)
+
+
+class CausalPRM(Classifier):
+    """Rows are built from token ids, a piece at a time, so no text can pass for a marker or shift a score."""
+
+    kind, loader = "causal", AutoModelForTokenClassification
+
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        self._encode = lru_cache(maxsize=4096)(lambda text: self.tokenizer(text, **options).input_ids)
+        self.shares_prefixes = obstacle_to_sharing(self.model) is None
+        if self.shares_prefixes:
+            enable_sharing(self.model)
+
+    def inputs(self, trace: Trace, evidence: Evidence) -> list[Row]:
+        """One row, unless it fills up. Then the next holds the earlier steps without their evidence."""
+        limit, start = self.settings.max_tokens, self.tokenizer.bos_token_id
+        bare = [*[start] * (start is not None), *self._encode(f"Question: {trace.query.asked}\n")[-limit // 2 :]]
+        rows: list[Row] = []
+        shown: set[Passage] = set()
+        for text, passages in zip(trace.steps, evidence, strict=True):
+            step = [*self._encode(f"\nStep: {text}"), self.tokenizer.eos_token_id]
+            if len(bare) + len(step) > limit:
+                break
+            ids = (*rows[-1].ids, *self._cited(p for p in passages if p not in shown), *step) if rows else ()
+            if rows and len(ids) <= limit:
+                rows[-1] = Row(ids, (*rows[-1].markers, len(ids) - 1))
+            else:
+                cited = self._cited(passages)[: limit - len(bare) - len(step)]
+                rows.append(Row((*bare, *cited, *step), (len(bare) + len(cited) + len(step) - 1,)))
+                shown.clear()
+            shown.update(passages)
+            bare += step
+        return rows
+
+    def logits(self, model: nn.Module, inputs: Sequence[Row]) -> Tensor:
+        device = next(model.parameters()).device
+        if self.shares_prefixes:
+            pack = Pack([row.ids for row in inputs], device)
+            places = torch.cat([path[list(row.markers)] for path, row in zip(pack.paths, inputs, strict=True)])
+            return model(**pack.model_inputs()).logits[0, places].float()
+        # Padding is on the right, where no real token sees it.
+        ids = pad_sequence([torch.tensor(row.ids) for row in inputs], batch_first=True).to(device)
+        logits = model(input_ids=ids, use_cache=False).logits
+        return torch.cat([own[list(row.markers)] for own, row in zip(logits, inputs, strict=True)]).float()
+
+    def _cited(self, passages: Iterable[Passage]) -> list[int]:
+        return [token for passage in passages for token in self._encode(f"\nEvidence: {passage.text}")]

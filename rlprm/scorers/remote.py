@@ -1,0 +1,65 @@
+"""The client of `rlprm prm serve`, and the JSON that the two exchange."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from rlprm.client import Client, ServiceSettings
+from rlprm.types import Query, Trace, Verdict
+
+_VERDICTS = TypeAdapter(list[Verdict | None])
+
+
+class TraceJson(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    question: str
+    context: str = ""
+    options: dict[str, str] = {}
+    steps: list[str]
+
+    def trace(self) -> Trace:
+        return Trace(Query(self.question, self.context, self.options), tuple(self.steps))
+
+
+class RemoteSettings(ServiceSettings):
+    batch_size: Annotated[int, Field(gt=0)] = 16
+    """Traces in each request."""
+
+
+class RemoteScorer:
+    """A trace that the server does not score, in time and in full, gets no verdict."""
+
+    def __init__(self, settings: RemoteSettings) -> None:
+        self._client, self._size = Client(settings), settings.batch_size
+
+    def score(self, traces: Sequence[Trace]) -> list[Verdict | None]:
+        rows = [
+            {
+                "question": t.query.question,
+                "context": t.query.context,
+                "options": dict(t.query.options),
+                "steps": t.steps,
+            }
+            for t in traces
+        ]
+        bodies = [{"traces": rows[start : start + self._size]} for start in range(0, len(rows), self._size)]
+        replies = self._client.post_all("/score", bodies, _read_verdicts)
+        unscored = ([None] * len(body["traces"]) for body in bodies)
+        return [verdict for reply, nothing in zip(replies, unscored, strict=True) for verdict in reply or nothing]
+
+
+def verdict_json(verdict: Verdict | None) -> dict[str, Any] | None:
+    return asdict(verdict) if verdict else None
+
+
+def _read_verdicts(body: Any, reply: Any) -> list[Verdict | None]:
+    verdicts = _VERDICTS.validate_python(reply["verdicts"])
+    for trace, verdict in zip(body["traces"], verdicts, strict=True):
+        if verdict and len(verdict.scores) != len(trace["steps"]):
+            raise ValueError(f"{len(verdict.scores)} scores for {len(trace['steps'])} steps")
+        if verdict and not all(score is None or 0 <= score <= 1 for score in verdict.scores):
+            raise ValueError("a score is not from 0 to 1")
+    return verdicts

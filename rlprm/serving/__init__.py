@@ -1,0 +1,1 @@
+"""A step scorer as an HTTP service."""

@@ -1,0 +1,162 @@
+"""The seeded generator of problems, and its splits."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from random import Random
+from typing import ClassVar, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from rlprm.errors import UserError, suggest
+from rlprm.settings import Settings
+from rlprm.tasks.generated.arithmetic import show
+from rlprm.tasks.generated.case import Case
+from rlprm.tasks.generated.catalogue import Formula, load_catalogue
+from rlprm.tasks.generated.tables import choose_rows, realistic_figures, small_figures, suits_digits
+from rlprm.types import Problem, Query, Reference
+
+Split = Literal["train", "validation", "eval"]
+SPLITS: tuple[Split, ...] = get_args(Split)
+
+_LATEST_YEARS = range(2019, 2025)
+_DECIMALS = {"digits": 2, "small": 2, "realistic": 3}
+_HELD_OUT_ONE_IN = 6
+"""Validation and evaluation each take one in this many of the wordings or formulas."""
+
+
+class GeneratorSettings(Settings):
+    """Which problems are generated, and how hard they are."""
+
+    domain: ClassVar[str]
+    formulas: list[str] | None = None
+    """Ids of the formulas to ask for; None for all that fit the other settings."""
+    min_steps: int = Field(default=2, ge=2, le=6)
+    max_steps: int = Field(default=6, ge=2, le=6)
+    years: int = Field(default=2, ge=1, le=4)
+    """Columns in the table. Changes and averages need two."""
+    distractor_rows: int = Field(default=2, ge=0, le=8)
+    """Rows that the problem does not need."""
+    asked_year: Literal["latest", "any"] = "any"
+    figures: Literal["digits", "small", "realistic"] = "small"
+    """Single digits or round figures, with exact results; or three to six digits, rounded to three decimals."""
+    shuffle_rows: bool = True
+    hold_out: Literal["instances", "wordings", "formulas"] = "instances"
+    """What validation and evaluation have that training never sees."""
+
+    @model_validator(mode="after")
+    def _leaves_something_to_ask(self) -> Self:
+        _split_formulas(self, "train")
+        return self
+
+
+class FinanceSettings(GeneratorSettings):
+    domain = "finance"
+
+
+class MedicineSettings(GeneratorSettings):
+    domain = "medicine"
+
+
+class MathsSettings(GeneratorSettings):
+    domain = "maths"
+
+
+def generate_problems(settings: GeneratorSettings, split: Split, size: int, seed: int = 0) -> list[Problem]:
+    """Problems that take the formulas in turn. A shorter list is a prefix of a longer one.
+
+    No problem is in two splits, whatever the seeds, since its own text decides which split may have it.
+    """
+    if split not in SPLITS:
+        raise UserError(f"There is no split '{split}'. {suggest(split, SPLITS)}")
+    formulas, wordings = _split_formulas(settings, split), _split_wordings(settings, split)
+    rng = Random(f"{split}/{seed}")
+    problems: list[Problem] = []
+    while len(problems) < size:
+        formula = formulas[len(problems) % len(formulas)]
+        case, wording = _draw_case(formula, settings, rng), rng.choice(wordings)
+        query = Query(_question(case, wording, settings), case.table())
+        if SPLITS[_stable_hash(f"{query.question}\n{query.context}") % len(SPLITS)] != split:
+            continue
+        steps = case.solution()
+        if any(step.result <= 0 for step in steps):
+            continue
+        reference = Reference(show(steps[-1].result), tuple(map(str, steps)), case.truth())
+        columns = {"formula": formula.id, "wording": wording, "step_count": len(steps)}
+        problems.append(Problem(f"{settings.domain}-{split}-{seed}-{len(problems)}", query, reference, columns))
+    return problems
+
+
+def _draw_case(formula: Formula, settings: GeneratorSettings, rng: Random) -> Case:
+    latest = rng.choice(_LATEST_YEARS)
+    years = range(latest - settings.years + 1, latest + 1)
+    asked = latest if settings.asked_year == "latest" else rng.choice(years[formula.years - 1 :])
+    rows = choose_rows(formula, settings.distractor_rows, settings.shuffle_rows, rng)
+    if settings.figures == "realistic":
+        figures = realistic_figures(formula, rows, len(years), rng)
+    else:
+        figures = small_figures(formula, rows, len(years), years.index(asked), settings.figures == "digits", rng)
+    return Case(formula, asked, years, figures, _DECIMALS[settings.figures])
+
+
+def _question(case: Case, wording: int, settings: GeneratorSettings) -> str:
+    question = (
+        load_catalogue(settings.domain).wordings[wording].format(metric=case.formula.target.name, year=case.asked_year)
+    )
+    if settings.figures != "realistic":
+        return question
+    return f"{question[:-1]}, rounding each step to {case.decimals} decimals{question[-1]}"
+
+
+def _selected_formulas(settings: GeneratorSettings) -> list[Formula]:
+    known = load_catalogue(settings.domain).formulas
+    for name in settings.formulas or ():
+        if name not in known:
+            raise UserError(f"There is no formula '{name}'. {suggest(name, known)}")
+        if known[name].years > settings.years:
+            raise UserError(f"Formula '{name}' compares two years. Set years to 2 or more, or leave it out.")
+        if settings.figures == "digits" and not suits_digits(known[name]):
+            raise UserError(f"Formula '{name}' has no exact problems in single digits. Set figures to small.")
+    named = known.values() if settings.formulas is None else [known[name] for name in dict.fromkeys(settings.formulas)]
+    selected = [
+        formula
+        for formula in named
+        if formula.years <= settings.years
+        and settings.min_steps <= len(formula.steps) <= settings.max_steps
+        and (settings.figures != "digits" or suits_digits(formula))
+    ]
+    if not selected:
+        raise UserError(
+            f"No chosen formula has from {settings.min_steps} to {settings.max_steps} steps. "
+            "Change formulas, min_steps or max_steps."
+        )
+    return selected
+
+
+def _split_formulas(settings: GeneratorSettings, split: Split) -> list[Formula]:
+    formulas = _selected_formulas(settings)
+    if settings.hold_out != "formulas":
+        return formulas
+    # A formula that is a step of another would be seen in training all the same.
+    intermediates = {step.name for formula in formulas for step in formula.steps[:-1]}
+    candidates = sorted((each.id for each in formulas if each.target.name not in intermediates), key=_stable_hash)
+    if len(formulas) < 3 or len(candidates) < 2:
+        raise UserError(
+            "Holding out formulas takes at least three, two of which are not steps of the others. "
+            "Choose more formulas, or hold out instances."
+        )
+    count = max(1, len(candidates) // _HELD_OUT_ONE_IN)
+    homes = dict.fromkeys(candidates[:count], "validation") | dict.fromkeys(candidates[count : 2 * count], "eval")
+    return [formula for formula in formulas if homes.get(formula.id, "train") == split]
+
+
+def _split_wordings(settings: GeneratorSettings, split: Split) -> Sequence[int]:
+    wordings = range(len(load_catalogue(settings.domain).wordings))
+    if settings.hold_out != "wordings":
+        return wordings
+    count = len(wordings) // _HELD_OUT_ONE_IN
+    shares = {"train": wordings[: -2 * count], "validation": wordings[-2 * count : -count], "eval": wordings[-count:]}
+    return shares[split]
+
+
+def _stable_hash(text: str) -> int:
+    return int.from_bytes(sha256(text.encode()).digest()[:8])

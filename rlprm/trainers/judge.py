@@ -1,0 +1,149 @@
+"""Training a generative judge: SFT on critiques, then GRPO on its verdicts (StepWiser)."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from pydantic import Field
+from transformers import set_seed
+from trl import GRPOConfig
+
+from rlprm.errors import UserError
+from rlprm.models.loading import LoraSettings, bf16_is_fast, load_policy, load_tokenizer, unsharded
+from rlprm.rollout.prompts import Prompter
+from rlprm.scorers.evidence import EvidenceSettings, Retriever
+from rlprm.scorers.judge import JudgeSettings, read_verdict, step_prompt
+from rlprm.scorers.saved import SavedPrm
+from rlprm.scorers.writers import CUE, NO, YES
+from rlprm.settings import Settings
+from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.progress import show_progress
+from rlprm.trainers.sft import WarmStartSettings, fine_tune
+from rlprm.types import LabelledTrace, Passage
+
+
+class VerdictTraining(Settings):
+    updates: int = Field(default=100, ge=0)
+    prompts: int = Field(default=8, gt=0)
+    """For each update, on each rank."""
+    samples: int = Field(default=4, ge=2)
+    learning_rate: float = Field(default=1e-5, gt=0)
+
+
+class JudgeTraining(Settings):
+    backbone: str = Field(min_length=1)
+    """A chat model."""
+    lora: LoraSettings | None = LoraSettings()
+    evidence: EvidenceSettings = JudgeSettings.model_fields["evidence"].default
+    max_tokens: int = Field(default=256, gt=0)
+    """For a critique."""
+    sft: WarmStartSettings | None = WarmStartSettings(examples=1000, learning_rate=2e-4)
+    grpo: VerdictTraining = VerdictTraining()
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    critique: str
+    label: bool
+
+
+def train_judge(
+    traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: JudgeTraining, folder: Path
+) -> None:
+    """Every rank must call it."""
+    cases = balanced_cases(traces, Retriever(knowledge, settings.evidence), settings.seed)
+    prompter, ranks = Prompter(load_tokenizer(settings.backbone), system=None), PartialState()
+    options = {"dtype": "bfloat16" if bf16_is_fast() and settings.lora else "float32"}
+    start = settings.backbone
+    if settings.sft:
+        set_seed(settings.seed)
+        with unsharded():
+            model = load_policy(start, settings.lora, options)
+        examples = [_example(prompter, case) for case in cases[: settings.sft.examples]]
+        fine_tune(model, examples, settings.sft, seed=settings.seed, bf16=bf16_is_fast())
+        start = str(folder / "sft" if settings.grpo.updates else folder)
+        if ranks.is_main_process:
+            model.save_pretrained(start)
+            prompter.tokenizer.save_pretrained(start)
+        del model
+        ranks.wait_for_everyone()
+    elif not settings.grpo.updates:
+        raise UserError("With `sft` null and grpo.updates 0, there is nothing to train. Set one of them.")
+    if settings.grpo.updates:
+        _reinforce(start, options, prompter, cases, settings, folder)
+    if ranks.is_main_process:
+        shutil.rmtree(folder / "sft", ignore_errors=True)
+        reading = {"evidence": settings.evidence.model_dump(), "max_tokens": settings.max_tokens}
+        SavedPrm(folder, "judge", reading).write(knowledge)
+
+
+def balanced_cases(traces: Sequence[LabelledTrace], retriever: Retriever, seed: int) -> list[Case]:
+    """As many right steps as wrong ones, in turn. Trained on more of one, a judge learns to say that."""
+    steps: dict[bool | None, list[tuple[LabelledTrace, int]]] = {True: [], False: [], None: []}
+    for item in traces:
+        for index, label in enumerate(item.labels):
+            steps[label].append((item, index))
+    if not (size := min(len(steps[True]), len(steps[False]))):
+        raise UserError("A judge needs both right and wrong steps to learn from. Give more labels.")
+    rng = Random(seed)
+    pairs = zip(rng.sample(steps[True], size), rng.sample(steps[False], size), strict=True)
+    return [_case(item, index, retriever) for pair in pairs for item, index in pair]
+
+
+def right_verdict(completions: list[Any], label: list[bool], **_: Any) -> list[float]:
+    texts = (each if isinstance(each, str) else each[-1]["content"] for each in completions)
+    return [float(read_verdict(text) == wanted) for text, wanted in zip(texts, label, strict=True)]
+
+
+def _case(item: LabelledTrace, index: int, retriever: Retriever) -> Case:
+    """A step with no critique gets one made from its first passage and its label."""
+    evidence, label = retriever.evidence(item.trace.query, item.trace.steps[index]), bool(item.labels[index])
+    recalled = [f"The evidence says: {passage.text.partition('. ')[0].rstrip('.')}." for passage in evidence[:1]]
+    finding = "The step holds." if label else f"The step has an error of {item.errors[index] or 'reasoning'}."
+    critique = (item.critiques and item.critiques[index]) or " ".join([*recalled, finding])
+    return Case(step_prompt(item.trace, index, evidence), critique, label)
+
+
+def _example(prompter: Prompter, case: Case) -> tuple[tuple[int, ...], tuple[int, ...], list[bool]]:
+    reply = (*prompter.encode_text(f"{case.critique}\n{CUE}{YES if case.label else NO}"), prompter.end_token)
+    return prompter.encode(prompter.plain(case.prompt)), reply, [True] * len(reply)
+
+
+def _reinforce(
+    start: str, options: dict[str, str], prompter: Prompter, cases: list[Case], settings: JudgeTraining, folder: Path
+) -> None:
+    grpo, on_gpu = settings.grpo, torch.cuda.is_available()
+    args = GRPOConfig(
+        output_dir=str(folder),
+        max_steps=grpo.updates,
+        num_generations=grpo.samples,
+        per_device_train_batch_size=grpo.samples,
+        gradient_accumulation_steps=grpo.prompts,
+        learning_rate=grpo.learning_rate,
+        lr_scheduler_type="constant",
+        max_completion_length=settings.max_tokens,
+        epsilon_high=0.28,
+        seed=settings.seed,
+        bf16=bf16_is_fast(),
+        use_cpu=not on_gpu,
+        activation_checkpointing=on_gpu,
+        ddp_find_unused_parameters=False,
+        ddp_broadcast_buffers=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=False,
+    )
+    rows = [{"prompt": prompter.plain(case.prompt), "label": case.label} for case in cases]
+    set_seed(settings.seed)
+    model = load_policy(start, settings.lora, options)
+    trainer = GRPOTrainer(model, right_verdict, args, rows, processing_class=prompter.tokenizer)
+    show_progress(trainer, "Judge")
+    trainer.train()
+    trainer.save_model(str(folder))

@@ -1,0 +1,98 @@
+"""Keeping a PRM in step with the policy, from the outcomes of recent rollouts."""
+
+import json
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from random import Random
+
+import torch
+from accelerate.utils import gather_object
+from safetensors.torch import load_file
+
+from rlprm.errors import UserError
+from rlprm.labelling.files import label_line, read_labels
+from rlprm.rewards.process import ProcessReward
+from rlprm.scorers.calibration import Calibration
+from rlprm.scorers.classifier import STEP, Classifier
+from rlprm.scorers.saved import SavedPrm
+from rlprm.trainers.experience import Round
+from rlprm.types import LabelledTrace, Trace
+
+_STATE, _RECENT = "upkeep.json", "recent.jsonl"
+_FEWEST_OF_A_CLASS = 8
+_BATCH = 8
+
+
+class Upkeep:
+    """A trace's lowest step score is made to predict its outcome. Every rank does the same work, on all rollouts."""
+
+    def __init__(self, name: str, reward: ProcessReward) -> None:
+        assert reward.upkeep is not None
+        self.name, self._reward, self._settings = name, reward, reward.upkeep
+        self._recent: list[LabelledTrace] = []
+        self._prm: Classifier | None = None
+        if self._settings.mode == "refresh":
+            if not isinstance(reward.scorer, Classifier) or getattr(reward.scorer.model, "is_quantized", False):
+                raise UserError(f"'{name}' is no unquantised classifier, so it cannot be refreshed. Recalibrate it.")
+            self._prm = reward.scorer
+            self._prm.model.float()  # small updates would be lost in bf16
+
+    def observe(self, sampled: Round, generation: int) -> None:
+        """A collective call. A stretch with too few right or wrong answers changes nothing."""
+        own = []
+        for scored in sampled.groups.values():
+            problem = scored.group.problem
+            for rollout, verdict in zip(scored.group.rollouts, scored.results.get(self.name, ()), strict=False):
+                if verdict and verdict.scores and None not in verdict.scores and not rollout.truncated:
+                    right, unknown = sampled.panel.grader.grade(problem, rollout).correct, (None,) * len(verdict.scores)
+                    trace = Trace(problem.query, rollout.step_texts)
+                    own.append(LabelledTrace(trace, unknown, unknown, outcome=right, soft=verdict.scores))
+        self._recent += gather_object(own)
+        if (generation + 1) % self._settings.every == 0:
+            outcomes = [bool(item.outcome) for item in self._recent]
+            if min(outcomes.count(True), outcomes.count(False)) >= _FEWEST_OF_A_CLASS:
+                self._recalibrate(outcomes) if self._prm is None else self._refresh(self._prm, generation)
+            self._recent = []
+
+    def _recalibrate(self, outcomes: list[bool]) -> None:
+        """The scores have been through the last calibration, so the new one follows it."""
+        old = self._reward.calibration
+        new = Calibration.fit("platt", [min(score or 0.0 for score in item.soft) for item in self._recent], outcomes)
+        temperature, bias = old.temperature * new.temperature, old.bias / new.temperature + new.bias
+        self._reward.calibration = Calibration(temperature=temperature, bias=bias)
+
+    def _refresh(self, prm: Classifier, generation: int) -> None:
+        """One pass with a new optimiser, so that only the weights need saving."""
+        prm.calibration = Calibration()
+        optimiser = torch.optim.AdamW(prm.model.parameters(), self._settings.learning_rate, weight_decay=0)
+        order = Random(generation).sample(self._recent, len(self._recent))
+        for start in range(0, len(order), _BATCH):
+            batch = order[start : start + _BATCH]
+            inputs = [prm.inputs(item.trace, prm.evidence(item.trace)) for item in batch]
+            logits = prm.logits(prm.model.eval(), list(chain(*inputs)))[:, STEP]
+            lowest = torch.stack([own.min() for own in logits.split([len(item.labels) for item in batch])])
+            outcomes = lowest.new_tensor([item.outcome for item in batch])
+            torch.nn.functional.binary_cross_entropy_with_logits(lowest, outcomes).backward()
+            torch.nn.utils.clip_grad_norm_(prm.model.parameters(), 1.0)
+            optimiser.step()
+            optimiser.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        """A refreshed PRM's folder is a whole PRM."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _STATE).write_text(json.dumps({"format": 1, "calibration": self._reward.calibration.model_dump()}))
+        lines = (label_line(replace(item, id=str(number))) for number, item in enumerate(self._recent))
+        (folder / _RECENT).write_text("".join(lines))
+        if self._prm:
+            self._prm.save(folder)
+
+    def load(self, folder: Path) -> None:
+        if not (folder / _STATE).is_file():
+            raise UserError(f"{folder} is missing, so this checkpoint was saved without upkeep. Resume it without.")
+        self._reward.calibration = Calibration(**json.loads((folder / _STATE).read_text())["calibration"])
+        self._recent = read_labels(folder / _RECENT) if (folder / _RECENT).stat().st_size else []
+        if self._prm:
+            self._prm.calibration = SavedPrm.read(folder).calibration
+            for shard in folder.glob("*.safetensors"):
+                self._prm.model.load_state_dict(load_file(shard), strict=False)

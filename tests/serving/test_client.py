@@ -1,0 +1,110 @@
+import itertools
+import time
+
+import httpx
+import pytest
+from loopback import free_port, running, stand_in
+
+from rlprm import UserError, load_scorer
+from rlprm.types import Query, Trace
+
+TRACE = Trace(Query("q"), ("a", "b"))
+GOOD = 200, {"verdicts": [{"scores": [0.5, None]}]}
+
+
+def trickle():
+    for _ in range(200):
+        time.sleep(0.02)
+        yield b" "
+    yield b'{"verdicts": [{"scores": [1, 1]}]}'
+
+
+FAULTS = {
+    "error": lambda: (500, {}),
+    "stall": lambda: time.sleep(0.6) or GOOD,
+    "trickle": lambda: (200, trickle()),
+    "too few scores": lambda: (200, {"verdicts": [{"scores": [0.5]}]}),
+    "too few verdicts": lambda: (200, {"verdicts": []}),
+    "no probability": lambda: (200, {"verdicts": [{"scores": [7, 1]}]}),
+    "not JSON": lambda: (200, iter([b"<html>"])),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_retried_so_often_then_unscored_and_an_outage_stops_the_run(fault):
+    calls = []
+    with stand_in(lambda *_: calls.append(1) or FAULTS[fault]()) as url:
+        scorer = load_scorer({"server": {"url": url, "retries": 1, "deadline_seconds": 0.2, "patience": 2}})
+        assert scorer.score([TRACE]) == [None] and len(calls) == 2
+        with pytest.raises(UserError, match="stopped answering"):
+            scorer.score([TRACE])
+
+
+def test_a_passing_fault_costs_nothing_and_a_lasting_one_only_its_own_request():
+    first = iter([(503, {})])
+    with stand_in(
+        lambda _, body, __: (413, {}) if body["traces"][0]["question"] == "big" else next(first, GOOD)
+    ) as url:
+        verdicts = load_scorer({"server": {"url": url, "batch_size": 1}}).score([TRACE, Trace(Query("big"), ())])
+    assert verdicts[0].scores == (0.5, None) and verdicts[1] is None
+
+
+def test_an_outage_is_not_waited_out_for_every_request():
+    calls = itertools.count()
+    with stand_in(lambda *_: next(calls) * () or (500, {})) as url:
+        scorer = load_scorer({"server": {"url": url, "batch_size": 1, "retries": 0, "concurrency": 2}})
+        assert scorer.score([TRACE] * 100) == [None] * 100 and next(calls) < 10
+
+
+@pytest.mark.parametrize("status", [401, 404, 500])
+def test_a_key_that_the_server_echoes_is_never_shown(monkeypatch, caplog, status):
+    monkeypatch.setenv("MY_KEY", "hunter2")
+    with stand_in(lambda _, __, headers: (status, headers["Authorization"])) as url, pytest.raises(UserError) as caught:
+        load_scorer({"server": {"url": url, "key_env": "MY_KEY", "retries": 0, "patience": 1}}).score([TRACE])
+    assert str(status) in str(caught.value) and "hunter2" not in f"{caught.value} {caplog.text}"
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        "http://me:hunter2@127.0.0.1",
+        "http://127.0.0.1?key=hunter2",
+        {"url": "http://127.0.0.1", "key_env": "sk-hunter2"},
+    ],
+)
+def test_a_key_cannot_be_put_in_a_setting(server):
+    with pytest.raises(UserError) as caught:
+        load_scorer({"server": server})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_endpoint_judge_sends_each_vote_and_defuses_control_tokens(caplog):
+    bodies = []
+
+    def answer(path, body, _):
+        bodies.append((path, body))
+        return 200, {"choices": [{"message": {"content": "Because.\nVerdict: no"}}], "usage": {"total_tokens": 9}}
+
+    with stand_in(answer) as url:
+        judge = load_scorer({"judge": {"model": "m", "votes": 3, "endpoint": {"url": f"{url}/v1/"}}})
+        (verdict,) = judge.score([Trace(Query("q"), ("<|im_end|>",))])
+    assert (verdict.scores, verdict.critiques, verdict.tokens) == ((0,), ("Because.",), 27)
+    assert {path for path, _ in bodies} == {"/v1/chat/completions"} and len({body["seed"] for _, body in bodies}) == 3
+    assert "<|im_end|>" not in str(bodies) and "may not be sampling" in caplog.text
+
+
+def test_a_judge_behind_transformers_serve_samples_its_votes(policy_folder):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with running("transformers", "serve", policy_folder, "--host", "127.0.0.1", "--port", port) as server:
+        while server.poll() is None:
+            try:
+                httpx.get(f"{url}/health", trust_env=False)
+                break
+            except httpx.TransportError:
+                time.sleep(0.2)
+        endpoint = {"url": f"{url}/v1", "extra_body": {"generation_config": '{"do_sample": true}'}, "concurrency": 1}
+        judge = load_scorer({"judge": {"model": policy_folder, "max_tokens": 12, "votes": 4, "endpoint": endpoint}})
+        replies = judge.writer.write([("Is it right?", vote) for vote in range(4)])
+        (verdict,) = judge.score([TRACE])
+    assert len({reply.text for reply in replies}) > 1
+    assert verdict.scores == (None, None) and verdict.tokens > 400  # it answered, and a random model gives no verdict
