@@ -20,6 +20,8 @@ from rlprm.types import LabelledTrace, Trace
 SLICES = {"seen": ("train", "eval"), "unseen": ("eval", "eval"), "validation": ("validation", "validation")}
 POLICIES = {"135M": (126, 140), "360M": (84, 70)}  # warm-start examples; problems, with two rollouts each
 PLANTED = 300
+EDITED_TABLE = "Item | 2023\nOperating cash flow | 90\nCapital spending | 30\nCommon dividends | 20\nShares | 10"
+EDITED_STEPS = [("capital spending", 30), ("common dividends", 20)]
 
 
 def formulas(split):
@@ -73,11 +75,6 @@ def rollouts(size, problems):
     policy = frozen_policy(recipe, starting_policy(recipe, load_datasets(recipe.data).train), ())
     labeller = Labeller(LabelSettings(method="exact", samples=2), policy, grader(recipe))
     return [item for batch in labeller.batches(problems) for item in batch]
-
-
-def counted_part(item):
-    """Steps after the first error count in no figure, and change no earlier score."""
-    return replace(item.trace, steps=item.trace.steps[: None if item.first_error is None else item.first_error + 1])
 
 
 def finqa_programs(folder):

@@ -1,4 +1,5 @@
-# DeepSpeed ZeRO-3 on one machine: accelerate launch --config_file launch/zero3.yaml --num_processes N RECIPE
+# DeepSpeed ZeRO-3 on one machine: the weights are sharded too.
+# accelerate launch --config_file launch/zero3.yaml --num_processes N RECIPE
 # Precision, accumulation and clipping come from the recipe, so this file serves CPUs and GPUs alike.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED

@@ -172,6 +172,8 @@ class Step:
     calls: tuple[Call, ...] = ()
     prose: str | None = None
     """In a step with calls, the text with each one written as "argument = output", whatever its markup."""
+    logprobs: tuple[float, ...] = ()
+    """Of each token as vLLM sampled it, and 0 for tool output. The trainer's own sampler gives none."""
 
     @property
     def policy_tokens(self) -> int:

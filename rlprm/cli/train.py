@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from rlprm.cli.common import working
+from rlprm.errors import UserError
 
 
 def train(
@@ -12,10 +13,18 @@ def train(
     recipe: Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the recipe; load no weights.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in output_dir.")] = False,
+    config_file: Annotated[
+        str | None, typer.Option("--config_file", help="With --dry-run: plan for GPUs under this accelerate config.")
+    ] = None,
+    num_processes: Annotated[
+        int | None, typer.Option("--num_processes", min=1, help="With --dry-run: plan for this many GPUs.")
+    ] = None,
 ) -> None:
     """Run a recipe. Any of its keys can be overridden, as in `--trainer.max_steps 10`."""
     from rlprm.pipeline.resolve import parse_overrides, read_recipe
 
+    if (config_file or num_processes) and not dry_run:
+        raise UserError("--config_file and --num_processes go before the recipe, as options of `accelerate launch`.")
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
     with working():
@@ -23,6 +32,6 @@ def train(
         from rlprm.pipeline.run import run
 
         job = prepare(fields, places)
-        report = job.describe() if dry_run else run(job, resume)
-    if report:
+        report = job.describe(config_file, num_processes) if dry_run else run(job, resume)
+    if report and job.args.process_index == 0:
         print(report)

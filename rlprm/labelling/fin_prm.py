@@ -6,18 +6,17 @@ from pydantic import Field
 from scipy.special import softmax
 
 from rlprm.knowledge.retrieval import tokenize
+from rlprm.knowledge.terms import Glossary, term_of
 from rlprm.labelling.judged import gold_note
 from rlprm.labelling.monte_carlo import Values, value_curves
 from rlprm.labelling.solutions import Solution
-from rlprm.scorers.evidence import heading_of
 from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
-from rlprm.types import LabelledTrace, Passage, Problem
+from rlprm.types import LabelledTrace, Problem
 
 _QUALITY = "Is the step coherent, relevant and useful for answering the question?"
 _PROCEDURE = "Does the step agree with the reference solution?"
 _FACTS = "Do the step's facts and definitions agree with the evidence?"
-_LONGEST_TERM = 6
 
 
 class FinPrmSettings(Settings):
@@ -32,7 +31,7 @@ def fin_prm_labels(
 ) -> list[LabelledTrace]:
     traces, golds = [s.trace for s in solutions], [gold_note(s.problem, with_steps=True) for s in solutions]
     answers = [judge.ask(traces, _QUALITY), judge.ask(traces, _PROCEDURE, golds), judge.ask(traces, _FACTS)]
-    labelled = []
+    glossary, labelled = Glossary(judge.retriever.knowledge.passages), []
     for solution, curve, *verdicts in zip(solutions, value_curves(solutions, values), *answers, strict=True):
         labels: list[bool | None] = []
         for importance, quality, procedural, factual in zip(curve[1:], *(v.scores for v in verdicts), strict=True):
@@ -41,7 +40,7 @@ def fin_prm_labels(
             else:
                 accuracy = 0.5 * ((procedural >= 0.5) + settings.knowledge_weight * (factual >= 0.5))
                 labels.append(step_score(importance, quality, accuracy) > settings.step_threshold)
-        covered = coverage(terms_of(solution.problem, judge.retriever.knowledge.passages), solution.steps)
+        covered = coverage(terms_of(solution.problem, glossary), solution.steps)
         trajectory = solution.correct + settings.coverage_weight * covered > settings.trajectory_threshold
         labelled.append(solution.labelled(labels, trajectory=trajectory, about={"coverage": covered}))
     return labelled
@@ -57,13 +56,12 @@ def coverage(terms: Sequence[Sequence[str]], steps: Sequence[str]) -> float:
     return sum(_stands_in(term, words) for term in terms) / len(terms) if terms else 0.0
 
 
-def terms_of(problem: Problem, knowledge: Sequence[Passage]) -> list[tuple[str, ...]]:
-    """The problem's `terms` column, or else the knowledge base's headings that its question or gold steps name."""
+def terms_of(problem: Problem, glossary: Glossary) -> list[tuple[str, ...]]:
+    """The problem's `terms` column, or else the knowledge base's terms that its question or gold steps name."""
     if given := problem.columns.get("terms"):
         return [tuple(tokenize(str(term))) for term in ([given] if isinstance(given, str) else given)]
-    words = tokenize(" ".join([problem.query.question, *problem.reference.steps]))
-    headings = dict.fromkeys(tuple(heading_of(passage.text)) for passage in knowledge)
-    return [heading for heading in headings if 0 < len(heading) <= _LONGEST_TERM and _stands_in(heading, words)]
+    entries = glossary.named_in(" . ".join([problem.query.question, *problem.reference.steps]))
+    return list(dict.fromkeys(tuple(tokenize(term_of(entry.text))) for entry in entries))
 
 
 def _stands_in(term: Sequence[str], words: Sequence[str]) -> bool:

@@ -3,16 +3,20 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from trl import GRPOConfig
 
 from rlprm.errors import UserError
+from rlprm.files.text import printable
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.data import Datasets, load_datasets
+from rlprm.pipeline.layout import Layout
+from rlprm.pipeline.memory import Estimate, Estimator
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.rewards import PrmSpec, build_plugin, build_prm_reward
@@ -23,6 +27,8 @@ from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.sft import choose_demonstrations
+
+_CHARACTERS_A_TOKEN = 3
 
 
 @dataclass(frozen=True)
@@ -39,20 +45,38 @@ class Job:
         """In the recipe's order, with these PRMs opened."""
         return [self.plugins.get(s.name) or build_prm_reward(s, prms[s.name]) for s in self.recipe.rewards]
 
-    def describe(self) -> str:
-        """The resolved recipe, with its batch layout and data as comments."""
-        args, data = self.args, self.data
-        groups = args.generation_batch_size // args.num_generations
-        precision = "bf16" if args.bf16 else "fp16" if args.fp16 else "float32"
+    def describe(self, config_file: str | None = None, ranks: int | None = None) -> str:
+        """The resolved recipe, with its batch layout, data and memory as comments: as launched, or as planned."""
+        args, data, layout = self.args, self.data, Layout.launched(self.args)
+        if config_file or ranks:
+            layout = layout.planned(config_file, ranks, args.fp16 or self.recipe.trainer.get("bf16") is not False)
+        if "generation_batch_size" in self.recipe.trainer and layout.ranks != args.world_size:
+            raise UserError("trainer.generation_batch_size is shared among ranks. Launch the dry run on them all.")
+        groups = args.generation_batch_size // args.num_generations // args.world_size * layout.ranks
+        precision = "fp16" if args.fp16 else "bf16" if layout.half_precision else "float32"
         notes = [
-            f"Each round samples {groups} problems x {args.num_generations} rollouts on {args.world_size} rank(s), "
-            f"in {precision}.",
+            f"Each round samples {groups} problems x {args.num_generations} rollouts on {layout.ranks} rank(s), "
+            f"in {precision} ({layout}).",
             f"Each update takes {args.gradient_accumulation_steps} micro-batch(es) of "
             f"{args.per_device_train_batch_size} rollouts on each rank.",
             f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"
             + "".join(f", {len(problems)} in '{name}' to evaluate on" for name, problems in data.eval.items()),
         ]
+        try:
+            notes += self.memory(layout).lines()
+        except (
+            UserError,
+            ValueError,
+            AttributeError,
+        ) as error:  # a dry run needs no network, and no known architecture
+            notes.append(f"There is no estimate of memory: {printable(str(error))}")
         return "".join(f"# {note}\n" for note in notes) + self.recipe.to_yaml().rstrip()
+
+    def memory(self, layout: Layout) -> Estimate:
+        problems = [*self.data.train, *self.data.validation, *chain(*self.data.eval.values())]
+        longest = max(len(problem.query.context) + len(problem.query.asked) for problem in problems)
+        prompt_tokens = (longest + len(self.recipe.system_prompt or "")) // _CHARACTERS_A_TOKEN
+        return Estimator(self.recipe, self.args, layout, prompt_tokens).estimate(self.plugins)
 
 
 def prepare(fields: Mapping[str, Any], places: Places) -> Job:

@@ -16,6 +16,7 @@ from rlprm.pipeline.subjects import read_subject
 from rlprm.pipeline.validation import validate
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main
+from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.trainers.judge import JudgeTraining, train_judge
 from rlprm.trainers.prm import ClassifierTraining, train_prm
 
@@ -49,12 +50,13 @@ def train(
     passages = load_knowledge(knowledge) if knowledge else []
     is_main, out = join_ranks().is_main_process, out.expanduser().resolve()
     on_main(lambda: _claim(out))
-    if isinstance(settings, JudgeTraining):
-        train_judge(traces, passages, settings, staging(out))
-    elif isinstance(settings, ClassifierTraining):
-        prm = train_prm(traces, passages, settings)
-        if is_main:
-            prm.save(staging(out))
+    with watching_other_ranks():
+        if isinstance(settings, JudgeTraining):
+            train_judge(traces, passages, settings, staging(out))
+        elif isinstance(settings, ClassifierTraining):
+            prm = train_prm(traces, passages, settings)
+            if is_main:
+                prm.save(staging(out))
     if not is_main:
         return None
     publish(out)

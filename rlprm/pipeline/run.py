@@ -1,5 +1,6 @@
 """A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
 
+import errno
 from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
+from trl.generation import vllm_generation
 
-from rlprm.errors import UserError
+from rlprm.errors import RunError, UserError
 from rlprm.models.loading import load_config, load_policy, load_tokenizer
 from rlprm.pipeline.job import Job
 from rlprm.pipeline.policies import make_prompter
@@ -26,20 +28,34 @@ from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
 from rlprm.runs.tracking import Tracker, start_wandb
+from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.trainers.arguments import micro_batches_per_generation
 from rlprm.trainers.best import KeepBest, read_best, save_policy
 from rlprm.trainers.experience import timed
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.progress import show_progress
+from rlprm.trainers.stopping import STOP_FILE, StopOnRequest
 
 _LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
 
 
 def run(job: Job, resume: bool = False) -> str | None:
     """Returns the report for the terminal, on the main process."""
+    with watching_other_ranks():
+        try:
+            return _run(job, resume)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise RunError(f"{error.strerror}. Free some, then go on from the last checkpoint with --resume.") from None
+
+
+def _run(job: Job, resume: bool) -> str | None:
     start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
+    if job.args.use_vllm and not vllm_generation.is_vllm_available():
+        raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
     folder, checkpoint = on_main(lambda: _open_folder(job, resume))
     with ExitStack() as cleanup:
         if is_main:
@@ -63,8 +79,9 @@ def run(job: Job, resume: bool = False) -> str | None:
             wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, recipe.model_dump(mode="json")))
         if is_main:
             trainer.add_callback(Tracker(folder, wandb_run))
+        trainer.add_callback(stopper := StopOnRequest(folder.path))
 
-        with timed(seconds, "rl"):
+        with timed(seconds, "rl"), stopper.listening():
             trainer.train(checkpoint)
         seconds.update(rl=seconds["rl"] - held_out.seconds, evaluation=held_out.seconds)
         save_policy(trainer, folder.path / "final")
@@ -81,6 +98,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "updates": trainer.state.global_step,
             "world_size": trainer.args.world_size,
             "threads": torch.get_num_threads(),
+            "peak_gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None,
             "shares_prefixes": trainer.shares_prefixes,
             **trainer.rollout_log.token_counts,
             "seconds": perf_counter() - start,
@@ -146,6 +164,7 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
     if len(first_round) not in (0, job.args.generation_batch_size // job.args.num_generations):
         raise UserError(f"{folder.path} was run on another number of ranks. Resume it on the same number.")
     folder.rewind(update)
+    (folder.path / STOP_FILE).unlink(missing_ok=True)
     return folder, str(checkpoint)
 
 

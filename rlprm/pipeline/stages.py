@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple
@@ -108,6 +109,7 @@ def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:
 
 
 def _leave_job() -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     rank = int(os.environ["LOCAL_RANK"])
     devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = (
@@ -117,3 +119,10 @@ def _leave_job() -> None:
         del os.environ[name]
     sys.stdout = sys.stderr
     transformers.logging.disable_progress_bar()
+
+
+def _die_with_parent() -> None:
+    """The parent holds the cache's lock, and without it this process would race the next run."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

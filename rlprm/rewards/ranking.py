@@ -19,7 +19,8 @@ class RankerReward(Reward):
     """Has a language model compare each group's rollouts. It sees no gold answer. Keywords are `RankerSettings`."""
 
     def __init__(self, **options: Any) -> None:
-        self.name, settings = "ranker", RankerSettings(**options)
+        self.name = "ranker"
+        self.settings = settings = RankerSettings(**options)
         writer, votes = make_writer(settings, settings.placement), settings.votes
         self.ranker: Ranker = (
             PointwiseRanker(writer, votes)

@@ -60,7 +60,9 @@ class Chains:
 
     def _take_turns(self, backend: Backend, active: list[tuple[Start, Draft]]) -> None:
         toolbox = self.prompter.toolbox
-        sampling = replace(self.sampling, stop=toolbox.dialect.stops) if toolbox else self.sampling
+        sampling = self.sampling
+        if toolbox:
+            sampling = replace(sampling, stop=toolbox.dialect.stops, stop_texts=toolbox.dialect.stop_texts)
         for number in count():
             requests = [
                 Request(

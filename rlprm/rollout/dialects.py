@@ -26,6 +26,7 @@ class Dialect(Protocol):
     instructions: str | None
     """For the system prompt."""
     template_options: dict[str, Any]
+    stop_texts: tuple[str, ...]
 
     def stops(self, ids: Sequence[int]) -> bool:
         """Whether these tokens have just finished a call, without an end token."""
@@ -46,6 +47,7 @@ class Inline:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool]) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self._closing = re.compile(f"</({'|'.join(map(re.escape, tools))})>")
+        self.stop_texts: tuple[str, ...] = tuple(f"</{name}>" for name in tools)
         self._closing_tokens = max(len(f"</{name}>".encode()) for name in tools)
         self.template_options: dict[str, Any] = {}
         lines = ["You can call these tools, and each output follows in <result>:", *map(_usage, tools.values())]
@@ -78,6 +80,8 @@ class Inline:
 
 class Native:
     """Calls as the chat template renders them, parsed as TRL parses them. Raises ValueError if it cannot be done."""
+
+    stop_texts: tuple[str, ...] = ()
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool], options: Mapping[str, Any]):
         if not templates.supports_tool_calling(tokenizer):

@@ -17,6 +17,7 @@ class Draft:
         """The steps that it takes over from another rollout."""
         self.ids = [token for step in trunk for token in step.ids]
         self.entropies = [0.0] * len(self.ids)
+        self.logprobs = [logprob for step in trunk for logprob in step.logprobs]
         self.calls = [call for step in trunk for call in step.calls]
         self.finish: Finish = "length"
 
@@ -37,6 +38,8 @@ class Draft:
     def add(self, continuation: Continuation) -> None:
         self.ids += continuation.ids
         self.entropies += continuation.entropies or [0.0] * len(continuation.ids)
+        if self.logprobs or continuation.logprobs:
+            self.logprobs += continuation.logprobs or [0.0] * len(continuation.ids)
         self.finish = continuation.finish
 
     def add_reply(self, ids: list[int], calls: Sequence[Call]) -> None:

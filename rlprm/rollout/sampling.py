@@ -26,6 +26,12 @@ class Sampling:
     min_p: float | None = None
     stop: Callable[[Sequence[int]], bool] | None = None
     """Whether a continuation with these tokens so far is to stop, as it does at the end of a tool call."""
+    stop_texts: tuple[str, ...] = ()
+    """Texts after which `stop` is true. They spare work for a backend that cannot call it while it samples."""
+
+    def finish_after(self, ids: Sequence[int]) -> Finish:
+        """It is "length" unless something other than the limit ends it here."""
+        return "end" if ids[-1] in self.end_tokens else "stop" if self.stop and self.stop(ids) else "length"
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Continuation:
     entropies: list[float] = field(default_factory=list)
     """One a token; zeros when greedy."""
     finish: Finish = "length"
+    logprobs: list[float] = field(default_factory=list)
+    """One a token, from a sampler whose arithmetic may differ from the trainer's; otherwise none."""
 
 
 class Sampler:
@@ -73,10 +81,7 @@ class Sampler:
             continuation = self.continuations[request]
             continuation.ids.append(token)
             continuation.entropies.append(entropy)
-            if token in self._sampling.end_tokens:
-                continuation.finish = "end"
-            elif self._sampling.stop and self._sampling.stop(continuation.ids):
-                continuation.finish = "stop"
+            continuation.finish = self._sampling.finish_after(continuation.ids)
         self._position += 1
         self.open = [
             request

@@ -90,8 +90,8 @@ def cut_steps(
             role = "partial"
         calls = tuple(call for call in draft.calls if start <= call.tokens.start < end)
         prose = _prose(pieces, start, end, calls) if calls else None
-        entropy = sum(draft.entropies[start:end])
-        steps.append(Step(tuple(ids[start:end]), "".join(pieces[start:end]), role, entropy, calls, prose))
+        entropy, logprobs = sum(draft.entropies[start:end]), tuple(draft.logprobs[start:end])
+        steps.append(Step(tuple(ids[start:end]), "".join(pieces[start:end]), role, entropy, calls, prose, logprobs))
 
     last_turn = offsets[max((reply.stop for reply in draft.replies), default=0)]
     response = text[last_turn:]

@@ -51,7 +51,7 @@ class RunFolder:
             self.recipe.unlink()
 
     def last_checkpoint(self) -> tuple[Path, int]:
-        """The newest whole checkpoint, and its update. The trainer's state is the last file to be written."""
+        """The newest whole checkpoint, and its update."""
         found = {
             int(match[1]): state.parent
             for state in self.path.glob("checkpoint-*/trainer_state.json")

@@ -21,6 +21,12 @@ def start_deepspeed_on_cpu() -> None:
         deepspeed.init_distributed("gloo")
 
 
+def suit_deepspeed_to_device(args: Any) -> None:
+    """With offload, DeepSpeed compiles an optimiser of its own. That is an AdamW, and is meant for GPUs' hosts."""
+    if args.deepspeed_plugin and (args.use_cpu or "adamw" not in str(args.optim).lower()):
+        args.deepspeed_plugin.deepspeed_config.setdefault("zero_force_ds_cpu_optimizer", False)
+
+
 def join_ranks() -> PartialState:
     start_deepspeed_on_cpu()
     return PartialState(cpu=not torch.cuda.is_available())

@@ -13,13 +13,16 @@ def lift_default_thread_limit() -> None:
 
     It must be called before torch is imported.
     """
-    if (
-        os.environ.get(_VARIABLE) != "1"
-        or "LOCAL_RANK" in os.environ
-        or (launcher := psutil.Process().parent()) is None
-    ):
-        return
+    if os.environ.get(_VARIABLE) == "1" and (launcher := launcher_of_lone_process()):
+        with suppress(psutil.Error):
+            if "num_cpu_threads" not in " ".join(launcher.cmdline()) and _VARIABLE not in launcher.environ():
+                del os.environ[_VARIABLE]
+
+
+def launcher_of_lone_process() -> psutil.Process | None:
+    """The `accelerate launch` that started this process, if it started no other."""
     with suppress(psutil.Error):
-        command = " ".join(launcher.cmdline())
-        if "accelerate launch" in command and "num_cpu_threads" not in command and _VARIABLE not in launcher.environ():
-            del os.environ[_VARIABLE]
+        parent = None if "LOCAL_RANK" in os.environ else psutil.Process().parent()
+        if parent and "accelerate launch" in " ".join(parent.cmdline()):
+            return parent
+    return None

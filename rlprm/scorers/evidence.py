@@ -10,11 +10,13 @@ from pydantic import Field
 from rlprm.knowledge.dense import DenseIndex, HybridIndex
 from rlprm.knowledge.reports import split_report
 from rlprm.knowledge.retrieval import Index, tokenize
+from rlprm.knowledge.terms import Glossary
 from rlprm.settings import Settings
 from rlprm.tasks.equations import Line
 from rlprm.types import Passage, Query
 
-CALCULATOR = "calculator:step"
+CALCULATOR, TERMS = MADE_FOR_THE_STEP = "calculator:step", "terms:question"
+_YEAR = re.compile(r"\b(?:19|20)\d\d\b")
 _CANDIDATES = 20
 
 
@@ -24,6 +26,10 @@ class EvidenceSettings(Settings):
     knowledge_for_question: int = Field(default=1, ge=0)
     knowledge_for_step: int = Field(default=1, ge=0)
     report: int = Field(default=2, ge=0)
+    terms: int = Field(default=0, ge=0)
+    """Add a passage that lists up to this many of the terms that the question leads to, through their definitions."""
+    named_years: bool = False
+    """Show a table's row only in the years that the step names, or else in those that the question does."""
     calculator: bool = False
     """Add a passage that says whether each plain equation in the step holds."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
@@ -34,16 +40,21 @@ class EvidenceSettings(Settings):
 class Retriever:
     def __init__(self, knowledge: Sequence[Passage], settings: EvidenceSettings) -> None:
         self.knowledge = _index(knowledge, settings)
-        self._settings = settings
+        self._settings, self._glossary = settings, Glossary(knowledge if settings.terms else ())
         self._look_up = lru_cache(maxsize=4096)(self._look_up_uncached)
 
     def evidence(self, query: Query, step: str) -> tuple[Passage, ...]:
         """Knowledge about the step and about the question, then the parts of the report that the step draws on."""
+        rows = _report_index(query.context).search(step, self._settings.report)
+        if self._settings.named_years:
+            rows = [_in_years(row, _YEAR.findall(step) or _YEAR.findall(query.question)) for row in rows]
         passages = [
             *self._look_up(_subject(step), self._settings.knowledge_for_step),
             *self._look_up(query.question, self._settings.knowledge_for_question),
-            *_report_index(query.context).search(step, self._settings.report),
+            *rows,
         ]
+        if terms := self._glossary.reached_from(query.question, self._settings.terms):
+            passages.append(Passage(TERMS, f"Relevant: {', '.join(terms)}"))
         if self._settings.calculator and (checks := " ".join(Line.parse(step).checks())):
             passages.append(Passage(CALCULATOR, f"Calculator: {checks}"))
         return tuple(dict.fromkeys(passages))
@@ -55,7 +66,7 @@ class Retriever:
         words = set(tokenize(text))
 
         def named_words(passage: Passage) -> int:
-            heading = heading_of(passage.text)
+            heading = _heading(passage.text)
             return len(heading) if words.issuperset(heading) else 0
 
         return sorted(self.knowledge.search(text, count + _CANDIDATES), key=named_words, reverse=True)[:count]
@@ -68,13 +79,22 @@ def _index(knowledge: Sequence[Passage], settings: EvidenceSettings) -> Index | 
     return dense if settings.retrieval == "dense" else HybridIndex(Index(knowledge), dense)
 
 
+def _in_years(row: Passage, years: Sequence[str]) -> Passage:
+    """From "Sales: 2022 = 7; 2023 = 8" to "Sales: 2023 = 8". A row with none of the years stays whole."""
+    label, _, rest = row.text.partition(": ")
+    dated = [(cell, _YEAR.findall(cell.rpartition(" = ")[0])) for cell in rest.split("; ")]
+    if not any(year in years for _, own in dated for year in own):
+        return row
+    return Passage(row.id, f"{label}: {'; '.join(cell for cell, own in dated if not own or set(own) & set(years))}")
+
+
 def _subject(step: str) -> str:
     """What an equation claims to compute. Searching by its right side would find support for a wrong formula."""
     return step.partition("=")[0]
 
 
 @lru_cache(maxsize=4096)
-def heading_of(text: str) -> list[str]:
+def _heading(text: str) -> list[str]:
     return tokenize(re.split("[=:]", text, maxsplit=1)[0])
 
 

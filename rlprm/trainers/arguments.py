@@ -13,13 +13,15 @@ _CHOICES = {
     "loss_type": LOSS_TYPES,
     "scale_rewards": ("group", "batch", "none"),
     "importance_sampling_level": ("token", "sequence"),
+    "vllm_mode": ("colocate", "server"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
 }
 
 # Reasons, and the arguments (or their prefixes) that must keep their defaults for each.
 _UNSUPPORTED = {
     "rollouts are sampled by rlprm, which takes temperature, top_p, top_k and min_p": (
-        "use_vllm", "vllm_", "use_transformers_", "transformers_continuous_batching_config", "generation_kwargs",
+        "vllm_structured_outputs", "use_transformers_", "transformers_continuous_batching_config", "generation_kwargs",
         "cache_implementation", "repetition_penalty", "torch_compile",
     ),
     "turns are limited by tools.max_turns": ("max_tool_calling_iterations",),
@@ -57,6 +59,7 @@ def check_arguments(args: GRPOConfig, credits_tokens: bool) -> None:
             "This one process sees several GPUs. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one."
         )
     _check_ranges(args)
+    _check_vllm(args)
     _check_batches(args)
     if credits_tokens:
         _check_step_credit_survives(args)
@@ -76,6 +79,19 @@ def _check_ranges(args: GRPOConfig) -> None:
             raise UserError(f"trainer.{name} is {getattr(args, name)}. Make it 0 or more.")
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs <= 0):
         raise UserError("trainer.max_steps leaves nothing to train. Make it, or trainer.num_train_epochs, more than 0.")
+
+
+def _check_vllm(args: GRPOConfig) -> None:
+    if not args.use_vllm:
+        if changed := [
+            f.name for f in fields(args) if f.name.startswith("vllm_") and getattr(args, f.name) != f.default
+        ]:
+            raise UserError(f"trainer.{changed[0]} has no effect without vLLM. Set trainer.use_vllm, or remove it.")
+    elif args.vllm_importance_sampling_correction and (args.top_p < 1 or args.top_k or args.min_p):
+        raise UserError(
+            "With top_p, top_k or min_p, vLLM's log-probabilities are over fewer tokens than ours, which would "
+            "bias the importance correction. Remove them, or set trainer.vllm_importance_sampling_correction to false."
+        )
 
 
 def _check_batches(args: GRPOConfig) -> None:

@@ -61,6 +61,8 @@ def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, b
     prompts = [torch.tensor(row.prompt_ids) for row in rows]
     completions = [torch.tensor(row.rollout.ids) for row in rows]
     counted = [row.counted and not (mask_truncated and row.rollout.truncated) for row in rows]
+    sampled = [[logprob for step in row.rollout.steps for logprob in step.logprobs] for row in rows]
+    by_vllm = {"sampling_per_token_logps": pad(list(map(torch.tensor, sampled)))} if all(sampled) else {}
     advantages = pad([torch.tensor(row.credit) for row in rows])
     return {
         "prompt_ids": pad(prompts, pad_id, padding_side="left"),
@@ -70,6 +72,7 @@ def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, b
         "tool_mask": pad([torch.tensor(row.rollout.policy_mask).long() for row in rows]),
         "advantages": advantages if by_token else advantages[:, 0],
         "real_rows": torch.tensor(real),
+        **by_vllm,
         **{name: pad([torch.tensor(row.extras[name]) for row in rows]) for name in rows[0].extras},
     }
 

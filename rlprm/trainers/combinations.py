@@ -34,8 +34,10 @@ def check_combination(
                 f"Without its group baseline, process_grpo would pay PPO for every extra step. Give the reward "
                 f"'{term.name}' another `credit`, such as survivor."
             )
-    if sum(isinstance(term.reward, SprmReward) for term in panel.terms) > 1:
+    if (heads := sum(isinstance(term.reward, SprmReward) for term in panel.terms)) > 1:
         raise UserError("A policy has one SPRM head. Remove the other `sprm` reward.")
+    if heads and args.vllm_enable_sleep_mode:
+        raise UserError("SPRM needs the policy whole while vLLM samples. Remove trainer.vllm_enable_sleep_mode.")
     if tree:
         _check_tree(args, tree)
     if ppo and tree:

@@ -38,6 +38,8 @@ from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import TreeSettings
+from rlprm.rollout.vllm import vllm_backend
+from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.scorers.sprm import SelfPRM
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.arguments import micro_batches_per_generation
@@ -117,6 +119,7 @@ class GRPOTrainer(CheckpointingTrainer):
         validation = [p for rows in _named(eval_dataset).values() for p in as_problems(rows, "eval_dataset")]
         panel.grader.check(validation)
 
+        suit_deepspeed_to_device(args)
         # TRL reads only the first prompt's form and the number of reward functions, and calls none of them.
         first = self.problems[0].columns.get("prompt", self.problems[0].query.question)
         placeholders = [_never_called] * len(panel.terms)
@@ -336,15 +339,29 @@ class GRPOTrainer(CheckpointingTrainer):
 
     @contextmanager
     def _backend(self) -> Iterator[Backend]:
+        if not self.use_vllm:
+            with self._whole_policy() as model, local_backend(model) as backend:
+                yield backend
+            return
+        if self._last_loaded_step != self.state.global_step:
+            with self.without_heads():  # vLLM has no place for their weights
+                self.vllm_generation.sync_weights()
+            self._last_loaded_step = self.state.global_step
+        # SPRM scores with the policy itself; and a vLLM that sleeps takes the weights again for each turn.
+        with self._whole_policy() if self._sprm else self.without_heads(), vllm_backend(self.vllm_generation) as engine:
+            yield engine
+
+    @contextmanager
+    def _whole_policy(self) -> Iterator[PreTrainedModel]:
+        """With all its weights on this rank, so that using it needs no other."""
         checkpointing = self.args.activation_checkpointing_kwargs
         with (
             unwrap_model_for_generation(
                 self.model_wrapped, self.accelerator, gradient_checkpointing_kwargs=checkpointing
             ) as model,
             self.accelerator.autocast(),
-            local_backend(model) as backend,
         ):
-            yield backend
+            yield model
 
     def _reward_keywords(self) -> dict[str, Any]:
         return {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}

@@ -21,6 +21,7 @@ from rlprm.metrics.steps import counted_steps
 from rlprm.models.loading import LoraSettings, bf16_is_fast, load_tokenizer
 from rlprm.scorers.classifier import STEP, TRAJECTORY, Classifier, ReadingSettings
 from rlprm.trainers.backbones import load_backbone
+from rlprm.trainers.renaming import Renamer
 from rlprm.trainers.supervised import fit
 from rlprm.types import LabelledTrace, Passage
 
@@ -39,6 +40,8 @@ class ClassifierTraining(ReadingSettings):
     """`outcome` labels every step with the trace's final result, which makes an outcome reward model."""
     trajectory_weight: float = Field(default=0.0, ge=0)
     """Above 0, a second head learns to score whole traces, and its loss has this weight."""
+    rename: float = Field(default=0.0, ge=0, le=1)
+    """The share of traces whose terms get other names. It teaches a PRM to judge terms that it has never seen."""
     epochs: int = Field(default=1, gt=0)
     batch_size: int = Field(default=16, gt=0)
     """On each rank: steps for an encoder, and traces for a causal model."""
@@ -78,7 +81,7 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
     trained, held_out = _hold_out(traces)
     if settings.supervision == "outcome":
         trained = _labelled_by_outcome(trained)
-    examples, dropped = step_examples(prm, trained)
+    examples, dropped = step_examples(prm, trained, settings.rename, settings.seed)
     if dropped:
         logger.warning(
             "%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped
@@ -107,13 +110,17 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
     _report_quality(prm, held_out)
 
 
-def step_examples(prm: Classifier, traces: Sequence[LabelledTrace]) -> tuple[list[Example], int]:
+def step_examples(
+    prm: Classifier, traces: Sequence[LabelledTrace], rename: float = 0.0, seed: int = 0
+) -> tuple[list[Example], int]:
     """An example for each input that holds a label, and the number of labelled steps that the PRM cannot read."""
     examples: list[Example] = []
     dropped = 0
-    for labelled in traces:
+    evidence = [prm.evidence(labelled.trace) for labelled in traces]
+    renamer = Renamer((passage for own in evidence for passages in own for passage in passages), rename, seed)
+    for labelled, found in zip(traces, evidence, strict=True):
         targets = iter(_targets(labelled))
-        inputs = prm.inputs(labelled.trace, prm.evidence(labelled.trace))
+        inputs = prm.inputs(*renamer(labelled.trace, found))
         own = [Example(each, tuple(islice(targets, each.steps))) for each in inputs]
         unread = list(targets)
         whole = labelled.outcome if labelled.trajectory is None else labelled.trajectory

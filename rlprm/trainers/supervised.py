@@ -11,7 +11,10 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from rlprm.models.cpu import fast_training
+from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.trainers.progress import show_progress
+
+_LARGE = 10**9
 
 Example = TypeVar("Example")
 
@@ -44,8 +47,10 @@ def fit(
             logging_steps=10,
             ddp_find_unused_parameters=False,
             ddp_broadcast_buffers=False,
+            activation_checkpointing=torch.cuda.is_available() and sum(map(torch.numel, model.parameters())) > _LARGE,
             **arguments,
         )
+        suit_deepspeed_to_device(args)
         # DeepSpeed casts and partitions a model for good, so it gets a copy.
         trained = deepcopy(model) if args.deepspeed_plugin else model
         trainer = _Trainer(trained, args, data_collator=lambda batch: {"examples": batch}, train_dataset=examples)

@@ -61,7 +61,7 @@ def test_a_dry_run_prints_a_recipe_that_resolves_to_itself_and_makes_nothing(rec
         ("--trainer.num_generations 3", "divisible"),
         ("--trainer.per_device_train_batch_size 0", "1 or more"),
         ("--trainer.importance_sampling_level sequence", "erase step credit"),
-        ("--trainer.use_vllm true", "not supported"),
+        ("--trainer.vllm_mode server", "no effect without vLLM"),
         ("--trainer.seed 1", "at the top of the recipe"),
         ("--data.train missing.jsonl", "missing.jsonl"),
         ("--data.train bare.jsonl", "no PRM can be trained"),

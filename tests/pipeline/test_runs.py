@@ -1,43 +1,16 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from loopback import free_port
+from launching import accelerate_launch, log, summary, weights
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from rlprm.files.bundled import BUNDLED
 from rlprm.runs import tracking
-from rlprm.runs.folder import RunFolder
 from rlprm.trainers.grpo import GRPOTrainer
-
-
-def log(folder, name):
-    return list(RunFolder(Path(folder)).read(f"{name}.jsonl"))
-
-
-def summary(folder):
-    return json.loads(Path(folder, "summary.json").read_text())
-
-
-def weights(folder):
-    """The policy's, and its critic's."""
-    return {name: weight for file in Path(folder).glob("*.safetensors") for name, weight in load_file(file).items()}
-
-
-def accelerate_launch(*arguments):
-    command = [Path(sys.executable).with_name("accelerate"), "launch", *arguments]
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=600
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done
 
 
 def test_a_run_leaves_a_whole_folder_and_its_recipe_repeats_it_from_the_cache(recipe, rlprm, tmp_path):
@@ -118,41 +91,6 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
     assert tracking._mode() == mode
 
 
-@pytest.mark.parametrize(
-    "flags", ["--trainer.beta 0.1 --resample_flat 1", f"--lora null --trainer.beta 0.1 {TREES}", PPO]
-)
-def test_two_zero3_ranks_learn_what_one_process_does(recipe, rlprm, flags):
-    common = f"--trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 {flags}".split()
-    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", free_port()]
-    done = accelerate_launch(
-        *launcher, recipe, "--output_dir", "two", *common, "--trainer.gradient_accumulation_steps", 1
-    )
-    rlprm("train", recipe, "--output_dir", "one", *common)
-
-    assert done.stdout.count("Results:") == 1 and summary("two")["world_size"] == 2
-    assert log("two", "predictions") == log("one", "predictions")
-    for two, one in zip(log("two", "rollouts"), log("one", "rollouts"), strict=True):
-        assert [step["text"] for step in two["steps"]] == [step["text"] for step in one["steps"]]
-        assert two["rewards"] == pytest.approx(one["rewards"], abs=0.02)
-    start, one, two = (weights(f) for f in (summary("one")["starting_policy"], "one/final", "two/final"))
-    assert one.keys() == two.keys()
-    for names in filter(None, [start.keys(), one.keys() - start.keys()]):  # a critic starts at zero
-        moved, apart = (
-            torch.cat([(one[n] - other.get(n, 0)).flatten() for n in names]).norm() for other in (start, two)
-        )
-        assert apart < 1e-3 * moved
-    assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
-
-
-def test_zero3_trains_in_bf16_with_a_reference_adapter(recipe, rlprm):
-    launcher = ["--config_file", BUNDLED / "launch" / "zero3.yaml", "--main_process_port", free_port()]
-    flags = "--output_dir out --trainer.bf16 true --trainer.beta 0.1 --trainer.activation_checkpointing true"
-    accelerate_launch(*launcher, recipe, *flags.split())
-    first, second = (row["kl"] for row in log("out", "metrics") if "kl" in row)
-    assert first < 1e-6 < second
-    assert "another number of ranks" in rlprm("train", "out/recipe.yaml", "--resume", status=2).err
-
-
 def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     small = (
@@ -161,7 +99,7 @@ def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
         "--rewards.grounded_prm.prm.training.traces 16"
     )
     done = accelerate_launch(BUNDLED / "recipes" / "fin_grpo.yaml", "--output_dir", tmp_path, *small.split())
-    assert done.stdout.startswith("Held-out accuracy on finance: 4 problems")
+    assert done.output.startswith("Held-out accuracy on finance: 4 problems")
     assert summary(tmp_path)["threads"] >= min(psutil.cpu_count(logical=False), 2)
     (update,) = log(tmp_path, "metrics")
     assert 0 < update["rewards/grounded_prm/mean"] < 1 and update["entropy"] > 0

@@ -12,6 +12,7 @@ from rlprm.errors import UserError
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.trainers.prm import ClassifierTraining, Example, classifier_loss, step_examples, train_prm, untrained_prm
+from rlprm.trainers.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage, Query, Trace
 
 KNOWLEDGE = [
@@ -182,3 +183,26 @@ def test_a_causal_prm_gives_up_evidence_before_steps(causal):
     assert sum(row.steps for row in rows) == 3 and all(row.tokens <= 160 for row in rows)
     assert all(f"Step: {step}" in causal.tokenizer.decode(rows[-1].ids) for step in trace.steps[:3])
     assert [score is None for score in causal.score([trace])[0].scores] == [False] * 3 + [True] * 2
+
+
+def test_rows_are_narrowed_to_the_named_years_and_terms_are_followed_through_their_definitions():
+    knowledge = [*KNOWLEDGE, Passage("p", "Profit equity = profit * equity."), Passage("d", "Debts: what is owed.")]
+    retriever = Retriever(knowledge, EvidenceSettings(named_years=True, terms=8, report=1))
+
+    def found(question, step):
+        return [passage.text for passage in retriever.evidence(replace(QUERY, question=question), step)[-2:]]
+
+    terms = "Relevant: Return on equity, Equity, Debts"
+    assert found("The return on equity in 2023?", "Assets = 80") == ["Assets: 2023 = 80", terms]
+    assert found("The return on equity in 2023?", "Assets 2022 = 90")[0] == "Assets: 2022 = 90"
+    assert found("The return on equity in 1999?", "Assets = 80")[0] == "Assets: 2022 = 90; 2023 = 80"
+
+
+def test_renaming_is_the_same_in_a_trace_and_its_evidence():
+    trace, evidence = Trace(Query("Find equity."), ("Equity = 3", "Answer: 3")), [(KNOWLEDGE[1],), ()]
+    renamer, names = Renamer(KNOWLEDGE, share=1, seed=0), set()
+    for _ in range(8):
+        renamed, ((passage,), _) = renamer(trace, evidence)
+        names.add(name := passage.text.split()[0])
+        assert (renamed.query.question, *renamed.steps) == (f"Find {name.lower()}.", f"{name} = 3", "Answer: 3")
+    assert names == {"Equity", "Return"}

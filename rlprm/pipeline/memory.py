@@ -1,0 +1,176 @@
+"""An estimate of the memory on each GPU, from the models' shapes. It has not been compared with a GPU's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from trl import GRPOConfig
+
+from rlprm.models.loading import LoraSettings
+from rlprm.models.logprobs import KEPT_LOGITS
+from rlprm.models.placement import Placement
+from rlprm.models.shapes import Shape
+from rlprm.pipeline.layout import Layout
+from rlprm.pipeline.recipe import Recipe
+from rlprm.pipeline.rewards import PrmSpec
+from rlprm.rewards.base import BaseReward
+from rlprm.rewards.ranking import RankerReward
+from rlprm.rewards.sprm import SprmReward
+
+_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1.05, "4bit": 0.6}
+_ADAM = 8
+_SCORER_TOKENS = 32768
+_ZERO_BUFFERS = 2e9  # buckets for reducing, and layers that are fetched ahead
+_RUNTIME = 1.5e9  # CUDA's context, and communication
+
+
+@dataclass
+class Estimate:
+    """Bytes, by what takes them."""
+
+    resident: dict[str, float] = field(default_factory=dict)
+    phases: dict[str, float] = field(default_factory=dict)
+    """These take turns, so only the largest counts."""
+    apart: dict[str, float] = field(default_factory=dict)
+    """On other devices, or at another time."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def tensors(self) -> float:
+        return sum(self.resident.values()) + max(self.phases.values())
+
+    def lines(self) -> Iterator[str]:
+        yield f"Memory on each GPU: about {(self.tensors + _RUNTIME) / 1e9:.1f} GB, by a rough estimate."
+        sections = {
+            "Always:": self.resident | {"CUDA itself": _RUNTIME},
+            "And the largest of:": self.phases,
+            "Apart from that:": self.apart,
+        }
+        for title, parts in sections.items():
+            yield from [f"  {title}"] if parts else ()
+            yield from (f"  {size / 1e9:7.1f} GB  {name}" for name, size in parts.items())
+        yield from (f"  {note}" for note in self.notes)
+
+
+class Estimator:
+    def __init__(self, recipe: Recipe, args: GRPOConfig, layout: Layout, prompt_tokens: int) -> None:
+        self._recipe, self._args, self._layout, self._prompt = recipe, args, layout, prompt_tokens
+        self._policy, self._estimate = Shape.of(recipe.model), Estimate()
+        self._compute = 2 if layout.half_precision else 4
+        # Without DeepSpeed, weights that are trained are kept in float32.
+        self._stored = self._compute if recipe.lora or layout.stage is not None else 4
+        self._completion = args.max_completion_length
+        if recipe.tools:
+            self._completion += recipe.tools.max_turns * recipe.tools.max_output_tokens
+
+    def estimate(self, plugins: dict[str, BaseReward]) -> Estimate:
+        policy, resident = self._policy, self._estimate.resident
+        resident["the policy"] = self._sharded(policy.weights)
+        trained = self._trained(policy, policy.weights)
+        if self._args.beta and not self._recipe.lora:
+            resident["the reference model"] = self._sharded(policy.weights)
+        bodies = [policy]
+        if critic := getattr(self._args, "critic_model", None):
+            bodies.append(Shape.of(critic))
+            resident["the critic"] = self._sharded(bodies[1].body)
+            trained += self._trained(bodies[1], bodies[1].body)
+        trained += sum(2 * policy.width**2 for reward in plugins.values() if isinstance(reward, SprmReward))
+        resident["gradients and the optimiser"] = self._optimiser(trained)
+        self._estimate.phases |= {"sampling": self._sampling(bodies), "an update": self._update(bodies)}
+        self._add_rewards(plugins)
+        if self._recipe.warm_start:
+            tokens = self._recipe.warm_start.batch_size * (self._prompt + self._completion)
+            alone = self._alone(policy, self._recipe.lora, tokens)
+            self._estimate.apart["the warm start, beforehand, on one GPU"] = alone
+        return self._estimate
+
+    def _sharded(self, weights: int) -> float:
+        layout = self._layout
+        return 0 if layout.offloads_weights else weights * self._stored / (layout.ranks if layout.stage == 3 else 1)
+
+    def _trained(self, shape: Shape, weights: int) -> int:
+        return self._recipe.lora.r * shape.linear_sides if self._recipe.lora else weights
+
+    def _optimiser(self, trained: int) -> float:
+        layout = self._layout
+        if not layout.stage:
+            return trained * (4 + _ADAM + 4 * bool(self._recipe.lora))
+        gradients = self._compute / (layout.ranks if layout.stage > 1 else 1)
+        master = 0 if layout.offloads_optimiser else (4 + 4 + _ADAM) / layout.ranks  # float32 weights and gradients too
+        return trained * (gradients + master) + _ZERO_BUFFERS
+
+    def _sampling(self, bodies: list[Shape]) -> float:
+        args, policy, notes = self._args, self._policy, self._estimate.notes
+        gathered = sum(shape.weights for shape in bodies) * self._stored * (self._layout.stage == 3)
+        if args.use_vllm:
+            share = f"{args.vllm_gpu_memory_utilization:.0%} of each GPU"
+            notes.append(
+                f"vLLM takes {share if args.vllm_mode == 'colocate' else 'its own GPUs'}, which is not counted."
+            )
+            return gathered if self._recipe.lora else 0  # TRL gathers them all to merge an adapter
+        rollouts = args.per_device_train_batch_size * args.steps_per_generation
+        batches = [(rollouts // args.num_generations, rollouts)]
+        if self._recipe.data.eval or self._recipe.data.validation:
+            batches.append((args.per_device_eval_batch_size,) * 2)
+        cached = 2 * policy.layers * policy.key_width * self._compute
+        one_layer = self._activations(policy) / policy.layers / 2
+        return gathered + max(
+            (prompts * self._prompt + rows * self._completion) * cached
+            + max(prompts * self._prompt * one_layer, 16 * rows * policy.vocabulary)
+            for prompts, rows in batches
+        )
+
+    def _update(self, bodies: list[Shape]) -> float:
+        args, rows = self._args, self._args.per_device_train_batch_size
+        prompts = -(-rows // args.num_generations) if self._recipe.share_prefixes else rows
+        tokens = prompts * self._prompt + rows * self._completion
+        checkpoints = self._recipe.trainer.get("activation_checkpointing", True)
+        logits = 16 * min(KEPT_LOGITS, rows * self._completion * self._policy.vocabulary)
+        return logits + tokens * sum(self._activations(shape, checkpoints) for shape in bodies)
+
+    def _activations(self, shape: Shape, checkpoints: bool = False) -> float:
+        """For one token. A layer keeps about the inputs and outputs of its linear layers."""
+        kept = shape.linear_sides * self._compute
+        return shape.layers * shape.width * self._stored + 2 * kept / shape.layers if checkpoints else kept
+
+    def _alone(self, shape: Shape, lora: LoraSettings | None, tokens: int) -> float:
+        weights = shape.weights * self._compute + 16 * lora.r * shape.linear_sides if lora else 16 * shape.weights
+        return weights + tokens * self._activations(shape, checkpoints=True)
+
+    def _add_rewards(self, plugins: dict[str, BaseReward]) -> None:
+        for spec in self._recipe.rewards:
+            if spec.prm:
+                self._add_prm(spec.name, spec.prm)
+            elif isinstance(reward := plugins[spec.name], RankerReward):
+                settings = reward.settings
+                self._add_scorer(spec.name, None if settings.endpoint else settings.model, settings.placement)
+            elif not str(spec.use).startswith("rlprm:"):
+                self._estimate.notes.append(f"Any model that '{spec.name}' loads for itself is not counted.")
+
+    def _add_prm(self, name: str, prm: PrmSpec) -> None:
+        model = prm.judge or prm.public
+        if prm.server or (prm.judge and prm.judge.endpoint):
+            self._add_scorer(name, None, prm.placement)
+            return
+        source = model.model if model else prm.path or prm.training.backbone
+        self._add_scorer(name, source, prm.placement, refreshed=bool(prm.upkeep and prm.upkeep.mode == "refresh"))
+        if not prm.is_ready_made:
+            training = prm.training
+            tokens = training.batch_size * min(training.max_tokens, self._prompt + self._completion)
+            alone = self._alone(Shape.of(source), training.lora, tokens)
+            self._estimate.apart[f"training '{name}', beforehand, on one GPU"] = alone
+
+    def _add_scorer(self, name: str, model: str | None, placement: Placement, refreshed: bool = False) -> None:
+        estimate = self._estimate
+        if model is None:
+            estimate.notes.append(f"'{name}' is on a server, and takes none of it.")
+            return
+        shape = Shape.of(model)
+        weights = shape.weights * (4 if refreshed else _BYTES.get(placement.precision, self._compute))
+        working = (placement.batch_tokens or _SCORER_TOKENS) * self._activations(shape) / shape.layers / 2
+        working += shape.weights * (4 + _ADAM) * refreshed
+        if devices := placement.device:
+            copies = -(-self._layout.ranks // len(devices))
+            estimate.apart[f"'{name}': up to {copies} copies on {' or '.join(devices)}"] = copies * (weights + working)
+        else:
+            estimate.resident[f"the reward '{name}'"] = weights
+            estimate.phases["sampling"] += working  # the sampler's cache is still held

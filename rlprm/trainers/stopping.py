@@ -1,0 +1,72 @@
+"""Stopping on request, at the next point from which a run resumes exactly."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from rlprm.errors import RunError
+from rlprm.runs.threads import launcher_of_lone_process
+from rlprm.trainers.arguments import micro_batches_per_generation
+
+logger = logging.getLogger(__name__)
+
+STOP_FILE = "STOP"
+
+
+class StopOnRequest(TrainerCallback):
+    """A request is SIGTERM or Ctrl-C on any rank, or a file called STOP in the run's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._signal: int | None = None
+        self._status: int | None = None
+        """What to exit with, once the checkpoint that is under way is saved."""
+        # `accelerate launch` does not pass SIGTERM on to a lone process: it dies, and leaves that running.
+        self._launcher = launcher_of_lone_process()
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        is_between_rounds = (
+            not state.global_step * args.gradient_accumulation_steps % micro_batches_per_generation(args)
+        )
+        if not is_between_rounds or control.should_training_stop:
+            return
+        if statuses := [status for status in gather_object([self._asked()]) if status is not None]:
+            self._status = max(statuses)
+            control.should_save = control.should_log = True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._status is not None and not control.should_training_stop:
+            (self._folder / STOP_FILE).unlink(missing_ok=True)
+            raise RunError(
+                f"update {state.global_step} is saved. To go on, launch {self._folder / 'recipe.yaml'} with --resume.",
+                self._status,
+            )
+
+    def _asked(self) -> int | None:
+        if self._launcher and os.getppid() != self._launcher.pid:
+            self._signal = self._signal or signal.SIGTERM
+        return 128 + self._signal if self._signal else 0 if (self._folder / STOP_FILE).exists() else None
+
+    def _note(self, number: int, _: Any) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+        logger.warning("Stopping after this round of rollouts, with a checkpoint. A second Ctrl-C stops at once.")

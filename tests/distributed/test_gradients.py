@@ -1,0 +1,78 @@
+"""Two real ranks against one process. launch/test_matrix.sh runs every case under every config."""
+
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import one_update
+import pytest
+import torch
+from launching import WHOLE_MATRIX, accelerate_launch, under, weights
+
+QUICK = {
+    "ddp": ["grpo+lora+reference+trees+tools", "ppo+sprm+tools"],
+    "zero2": ["grpo+reference+sprm", "ppo+lora+critic+tools"],
+    "zero3": [
+        *["grpo+reference+trees+tools+checkpointing", "grpo+lora+reference+sprm", "grpo+lora+vllm+tools"],
+        *["ppo+lora+reference+tools", "ppo+critic", "prm", "prm+lora"],
+    ],
+}
+METHODS = ["grpo", "grpo+trees", "grpo+tools", "grpo+sprm", "grpo+trees+tools+sprm+checkpointing", "grpo+vllm+tools"]
+METHODS += ["ppo", "ppo+critic", "ppo+tools+sprm+checkpointing", "ppo+vllm+tools"]
+EVERY_CASE = ["".join(words) for words in product(METHODS, ["", "+lora"], ["", "+reference"])]
+EVERY_CASE += ["prm", "prm+lora", "judge", "judge+lora"]
+CASES = dict.fromkeys(["ddp", "zero2", "zero3", "zero3_offload"], EVERY_CASE) if WHOLE_MATRIX else QUICK
+PLANTED = "grpo+planted"
+
+pytestmark = pytest.mark.xdist_group("gradients")
+
+
+@pytest.fixture(scope="module")
+def compare(tmp_path_factory):
+    """The largest distance between the two gradients, over the length of one process's, in the policy or a head."""
+    folder = tmp_path_factory.mktemp("gradients")
+    one_update.save_models(folder)
+
+    @cache
+    def launch(config):
+        accelerate_launch(*under(config), Path(one_update.__file__), folder, folder / config, *CASES[config], PLANTED)
+
+    @cache
+    def alone(case):
+        one_update.take_updates(folder, folder / "alone", [case])
+        return folder / "alone" / case
+
+    def distance(config, case):
+        launch(config)
+        one, two = weights(alone(case)), weights(folder / config / case)
+        assert one.keys() == two.keys()
+        if case.startswith("judge"):  # Adam in bf16, so this shows only that it runs and saves the same weights by name
+            return 0.0
+        start = weights(folder / "policy") | {
+            f"critic.body.{name[6:]}": w for name, w in weights(folder / "reference").items()
+        }
+        start |= torch.load(alone(case) / "start.pt") if not case.startswith("prm") else {}
+        distances = []
+        for part in {name.partition(".")[0] if name.startswith(("critic", "sprm")) else "" for name in one}:
+            names = [
+                n
+                for n in one.keys() & start.keys()
+                if n.startswith(part) and (part or not n.startswith(("critic", "sprm")))
+            ]
+            moved, apart = (torch.cat([(one[n] - other[n]).flatten() for n in names]).norm() for other in (start, two))
+            assert moved > 1e-3 * one_update.RATE
+            distances.append(float(apart / moved))
+        return max(distances)
+
+    return distance
+
+
+@pytest.mark.parametrize(("config", "case"), [(config, case) for config, cases in CASES.items() for case in cases])
+def test_two_ranks_with_uneven_work_take_the_gradient_of_one_process(compare, config, case, record_property):
+    record_property("distance", distance := compare(config, case))
+    assert distance < 1e-5
+
+
+@pytest.mark.parametrize("config", CASES)
+def test_a_planted_world_size_error_is_seen(compare, config):
+    assert compare(config, PLANTED) == pytest.approx(1, abs=1e-4)

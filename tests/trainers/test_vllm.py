@@ -1,0 +1,86 @@
+"""Our side of vLLM, on a stand-in."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from fixed import Gradients, config
+from peft import LoraConfig
+from tiny import byte_tokenizer, causal_model
+from vllm_stand_in import Engine, as_vllm
+
+import rlprm
+
+ROWS = [{"question": f"Add {n}", "answer": "3"} for n in range(2)]
+
+
+def calculating():
+    """A step, a call, and an answer that is right one time in three. It would write on past a call."""
+    answers = itertools.cycle("345")
+
+    def script(prompt):
+        written = prompt.rpartition("assistant\n")[2]
+        if "</result>" in written:
+            return "\n" * (written[-1] != "\n") + f"Answer: {next(answers)}<|end|>"
+        return "First.\n" * (not written) + "<calculator>1+2</calculator>and more"
+
+    return script
+
+
+def run(tmp_path, mode, offset=0.0, kind=rlprm.GRPOTrainer, rewards=(), options=None, **settings):
+    engine, records = Engine(calculating(), offset), []
+    with as_vllm(engine, mode) as vllm:
+        args = config(
+            tmp_path, kind.config_class, **{"max_completion_length": 50, "temperature": 0.7} | vllm | settings
+        )
+        options = {"processing_class": byte_tokenizer(), "tools": [rlprm.calculator], **(options or {})}
+        trainer = kind(causal_model(), [rlprm.OutcomeReward(), *rewards], args, ROWS, **options)
+        trainer.rollout_log.add = lambda sampled, own, _, add=trainer.rollout_log.add: (
+            records.extend(own) or add(sampled, own, 0)
+        )
+        trainer.add_callback(gradients := Gradients())
+        trainer.train()
+        return SimpleNamespace(
+            engine=engine,
+            trainer=trainer,
+            gradients=gradients.updates,
+            records=records,
+            answers=trainer.answer(trainer.problems),
+        )
+
+
+@pytest.mark.parametrize("mode", ["server", "colocate"])
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"options": {"tree": rlprm.TreeSettings(chains=2), "peft_config": LoraConfig(target_modules="all-linear")}},
+        {"kind": rlprm.PPOTrainer, "rewards": [rlprm.SprmReward()]},
+    ],
+    ids=["lora trees", "heads"],
+)
+def test_rollouts_go_by_token_id_from_weights_that_keep_up(tmp_path, mode, setup):
+    found = run(tmp_path, mode, **setup)
+    assert {"".join(step["text"] for step in record["steps"])[:-1] for record in found.records} == {
+        "First.\n<calculator>1+2</calculator><result>3</result>\nAnswer: "
+    }
+    assert any(record["fork"] for record in found.records) == ("options" in setup)
+    gaps = [row["sampling/sampling_logp_difference/max"] for row in found.trainer.state.log_history if "loss" in row]
+    assert found.gradients[0].norm() > 1e-3 and len(gaps) == 2 and max(gaps) < 1e-3
+    assert found.engine.syncs == 3 and found.engine.calls[-1][1]["temperature"] == 0 and len(found.answers) == 2
+
+
+def test_a_sampler_that_differs_is_corrected_for(tmp_path):
+    same, off = (
+        run(tmp_path, "server", offset, max_steps=1, vllm_importance_sampling_mode="token_truncate").gradients[0]
+        for offset in (0.0, 0.5)
+    )
+    assert same.norm() > 1e-3
+    torch.testing.assert_close(off, same * math.exp(-0.5), atol=1e-5, rtol=1e-3)
+
+
+def test_each_request_is_cut_to_its_own_limit(tmp_path):
+    tree = {"tree": rlprm.TreeSettings(chains=2)}
+    found = run(tmp_path, "server", options=tree, max_completion_length=30, max_steps=1)
+    assert {(record["tokens"], record["truncated"]) for record in found.records} == {(30, True)}
