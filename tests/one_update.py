@@ -6,13 +6,15 @@ Usage: one_update.py MODELS OUTPUT CASE...
 
 import random
 import sys
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from fixed import GROUP, config
+from fixed import config
 from peft import LoraConfig, get_peft_model
 from tiny import byte_tokenizer, causal_model
 from transformers import AutoModelForCausalLM
@@ -85,14 +87,16 @@ def reinforce(models, output, case, ranks):
         settings |= {"beta": 0.1 * ("reference" in case), "activation_checkpointing": "checkpointing" in case}
         settings |= {"critic_model": str(models / "reference")} if "critic" in case else {}
         if "vllm" in case:
-            settings |= services.enter_context(as_vllm(Engine(lambda prompt: script(prompt, 0)), "server"))
+            draws = defaultdict(count)
+            settings |= services.enter_context(
+                as_vllm(Engine(lambda prompt: script(prompt, next(draws[prompt]))), "server")
+            )
         args = config(output, base.config_class, **settings)
         model = AutoModelForCausalLM.from_pretrained(models / "policy")
         model.config._name_or_path = str(models / "reference")
         if "lora" in case:
             model = get_peft_model(model, LoraConfig(target_modules="all-linear", r=4))
         rewards = [rlprm.OutcomeReward(credit="treerl" if "trees" in case else None), ByLetter()]
-        rewards += [lambda completions, **_: [n % GROUP for n in range(len(completions))]] * ("vllm" in case)
         rewards += [rlprm.SprmReward(dropout=0, learning_rate=RATE, backbone_share=0.5, balance=False)] * (
             "sprm" in case
         )
