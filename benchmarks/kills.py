@@ -85,9 +85,7 @@ def main():
             found_weights, found_logs = finish(start(recipe, output, "--resume"), output)
             torch.testing.assert_close(found_weights, expected_weights, atol=0, rtol=0)
             assert found_logs == expected_logs
-            print(
-                f"Killed {moment:.2f} s in{', in a save' * saving}; resumed from {last}: the same."
-            )
+            print(f"Killed {moment:.2f} s in{', in a save' * saving}; resumed from {last}: the same.")
             if (kills := kills + 1) == options.kills:
                 break
     print(f"All {kills} resumes ended with the same weights and logs. {in_a_save} of the kills fell in a save.")

@@ -81,8 +81,7 @@ def continue_sft(name, flags, split):
 
     held_out = data.validation if split == "validation" else next(iter(data.eval.values()))
     chains = Chains(prompter, Sampling(args.max_completion_length, (prompter.end_token,)), recipe.steps, 1)
-    with local_backend(model) as backend:
-        answers = predict_answers(backend, chains, OutcomeReward(), held_out, args.per_device_eval_batch_size)
+    answers = predict_answers(local_backend(model), chains, OutcomeReward(), held_out, args.per_device_eval_batch_size)
     return {"size": len(answers), "after": shares(answers)["accuracy"], "training_seconds": seconds}
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -143,6 +144,9 @@ class Preflight:
         recipe = {"model": self.model, "data": {"train": {"source": "finance", "size": 8}}, "trainer": trainer}
         (file := self.folder / "recipe.yaml").write_text(json.dumps(recipe | {"rewards": ["variety.py:variety"]}))
         launcher = ["--config_file", BUNDLED / "launch" / f"{config}.yaml", "--num_processes", ranks]
+        launcher += ["--gpu_ids", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * (
+            config == "single" and GPUS > 1
+        )
         output = self.folder / (name or config)
         _run("-m", "accelerate.commands.launch", *launcher, "-m", "rlprm", file, "--output_dir", output, *flags)
         return RunFolder(output)

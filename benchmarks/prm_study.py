@@ -24,14 +24,15 @@ from rlprm.pipeline.prm_reports import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever
+from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.trainers.judge import JudgeTraining, train_judge
 from rlprm.trainers.prm import ClassifierTraining, teach, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
 READING = {"calculator": True, "named_years": True, "terms": 8}
-MAIN = "finance-retrieved"
-ARMS = [MAIN, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge"]
+GROUNDED = ["finance-retrieved", "mixed-retrieved"]
+ARMS = [*GROUNDED, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge"]
 SETS = ["planted-seen", "planted-unseen", "135M-seen", "135M-unseen", "360M-unseen", "processbench", "finqa"]
 
 
@@ -45,9 +46,13 @@ class Shuffled(Retriever):
         return (*others, *own)
 
 
+def knowledge(domain):
+    domains = DOMAINS if domain == "mixed" else [domain]
+    return [each for name in domains for each in load_knowledge(BUNDLED / "data" / name / "knowledge.jsonl")]
+
+
 def reading(scorer, evidence, domain):
-    has_knowledge = evidence != "none" and domain != "reports"
-    passages = load_knowledge(BUNDLED / "data" / domain / "knowledge.jsonl") if has_knowledge else []
+    passages = [] if evidence == "none" else knowledge(domain)
     scorer.retriever = (Shuffled if evidence == "shuffled" else Retriever)(passages, scorer.settings.evidence)
     return scorer
 
@@ -72,7 +77,7 @@ class Study:
         return load_scorer(folder)
 
     def _train(self, domain, evidence, folder):
-        traces = sets.training_traces(domain, LABELLED_STEPS, self.data)
+        traces = sets.training_traces(domain, LABELLED_STEPS)
         totals = accumulate(sum(label is not None for label in item.labels) for item in traces)
         traces = [item for item, total in zip(traces, totals, strict=True) if total <= LABELLED_STEPS]
         if evidence == "judge":
@@ -83,11 +88,10 @@ class Study:
                 sft={"examples": 320, "learning_rate": 1e-3},
                 grpo={"updates": 4, "prompts": 4, "learning_rate": 1e-4},
             )
-            train_judge(traces, load_knowledge(BUNDLED / "data" / domain / "knowledge.jsonl"), settings, folder)
+            train_judge(traces, knowledge(domain), settings, folder)
             return
         # Without definitions, names are all that a PRM has to go by, so it keeps them.
-        options = {"evidence": {"report": 3}} if domain == "reports" else {"evidence": READING}
-        settings = ClassifierTraining(**options, rename=float(evidence == "retrieved" and domain != "reports"))
+        settings = ClassifierTraining(evidence=READING, rename=float(evidence == "retrieved"))
         prm = reading(untrained_prm([], settings), evidence, domain)
         teach(prm, traces, settings)
         prm.save(folder)
@@ -98,7 +102,7 @@ class Study:
         if arm.endswith("judge"):
             labels = Random(0).sample(labels, JUDGED_TRACES)
         if not (file := self.work / f"{arm}.{name}.json").exists():
-            domain = "reports" if arm.startswith("reports") else "maths" if name == "processbench" else "finance"
+            domain = "maths" if name == "processbench" else "finance"
             scorer = reading(self.scorer(arm), arm.partition("-")[2], domain)
             write_text(file, json.dumps([scores for _, scores in scored_by(scorer, labels)]))
         return list(zip(labels, json.loads(file.read_text()), strict=True))
@@ -108,20 +112,20 @@ class Study:
         if name == "finqa":
             return by_outcome([(item, min(score or 0.0 for score in scores)) for item, scores in scored])
         figures = evaluate(scored)
-        if arm == MAIN and name[0].isdigit():
+        if arm in GROUNDED and name[0].isdigit():
             steps = [step for step in counted_steps(self.scored(arm, "135M-validation")) if step.score is not None]
             calibration = Calibration.fit("isotonic", [step.score for step in steps], [step.label for step in steps])
             after = evaluate([(item, [s if s is None else calibration(s) for s in scores]) for item, scores in scored])
             figures["calibrated"] = {key: after[key] for key in ("ece", "ece_interval", "brier", "f1")}
         return {key: value for key, value in figures.items() if key not in ("reliability", "by_domain", "by_generator")}
 
-    def edited_entry(self):
+    def edited_entry(self, arm):
         """The scores of a step that follows the definition and of one that does not, before and after it is edited."""
         query = Query("What is the free cash flow per share for 2023?", sets.EDITED_TABLE)
         steps = [
             f"Free cash flow = operating cash flow - {name} = 90 - {n} = {90 - n}" for name, n in sets.EDITED_STEPS
         ]
-        prm, found = reading(self.scorer(MAIN), "retrieved", "finance"), {}
+        prm, found = reading(self.scorer(arm), "retrieved", "finance"), {}
         for when in ("before", "after"):
             found[when] = [verdict.scores[0] for verdict in prm.score([Trace(query, (step,)) for step in steps])]
             edit = (
@@ -144,9 +148,9 @@ def by_outcome(scored):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with finqa/, tatqa/ and processbench/")
+    parser.add_argument("data", type=Path, help="a folder with finqa/ and processbench/")
     parser.add_argument("--work", type=Path, default=Path("runs/prm_study"))
-    parser.add_argument("--arms", nargs="+", default=ARMS, choices=[*ARMS, "reports-retrieved"])
+    parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
     parser.add_argument("--sets", nargs="+", default=SETS, choices=[*SETS, "135M-validation", "planted-validation"])
     options = parser.parse_args()
     logging.getLogger("rlprm").addHandler(logging.StreamHandler())
@@ -159,8 +163,8 @@ def main():
     for arm in options.arms:
         for name in options.sets:
             report(arm, name, study.figures(arm, name))
-        if arm == MAIN:
-            report(arm, "edited entry", study.edited_entry())
+        if arm in GROUNDED:
+            report(arm, "edited entry", study.edited_entry(arm))
     if "finqa" in options.sets:
         report("step count", "finqa", by_outcome([(item, 1 / len(item.labels)) for item in study.labels("finqa")]))
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from random import Random
 
 from rlprm.files.records import read_records
 from rlprm.labelling.corruptions import corrupted_traces
@@ -11,7 +12,7 @@ from rlprm.pipeline.data import load_datasets
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.stages import starting_policy
-from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
+from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, generate_problems
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.readers.finqa_programs import program_steps, program_value
 from rlprm.types import LabelledTrace, Trace
@@ -38,12 +39,15 @@ def finance_problems(names, wording_split, size):
     return generate_problems(FinanceSettings(formulas=names, hold_out="wordings"), wording_split, size)
 
 
-def training_traces(domain, count, data):
-    if domain == "reports":
-        return corrupted_traces(real_report_problems(data), count, seed=0)
+def training_traces(domain, count):
+    if domain == "mixed":
+        others = [training_traces(name, count // 4) for name in ("maths", "medicine")]
+        traces = [*training_traces("finance", count // 2), *others[0], *others[1]]
+        return Random(0).sample(traces, len(traces))
     if domain == "finance":
         return corrupted_traces(finance_problems(formulas("train"), "train", 4000), count, seed=0)
-    return corrupted_traces(generate_problems(MathsSettings(hold_out="wordings"), "train", 4000), count, seed=0)
+    settings = {"maths": MathsSettings, "medicine": MedicineSettings}[domain](hold_out="wordings")
+    return corrupted_traces(generate_problems(settings, "train", 4000), count, seed=0)
 
 
 def make(name, data):
@@ -100,16 +104,3 @@ def finqa_problems(folder):
     files = [folder / f"{name}.json" for name in ("train", "dev", "test", "test_flat")]
     pairs = (pair for file in files for pair in zip(read_problems(str(file)), read_records(file), strict=True))
     return {problem.id: (problem, record.fields["table"]) for problem, record in pairs}
-
-
-def real_report_problems(data):
-    """FinQA's and TAT-QA's, less every FinQA filing (company and year) that a measured program is about."""
-    measured = {
-        record.fields["id"].rpartition("/")[0] for record in read_records(data / "finqa" / "predictions_example.json")
-    }
-    finqa = [
-        problem
-        for problem, _ in finqa_problems(data / "finqa").values()
-        if problem.id.rpartition("/")[0] not in measured
-    ]
-    return [*finqa, *finqa, *read_problems(str(data / "tatqa" / "tatqa_dataset_dev.json"))]

@@ -32,6 +32,8 @@ trap 'out_of_time=yes; touch "$output/STOP" || true' USR1
 # On pre-emption Slurm signals the ranks, which save, and it requeues the job itself.
 trap : TERM
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=900
+# Every node must find the same warm start and PRMs, now and after a requeue.
+export RLPRM_CACHE=${RLPRM_CACHE:-$(dirname "$output")/rlprm-cache}
 
 nodes=$SLURM_JOB_NUM_NODES
 launcher=(--config_file launch/multi_node.yaml --num_machines "$nodes" --num_processes $((nodes * SLURM_GPUS_ON_NODE))

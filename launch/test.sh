@@ -7,4 +7,5 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-pytest "$@"
+# Tiny models gain nothing from threads, so two workers take a core each.
+OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadgroup "$@"

@@ -16,6 +16,10 @@ class RunError(Exception):
         self.status = status
 
 
+class StoppedError(RunError):
+    """Every rank has stopped together, on request."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to a misspelt one, or else the choices."""
     choices = sorted(known)

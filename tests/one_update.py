@@ -1,6 +1,6 @@
 """Takes one unclipped SGD update for each named case, alone or under a launcher, on rollouts that are fixed.
 
-A case is words joined by "+": grpo, ppo, prm or judge, then any of the features that `reinforce` names.
+A case is words joined by "+": grpo, ppo or prm, then any of the features that `reinforce` names.
 Usage: one_update.py MODELS OUTPUT CASE...
 """
 
@@ -24,8 +24,7 @@ import rlprm
 from rlprm.rollout.sampling import Continuation
 from rlprm.runs.ranks import join_ranks
 from rlprm.trainers import supervised
-from rlprm.trainers.judge import JudgeTraining, train_judge
-from rlprm.trainers.prm import ClassifierTraining, train_prm
+from rlprm.trainers.prm import ClassifierTraining, teach, untrained_prm
 
 RATE = 100.0  # so large that rounding the weights hides nothing of the gradient
 TOKENIZER = byte_tokenizer()
@@ -84,13 +83,13 @@ def reinforce(models, output, case, ranks):
     with ExitStack() as services:
         settings = {"learning_rate": RATE, "max_steps": 1, "max_completion_length": 200, "ddp_broadcast_buffers": False}
         settings |= {"gradient_accumulation_steps": 4 // ranks, "ddp_find_unused_parameters": False}
+        settings |= {"per_device_eval_batch_size": 1}
         settings |= {"beta": 0.1 * ("reference" in case), "activation_checkpointing": "checkpointing" in case}
         settings |= {"critic_model": str(models / "reference")} if "critic" in case else {}
         if "vllm" in case:
             draws = defaultdict(count)
-            settings |= services.enter_context(
-                as_vllm(Engine(lambda prompt: script(prompt, next(draws[prompt]))), "server")
-            )
+            engine = Engine(lambda prompt: script(prompt, next(draws[prompt])))
+            settings |= services.enter_context(as_vllm(engine, "colocate" if "colocated" in case else "server"))
         args = config(output, base.config_class, **settings)
         model = AutoModelForCausalLM.from_pretrained(models / "policy")
         model.config._name_or_path = str(models / "reference")
@@ -107,6 +106,8 @@ def reinforce(models, output, case, ranks):
         start = randomise_new_weights(trainer)
         trainer.train()
         trainer.save_model(str(output))
+        answers = trainer.answer(trainer.problems[:3])  # two batches on one rank, and one on the other
+        assert [answer["question"] for answer in answers] == [row["question"] for row in ROWS[:3]]
     if trainer.args.should_save:
         torch.save(start, output / "start.pt")
 
@@ -129,29 +130,25 @@ def supervise(models, output, case, ranks):
         for steps in words
     ]
     lora = {"r": 4} if "lora" in case else None
-    if "judge" in case:
-        output.mkdir(parents=True, exist_ok=True)
-        short = {"sft": {"examples": 4, "batch_size": 4 // ranks}, "grpo": {"updates": 1, "prompts": 2 // ranks}}
-        train_judge(
-            traces, [], JudgeTraining(backbone=str(models / "policy"), lora=lora, max_tokens=4, **short), output
-        )
-        return
     arguments = supervised.TrainingArguments
     plain = {"optim": "sgd", "max_grad_norm": 0.0, "warmup_steps": 0}
     settings = ClassifierTraining(
         backbone=str(models / "policy"), lora=lora, batch_size=4 // ranks, learning_rate=RATE, bf16=False
     )
     with patch.object(supervised, "TrainingArguments", lambda **given: arguments(**given | plain)):
-        prm = train_prm(traces, [], settings)
+        prm = untrained_prm([], settings)
+        start = {name: weight.clone() for name, weight in prm.model.state_dict().items()}
+        teach(prm, traces, settings)
     if join_ranks().is_main_process:
         prm.save(output)
+        torch.save(start, output / "start.pt")
 
 
 def take_updates(models, output, cases):
     ranks = join_ranks().num_processes
     for case in cases:
         words = case.split("+")
-        (supervise if words[0] in ("prm", "judge") else reinforce)(models, output / case, words, ranks)
+        (supervise if words[0] == "prm" else reinforce)(models, output / case, words, ranks)
 
 
 if __name__ == "__main__":

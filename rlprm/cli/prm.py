@@ -89,7 +89,7 @@ def evaluate(
         from rlprm.metrics import steps
         from rlprm.pipeline import prm_reports as reports
 
-        traces = read_labels(labels, _NEUTRAL[neutral])
+        traces = read_labels(labels, _NEUTRAL[neutral], need_labels=sheet is None)
         traces = read_sheet(sheet, traces) if sheet else traces
         if scores:
             scored = reports.given_scores(scores, traces, partial=sheet is not None)

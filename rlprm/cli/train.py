@@ -1,5 +1,6 @@
 """`rlprm train`: run a recipe."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -27,11 +28,12 @@ def train(
         raise UserError("--config_file and --num_processes go before the recipe, as options of `accelerate launch`.")
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
-    with working():
+    with working(), ExitStack() as watch:
         from rlprm.pipeline.job import prepare
         from rlprm.pipeline.run import run
+        from rlprm.runs.watchdog import watching_other_ranks
 
-        job = prepare(fields, places)
+        job = prepare(fields, places, lambda: watch.enter_context(watching_other_ranks()))
         report = job.describe(config_file, num_processes) if dry_run else run(job, resume)
     if report and job.args.process_index == 0:
         print(report)

@@ -12,6 +12,7 @@ from rlprm.files.records import Record
 from rlprm.files.text import read_text
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
 _SAMPLE_ROWS = 50
 _FORMULA_STARTS = tuple("=+-@\t\r'")
 _LONGEST_CELL = 2**27
@@ -24,9 +25,10 @@ def read_table(path: str | Path) -> tuple[list[Record], list[str]]:
         rows = _rows(text[5:], text[4], path)
     else:
         rows = _rows(text, "\t" if Path(path).suffix.lower() == ".tsv" and "\t" in text else _delimiter(text), path)
-    start = next((place for place, (_, cells) in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
     if not rows:
         return [], []
+    # A title fills only its first cell. A header may leave that one empty, over a column of row names.
+    start = next((place for place, (_, cells) in enumerate(rows) if any(cells[1:])), 0)
     (line, header), *body = rows[start:]
     if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
         raise UserError(f"{path}, line {line}: two columns are called '{repeated[0]}'. Rename one.")
@@ -61,7 +63,9 @@ def _delimiter(text: str) -> str:
         widths = Counter(map(len, rows))
         return max(((count / widths.total(), width) for width, count in widths.items() if width > 1), default=(0, 0))
 
-    return max(_DELIMITERS, key=regularity)
+    best = max(_DELIMITERS, key=regularity)
+    is_one_column = regularity(best)[0] <= 0.5 and best not in text.lstrip().partition("\n")[0]
+    return _NO_DELIMITER if is_one_column else best
 
 
 def _rows(text: str, delimiter: str, path: str | Path) -> list[tuple[int, list[str]]]:

@@ -16,6 +16,7 @@ from rlprm.types import Passage
 logger = logging.getLogger(__name__)
 
 _FILE = "passages.json"
+_NOTES = ("README", "LICENSE")
 
 
 def load_knowledge(path: str | Path) -> list[Passage]:
@@ -36,18 +37,29 @@ def load_knowledge(path: str | Path) -> list[Passage]:
 def _read(path: Path, files: dict[str, Path]) -> list[Passage]:
     passages = []
     first_use: dict[str, str] = {}
-    for name, file in files.items():
-        for passage, where in _reader(file)(file, name):
-            if passage.id in first_use:
-                raise UserError(
-                    f"{where}: the id '{passage.id}' is already used at {first_use[passage.id]}. "
-                    "Give each entry its own id."
-                )
-            first_use[passage.id] = where
-            passages.append(passage)
+    has_entries = any(_reader(file) is read_entries for file in files.values())
+    for name, file in sorted(files.items(), key=lambda item: _reader(item[1]) is not read_entries):
+        try:
+            found = list(_reader(file)(file, name))
+            first_use |= _new_ids(found, first_use)
+        except UserError as error:
+            if _reader(file) is read_entries or not has_entries:
+                raise
+            logger.warning("%s It is left out.", error)  # JSON Lines open whatever lies beside them
+        else:
+            passages += [passage for passage, _ in found]
     if not passages:
         raise UserError(f"{path}: no entries found. Put text in files of these kinds: {', '.join(READERS)}.")
     return passages
+
+
+def _new_ids(found: list[tuple[Passage, str]], taken: dict[str, str]) -> dict[str, str]:
+    places: dict[str, str] = {}
+    for passage, where in found:
+        if first := places.get(passage.id) or taken.get(passage.id):
+            raise UserError(f"{where}: the id '{passage.id}' is already used at {first}. Give each entry its own id.")
+        places[passage.id] = where
+    return places
 
 
 def _reader(file: Path) -> Reader:
@@ -60,14 +72,14 @@ def _files(path: Path) -> dict[str, Path]:
         return {_name(Path(path.name)): path}
     found = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
     found = [file for file in found if not any(part.startswith((".", "~$")) for part in file.parts)]
-    if any(
-        file.suffix.lower() == ".jsonl" for file in found
-    ):  # then these describe the entries, and are not among them
-        found = [file for file in found if file.stem.upper() not in ("README", "LICENSE") or file.suffix == ".jsonl"]
+    # A folder of JSON Lines may hold notes on them, and the files that they were made from.
+    if entries := {file.with_suffix("") for file in found if file.suffix.lower() == ".jsonl"}:
+        asides = [file for file in found if file.stem.upper() in _NOTES or file.with_suffix("") in entries]
+        found = [file for file in found if file.suffix.lower() == ".jsonl" or file not in asides]
     if unread := [file.as_posix() for file in found if file.suffix.lower() not in READERS]:
         logger.warning("%s: %d files are of no kind that can be read, such as %s.", path, len(unread), unread[0])
     return {_name(file): path / file for file in found if file.suffix.lower() in READERS}
 
 
 def _name(file: Path) -> str:
-    return (file.with_suffix("") if _reader(file) is read_entries else file).as_posix()
+    return (file if file.suffix.lower() in READERS.keys() - {".jsonl"} else file.with_suffix("")).as_posix()

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ Found = Iterator[tuple[Passage, str]]
 """Passages, each with its place for messages."""
 Reader = Callable[[Path, str], Found]
 
+_WIDEST_SPAN = 200
 _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
 _HTML_BLOCKS = ("p", "div", "li", "dt", "dd", "section", "article", "blockquote", "pre", "table", "title", *_HEADINGS)
 
@@ -62,15 +64,32 @@ def read_html(file: Path, name: str) -> Found:
     for string in page.find_all(string=True):
         if type(string).__name__ == "NavigableString":  # comments stay as they are, and are not text
             string.replace_with(re.sub(r"\s+", " ", string))
+    for power in page("sup"):
+        power.insert(0, "^")
     for table in reversed(page("table")):
-        rows = [[cell.get_text(" ") for cell in row(["td", "th"], recursive=False)] for row in table("tr")]
-        table.string = "\n\n".join([*(caption.get_text() for caption in table("caption")), format_table(rows)])
+        table.string = "\n\n".join([*(caption.get_text() for caption in table("caption")), format_table(_grid(table))])
     for line_break in page("br"):
         line_break.replace_with("\n")
     for block in page(_HTML_BLOCKS):
-        block.insert(0, "\n\n# " if block.name in (*_HEADINGS, "title") else "\n\n")
+        block.insert(0, f"\n\n{'#' * int(block.name[1])} " if block.name in _HEADINGS else "\n\n")
         block.append("\n\n")
     return _numbered(f"{name}:", chunk(page.get_text()), str(file))
+
+
+def _grid(table: Any) -> list[list[str]]:
+    """A cell that spans rows or columns stands in each of them."""
+
+    def span(cell: Any, name: str) -> range:
+        size = str(cell.get(name, "")).strip()
+        return range(min(int(size), _WIDEST_SPAN) or 1 if size.isdecimal() else 1)
+
+    rows: list[dict[int, str]] = [{} for _ in table("tr")]
+    for number, row in enumerate(table("tr")):
+        for cell in row(["td", "th"], recursive=False):
+            start = next(column for column in count() if column not in rows[number])
+            for below in rows[number : number + len(span(cell, "rowspan"))]:
+                below |= {start + offset: re.sub(r" ?\^ ", "^", cell.get_text(" ")) for offset in span(cell, "colspan")}
+    return [[row.get(column, "") for column in range(max(row, default=-1) + 1)] for row in rows]
 
 
 def read_pdf(file: Path, name: str) -> Found:

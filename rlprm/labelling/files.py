@@ -175,7 +175,8 @@ def _prm800k(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
     else:
         branches.insert(0, path)  # a path that breaks off is whole in the branches that end it
     for steps in filter(None, branches or [path]):
-        yield _plain(question, tuple(text for text, _ in steps), [label for _, label in steps])
+        labelled = _plain(question, tuple(text for text, _ in steps), [label for _, label in steps])
+        yield replace(labelled, about={"tree": record.where.rpartition(", ")[2]})
 
 
 def _plain(question: str, steps: tuple[str, ...], labels: list[bool | None]) -> LabelledTrace:

@@ -40,8 +40,11 @@ def fin_prm_labels(
             else:
                 accuracy = 0.5 * ((procedural >= 0.5) + settings.knowledge_weight * (factual >= 0.5))
                 labels.append(step_score(importance, quality, accuracy) > settings.step_threshold)
-        covered = coverage(terms_of(solution.problem, glossary), solution.steps)
-        trajectory = solution.correct + settings.coverage_weight * covered > settings.trajectory_threshold
+        covered = coverage(terms := terms_of(solution.problem, glossary), solution.steps)
+        # With no terms, no trace could pass; its outcome then serves.
+        trajectory = (
+            solution.correct + settings.coverage_weight * covered > settings.trajectory_threshold if terms else None
+        )
         labelled.append(solution.labelled(labels, trajectory=trajectory, about={"coverage": covered}))
     return labelled
 

@@ -87,13 +87,18 @@ class Labeller:
     def _sample_and_label(self, problems: Sequence[Problem], start: int) -> list[LabelledTrace]:
         assert self._policy is not None
         seeds = [(self._settings.seed, start + place) for place in range(len(problems))]
-        solutions = [
-            Solution(group.problem, rollout.step_texts, self._grader.grade(group.problem, rollout).correct)
-            for group in self._policy.sample(problems, self._settings.samples, seeds)
-            for rollout in group.rollouts
+        groups = self._policy.sample(problems, self._settings.samples, seeds)
+        pairs = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
+        solutions = [Solution(problem, r.step_texts, self._grader.grade(problem, r).correct) for problem, r in pairs]
+        # Other methods would blame the missing answer on the last whole step.
+        faults = [
+            "it has no step"
+            if not r.scorable
+            else "it was cut off" * (r.truncated and self._settings.method != "exact")
+            for _, r in pairs
         ]
-        labelled = iter(self.label([solution for solution in solutions if solution.steps]))
-        items = [next(labelled) if solution.steps else solution.dropped("it has no step") for solution in solutions]
+        labelled = iter(self.label([solution for solution, fault in zip(solutions, faults, strict=True) if not fault]))
+        items = [s.dropped(fault) if fault else next(labelled) for s, fault in zip(solutions, faults, strict=True)]
         return [
             replace(item, about={**about_problem(solution.problem), "generator": self._policy.name, **item.about})
             for solution, item in zip(solutions, items, strict=True)

@@ -10,11 +10,8 @@ from rlprm.types import LabelledTrace, Problem, Reference
 
 def select(traces: Sequence[LabelledTrace], scorer: StepScorer, rule: Total, count: int) -> list[Problem]:
     """Best first, and one for each question. A trace must end in an answer that is not known to be wrong."""
-    usable = [
-        item
-        for item in traces
-        if item.outcome is not False and len(item.trace.steps) > 1 and extract_answer(item.trace.steps[-1])
-    ]
+    sound = (item for item in traces if item.outcome is not False and "dropped" not in item.about)
+    usable = [item for item in sound if len(item.trace.steps) > 1 and extract_answer(item.trace.steps[-1])]
     totals = (total_score(verdict, rule) for verdict in scorer.score([item.trace for item in usable]))
     scored = [(total, item) for total, item in zip(totals, usable, strict=True) if total is not None]
     best: dict[tuple[str, str], Problem] = {}

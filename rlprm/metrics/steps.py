@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,11 +26,18 @@ class CountedStep:
 
 
 def counted_steps(scored: Sequence[Scored]) -> Iterator[CountedStep]:
+    """Traces that name the same `tree` are branches of one solution, whose shared steps count once."""
+    seen: set[object] = set()
     for labelled, scores in scored:
         end = len(scores) if labelled.first_error is None else labelled.first_error + 1
-        for score, label, error in list(zip(scores, labelled.labels, labelled.errors, strict=True))[:end]:
-            if label is not None:
-                yield CountedStep(score, label, error, _problem(labelled))
+        tree, problem = labelled.about.get("tree"), _problem(labelled)
+        for index, (score, label, error) in enumerate(
+            islice(zip(scores, labelled.labels, labelled.errors, strict=True), end)
+        ):
+            place = str(tree), problem, labelled.trace.steps[: index + 1]
+            if label is not None and place not in seen:
+                yield CountedStep(score, label, error, problem)
+                seen |= {place} if tree else set()
 
 
 def evaluate(scored: Sequence[Scored], threshold: float = 0.5, whole_traces: bool = True) -> Figures:

@@ -1,6 +1,6 @@
 """Everything that can be checked before any weights load."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -79,7 +79,8 @@ class Job:
         return Estimator(self.recipe, self.args, layout, prompt_tokens).estimate(self.plugins)
 
 
-def prepare(fields: Mapping[str, Any], places: Places) -> Job:
+def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], object] = lambda: None) -> Job:
+    """`on_joining` is called once this process has joined the other ranks."""
     file = places.recipes[0]
     recipe = validate_recipe(fields, file)
     with _naming(file):
@@ -93,6 +94,7 @@ def prepare(fields: Mapping[str, Any], places: Places) -> Job:
         prms = [spec.prm for spec in recipe.rewards if spec.prm is not None]
 
         args = make_config(recipe, recipe.output_dir or "runs")
+        on_joining()
         panel = RewardPanel([plugins.get(spec.name) or build_prm_reward(spec, None) for spec in recipe.rewards])
         check_combination(args, panel, tools, recipe.tree, recipe.resample_flat)
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):

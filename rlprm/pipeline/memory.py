@@ -73,9 +73,10 @@ class Estimator:
             bodies.append(Shape.of(critic))
             resident["the critic"] = self._sharded(bodies[1].body)
             trained += self._trained(bodies[1], bodies[1].body)
-        trained += sum(2 * policy.width**2 for reward in plugins.values() if isinstance(reward, SprmReward))
+        has_sprm = any(isinstance(reward, SprmReward) for reward in plugins.values())
+        trained += 2 * policy.width**2 * has_sprm
         resident["gradients and the optimiser"] = self._optimiser(trained)
-        self._estimate.phases |= {"sampling": self._sampling(bodies), "an update": self._update(bodies)}
+        self._estimate.phases |= {"sampling": self._sampling(bodies, has_sprm), "an update": self._update(bodies)}
         self._add_rewards(plugins)
         if self._recipe.warm_start:
             tokens = self._recipe.warm_start.batch_size * (self._prompt + self._completion)
@@ -98,15 +99,17 @@ class Estimator:
         master = 0 if layout.offloads_optimiser else (4 + 4 + _ADAM) / layout.ranks  # float32 weights and gradients too
         return trained * (gradients + master) + _ZERO_BUFFERS
 
-    def _sampling(self, bodies: list[Shape]) -> float:
-        args, policy, notes = self._args, self._policy, self._estimate.notes
+    def _sampling(self, bodies: list[Shape], has_sprm: bool) -> float:
+        args, policy, estimate = self._args, self._policy, self._estimate
         gathered = sum(shape.weights for shape in bodies) * self._stored * (self._layout.stage == 3)
-        if args.use_vllm:
-            share = f"{args.vllm_gpu_memory_utilization:.0%} of each GPU"
-            notes.append(
-                f"vLLM takes {share if args.vllm_mode == 'colocate' else 'its own GPUs'}, which is not counted."
+        if args.use_vllm and args.vllm_mode == "colocate":
+            copy = policy.weights * self._compute / args.vllm_tensor_parallel_size
+            estimate.resident["vLLM's copy of the policy"] = copy
+            estimate.notes.append(
+                f"vLLM's cache adds what is left of {args.vllm_gpu_memory_utilization:.0%} of the GPU."
             )
-            return gathered if self._recipe.lora else 0  # TRL gathers them all to merge an adapter
+        if args.use_vllm:
+            return gathered if self._recipe.lora or has_sprm else 0  # to merge an adapter, or to score
         rollouts = args.per_device_train_batch_size * args.steps_per_generation
         batches = [(rollouts // args.num_generations, rollouts)]
         if self._recipe.data.eval or self._recipe.data.validation:

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from rlprm.models.loading import load_tokenizer
 from rlprm.models.placement import Placement
 from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import build_plugin
+from rlprm.pipeline.rewards import RewardSpec, build_plugin
 from rlprm.pipeline.trainer_config import model_options
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import frozen_backend
@@ -40,5 +40,9 @@ def frozen_policy(recipe: Recipe, weights: str, tools: Sequence[Tool]) -> Frozen
 
 def grader(recipe: Recipe) -> OutcomeReward:
     """The recipe's outcome reward, whose settings decide what counts as right."""
-    built = (build_plugin(spec) for spec in recipe.rewards if spec.use and spec.use.endswith(":OutcomeReward"))
+    built = (build_plugin(spec) for spec in recipe.rewards if is_outcome(spec))
     return next((reward for reward in built if isinstance(reward, OutcomeReward)), None) or OutcomeReward()
+
+
+def is_outcome(spec: RewardSpec) -> bool:
+    return str(spec.use).endswith(":OutcomeReward")

@@ -13,6 +13,7 @@ from rlprm.errors import UserError
 from rlprm.files.records import read_records
 from rlprm.files.text import printable
 from rlprm.metrics.steps import Figures, Scored, counted_steps
+from rlprm.runs.cache import cache_root
 from rlprm.scorers import StepScorer
 from rlprm.scorers.calibration import Calibration, Method
 from rlprm.scorers.saved import SavedPrm
@@ -72,6 +73,8 @@ def calibrate(
     """Fits a calibration to the scorer's raw scores, and saves it in the scorer's folder."""
     if folder is None or not hasattr(scorer, "calibration"):
         raise UserError("Only a folder from `rlprm prm train` can keep a calibration. Leave out --calibrate-on.")
+    if Path(folder).resolve().is_relative_to(cache_root()):
+        raise UserError(f"{folder} is in the cache, and runs rely on it as it is. Calibrate a copy.")
     measured = {(item.trace.query.question, item.trace.query.context) for item in measured_on}
     if shared := sum((item.trace.query.question, item.trace.query.context) in measured for item in traces):
         logger.warning("%d calibration traces are on questions that are measured too, which flatters ECE.", shared)

@@ -1,6 +1,7 @@
 """A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
 
 import errno
+import logging
 from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from trl.generation import vllm_generation
 
 from rlprm.errors import RunError, UserError
@@ -25,10 +27,10 @@ from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
 from rlprm.runs.atomic import write_text
+from rlprm.runs.cache import cache_root, fingerprint
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
 from rlprm.runs.tracking import Tracker, start_wandb
-from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.trainers.arguments import micro_batches_per_generation
 from rlprm.trainers.best import KeepBest, read_best, save_policy
 from rlprm.trainers.experience import timed
@@ -36,26 +38,26 @@ from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.progress import show_progress
 from rlprm.trainers.stopping import STOP_FILE, StopOnRequest
 
+logger = logging.getLogger(__name__)
+
 _LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
 
 
 def run(job: Job, resume: bool = False) -> str | None:
     """Returns the report for the terminal, on the main process."""
-    with watching_other_ranks():
-        try:
-            return _run(job, resume)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise RunError(f"{error.strerror}. Free some, then go on from the last checkpoint with --resume.") from None
+    try:
+        return _run(job, resume)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(f"{error.strerror}. Free some, then go on from the last checkpoint with --resume.") from None
 
 
 def _run(job: Job, resume: bool) -> str | None:
     start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
-    if job.args.use_vllm and not vllm_generation.is_vllm_available():
-        raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
+    _check_machine(job)
     folder, checkpoint = on_main(lambda: _open_folder(job, resume))
     with ExitStack() as cleanup:
         if is_main:
@@ -67,6 +69,8 @@ def _run(job: Job, resume: bool) -> str | None:
             prms = {
                 spec.name: ready_prm(spec.prm, recipe, policy, job.data.train) for spec in recipe.rewards if spec.prm
             }
+        _check_cache_is_shared([policy, *(prm.path for prm in prms.values() if prm.path)])
+        stopper = StopOnRequest(folder.path)  # before colocated vLLM makes a lone process look like a rank
         trainer = build_trainer(job, policy, prms, folder.path)
 
         held_out = HeldOut(trainer, job.data.eval, folder)
@@ -79,7 +83,7 @@ def _run(job: Job, resume: bool) -> str | None:
             wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, recipe.model_dump(mode="json")))
         if is_main:
             trainer.add_callback(Tracker(folder, wandb_run))
-        trainer.add_callback(stopper := StopOnRequest(folder.path))
+        trainer.add_callback(stopper)
 
         with timed(seconds, "rl"), stopper.listening():
             trainer.train(checkpoint)
@@ -166,6 +170,21 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
     folder.rewind(update)
     (folder.path / STOP_FILE).unlink(missing_ok=True)
     return folder, str(checkpoint)
+
+
+def _check_machine(job: Job) -> None:
+    """What a dry run elsewhere cannot check, and would otherwise fail only after the stages."""
+    if job.args.use_vllm and not vllm_generation.is_vllm_available():
+        raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
+    for spec in job.recipe.rewards:
+        if spec.prm:
+            spec.prm.placement.check()
+
+
+def _check_cache_is_shared(folders: list[str]) -> None:
+    cached = [fingerprint(folder) for folder in folders if Path(folder).is_relative_to(cache_root())]
+    if any(other != cached for other in gather_object([cached])) and PartialState().is_main_process:
+        logger.warning("Machines have built their own warm starts or PRMs, which may differ. Share $RLPRM_CACHE.")
 
 
 def _check_prompt_lengths(job: Job) -> None:

@@ -68,7 +68,7 @@ def _labels(
     recipe: Recipe, policy: str, problems: Sequence[Problem], settings: LabelSettings, knowledge: list[Passage]
 ) -> Path:
     problems = problems[: settings.problems]
-    inputs = [*labelling_inputs(recipe, policy, problems, settings, knowledge), fingerprint(policy), repr(problems)]
+    inputs = [*labelling_inputs(recipe, policy, settings, knowledge), repr(problems)]
     label = partial(
         write_labels, recipe=recipe, policy=policy, problems=problems, settings=settings, knowledge=knowledge
     )

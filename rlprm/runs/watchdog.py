@@ -18,6 +18,8 @@ from contextlib import contextmanager, suppress
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
+from rlprm.errors import StoppedError
+
 logger = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 20
@@ -36,6 +38,9 @@ def watching_other_ranks() -> Iterator[None]:
     watchdog = _Watchdog(_connect(ranks.process_index, ranks.num_processes))
     try:
         yield
+    except StoppedError:
+        watchdog.tell("")
+        raise
     except BaseException as error:
         # A broken collective call is often only the echo of another rank's fault.
         if watchdog.alarmed.wait(1):

@@ -47,7 +47,7 @@ class CausalPRM(Classifier):
     def inputs(self, trace: Trace, evidence: Evidence) -> list[Row]:
         """One row, unless it fills up. Then the next holds the earlier steps without their evidence."""
         limit, start = self.settings.max_tokens, self.tokenizer.bos_token_id
-        bare = [*[start] * (start is not None), *self._encode(f"Question: {trace.query.asked}\n")[-limit // 2 :]]
+        bare = [*[start] * (start is not None), *self._encode(f"Question: {self.question(trace)}\n")[-limit // 2 :]]
         rows: list[Row] = []
         shown: set[Passage] = set()
         for text, passages in zip(trace.steps, evidence, strict=True):

@@ -31,6 +31,8 @@ class ReadingSettings(Settings):
 
     max_tokens: int = Field(default=512, ge=32)
     evidence: EvidenceSettings = EvidenceSettings()
+    read_options: bool = True
+    """Whether a question's options follow it."""
 
 
 class Input(Protocol):
@@ -86,6 +88,9 @@ class Classifier(ABC):
     @abstractmethod
     def logits(self, model: nn.Module, inputs: Sequence[Any]) -> Tensor:
         """(steps, heads), in one pass through `model`, which is this PRM's own and may be wrapped for training."""
+
+    def question(self, trace: Trace) -> str:
+        return trace.query.asked if self.settings.read_options else trace.query.question
 
     def evidence(self, trace: Trace) -> Evidence:
         return [self.retriever.evidence(trace.query, step) for step in trace.steps]

@@ -58,4 +58,4 @@ class GroundedPRM(Classifier):
         """The calculator's word stands in every window, or one without it could overrule it."""
         note = " ".join(passage.text for passage in evidence if passage.id == CALCULATOR)
         passages = [passage for passage in evidence if passage.id != CALCULATOR]
-        return self.builder.windows(trace.query.asked, trace.steps[: index + 1], passages, note)
+        return self.builder.windows(self.question(trace), trace.steps[: index + 1], passages, note)

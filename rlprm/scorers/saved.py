@@ -17,7 +17,7 @@ from rlprm.settings import Settings
 from rlprm.types import Passage
 
 FORMAT = 2
-"""Format 1 is an encoder, with no `kind` and no `calibration`."""
+"""Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""
 SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
 
 Section = TypeVar("Section", bound=Settings)
@@ -45,7 +45,7 @@ class SavedPrm:
             raise UserError(f"{file} is damaged. Restore it, or train the PRM again.") from None
         if version not in range(1, FORMAT + 1):
             raise UserError(f"{folder} is a PRM of format {version}, and this release reads {FORMAT}. Upgrade rlprm.")
-        return cls(Path(folder), kind, fields, calibration)
+        return cls(Path(folder), kind, fields | ({"read_options": False} if version == 1 else {}), calibration)
 
     def settings_as(self, section: type[Section]) -> Section:
         try:

@@ -1,6 +1,7 @@
 """Greedy accuracy."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -13,32 +14,42 @@ from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
 from rlprm.tasks.answers.overlap import overlap
 from rlprm.tasks.answers.quantities import parse_quantity
-from rlprm.types import Answer, Problem
+from rlprm.types import Answer, Group, Problem
 
 Prediction = dict[str, Any]
 
 
 def predict_answers(
-    backend: Backend, chains: Chains, grader: OutcomeReward, problems: Sequence[Problem], batch_size: int
+    sampling: AbstractContextManager[Backend],
+    chains: Chains,
+    grader: OutcomeReward,
+    problems: Sequence[Problem],
+    batch_size: int,
 ) -> list[Prediction]:
     """A graded greedy answer to each problem, in order. Ranks share the work, and each returns all of it."""
     greedy = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
     ranks = PartialState()
     share = range(ranks.process_index, len(problems), ranks.num_processes)
+    batches = [
+        [problems[index] for index in share[start : start + batch_size]] for start in range(0, len(share), batch_size)
+    ]
+    with sampling as backend:  # it ends before the gathering, since a backend may make collective calls of its own
+        groups = [group for batch in batches for group in greedy.sample(backend, batch, [(0,)] * len(batch))]
     with_overlap = _mostly_free_text(problems)
-    predictions = []
-    for start in range(0, len(share), batch_size):
-        indices = share[start : start + batch_size]
-        groups = greedy.sample(backend, [problems[index] for index in indices], [(0,)] * len(indices))
-        for index, group in zip(indices, groups, strict=True):
-            problem, (rollout,) = group.problem, group.rollouts
-            grade = grader.grade(problem, rollout)
-            asked = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
-            found: Prediction = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
-            if with_overlap:
-                found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
-            predictions.append((index, asked | found | {"truncated": rollout.truncated}))
+    predictions = [
+        (index, _prediction(group, grader, with_overlap)) for index, group in zip(share, groups, strict=True)
+    ]
     return [prediction for _, prediction in sorted(gather_object(predictions), key=lambda pair: pair[0])]
+
+
+def _prediction(group: Group, grader: OutcomeReward, with_overlap: bool) -> Prediction:
+    problem, (rollout,) = group.problem, group.rollouts
+    grade = grader.grade(problem, rollout)
+    asked = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
+    found: Prediction = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
+    if with_overlap:
+        found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
+    return asked | found | {"truncated": rollout.truncated}
 
 
 def shares(predictions: Sequence[Prediction]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import trl
+from accelerate.utils import set_seed
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -87,6 +88,7 @@ class GRPOTrainer(CheckpointingTrainer):
 
     config_class: type[trl.GRPOConfig] = trl.GRPOConfig
     _always_credits_tokens = False
+    _last_loaded_step: int
 
     def __init__(
         self,
@@ -125,6 +127,8 @@ class GRPOTrainer(CheckpointingTrainer):
         placeholders = [_never_called] * len(panel.terms)
         super().__init__(model, placeholders, args, Dataset.from_dict({"prompt": [first]}), eval_dataset, **options)
 
+        if self.use_vllm:
+            set_seed(args.seed, device_specific=True)  # colocated, it has reseeded this process
         prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs, named_tools, tool_settings)
         prompter.check_lengths([*self.problems, *validation], self.model.config, args.max_completion_length)
         end_tokens = tuple(dict.fromkeys([*self.eos_token_ids, prompter.end_token]))
@@ -180,8 +184,7 @@ class GRPOTrainer(CheckpointingTrainer):
         """The policy's graded greedy answer to each problem. Every rank must call it."""
         grader = self.panel.grader
         grader.check(problems)
-        with self._backend() as backend:
-            return predict_answers(backend, self.chains, grader, problems, self.args.per_device_eval_batch_size)
+        return predict_answers(self._backend(), self.chains, grader, problems, self.args.per_device_eval_batch_size)
 
     def get_train_dataloader(self) -> DataLoader:
         """A tick for each micro-batch of an epoch. The problems themselves come from the collector's schedule."""

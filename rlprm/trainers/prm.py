@@ -73,7 +73,7 @@ def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining) ->
     heads = 2 if settings.trajectory_weight else 1
     dtype = torch.bfloat16 if settings.lora and _in_bf16(settings) else torch.float32
     kind, model = load_backbone(settings.backbone, heads, settings.max_tokens, dtype)
-    reading = ReadingSettings(max_tokens=settings.max_tokens, evidence=settings.evidence)
+    reading = ReadingSettings(**settings.model_dump(include=set(ReadingSettings.model_fields)))
     return kind(model, load_tokenizer(settings.backbone), knowledge, reading)
 
 
@@ -107,7 +107,8 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
             seed=settings.seed,
             bf16=_in_bf16(settings),
         )
-    _report_quality(prm, held_out)
+    if prm.model.device.type != "cpu" or not torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
+        _report_quality(prm, held_out)
 
 
 def step_examples(
@@ -160,8 +161,10 @@ def _labelled_by_outcome(traces: Sequence[LabelledTrace]) -> list[LabelledTrace]
 
 
 def _hold_out(traces: Sequence[LabelledTrace]) -> tuple[Sequence[LabelledTrace], Sequence[LabelledTrace]]:
+    """A twentieth of each part of the data, at most, since a file may be sorted."""
     count = min(len(traces) // 20, _MOST_HELD_OUT)
-    return traces[count:], traces[:count]
+    held = set(range(0, len(traces), len(traces) // count)[:count]) if count else set()
+    return [item for place, item in enumerate(traces) if place not in held], [traces[place] for place in sorted(held)]
 
 
 def _in_bf16(settings: ClassifierTraining) -> bool:

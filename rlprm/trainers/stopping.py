@@ -12,13 +12,14 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from rlprm.errors import RunError
+from rlprm.errors import StoppedError
 from rlprm.runs.threads import launcher_of_lone_process
 from rlprm.trainers.arguments import micro_batches_per_generation
 
 logger = logging.getLogger(__name__)
 
 STOP_FILE = "STOP"
+_PATIENCE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 class StopOnRequest(TrainerCallback):
@@ -35,6 +36,12 @@ class StopOnRequest(TrainerCallback):
     @contextmanager
     def listening(self) -> Iterator[None]:
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        if os.environ.get("RANK") == "0" and "TORCHELASTIC_RUN_ID" in os.environ and _PATIENCE not in os.environ:
+            logger.info(
+                "To stop with a checkpoint: touch %s. After a signal, the launcher waits only 30 s unless %s is set.",
+                self._folder / STOP_FILE,
+                _PATIENCE,
+            )
         previous = {number: signal.signal(number, self._note) for number in numbers}
         try:
             yield
@@ -55,7 +62,7 @@ class StopOnRequest(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._status is not None and not control.should_training_stop:
             (self._folder / STOP_FILE).unlink(missing_ok=True)
-            raise RunError(
+            raise StoppedError(
                 f"update {state.global_step} is saved. To go on, launch {self._folder / 'recipe.yaml'} with --resume.",
                 self._status,
             )

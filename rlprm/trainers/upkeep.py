@@ -7,7 +7,8 @@ from pathlib import Path
 from random import Random
 
 import torch
-from accelerate.utils import gather_object
+from accelerate import PartialState
+from accelerate.utils import broadcast, gather_object
 from safetensors.torch import load_file
 
 from rlprm.errors import UserError
@@ -77,6 +78,10 @@ class Upkeep:
             torch.nn.utils.clip_grad_norm_(prm.model.parameters(), 1.0)
             optimiser.step()
             optimiser.zero_grad()
+        for (
+            weight
+        ) in prm.model.parameters():  # a GPU's sums differ from run to run, and only the first rank's copy is saved
+            weight.data.copy_(broadcast(weight.data.to(PartialState().device)))
 
     def save(self, folder: Path) -> None:
         """A refreshed PRM's folder is a whole PRM."""

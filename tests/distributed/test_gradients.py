@@ -18,9 +18,9 @@ QUICK = {
     ],
 }
 METHODS = ["grpo", "grpo+trees", "grpo+tools", "grpo+sprm", "grpo+trees+tools+sprm+checkpointing", "grpo+vllm+tools"]
-METHODS += ["ppo", "ppo+critic", "ppo+tools+sprm+checkpointing", "ppo+vllm+tools"]
+METHODS += ["ppo", "ppo+critic", "ppo+tools+sprm+checkpointing", "ppo+vllm+colocated+tools"]
 EVERY_CASE = ["".join(words) for words in product(METHODS, ["", "+lora"], ["", "+reference"])]
-EVERY_CASE += ["prm", "prm+lora", "judge", "judge+lora"]
+EVERY_CASE += ["prm", "prm+lora"]
 CASES = dict.fromkeys(["ddp", "zero2", "zero3", "zero3_offload"], EVERY_CASE) if WHOLE_MATRIX else QUICK
 PLANTED = "grpo+planted"
 
@@ -46,19 +46,13 @@ def compare(tmp_path_factory):
         launch(config)
         one, two = weights(alone(case)), weights(folder / config / case)
         assert one.keys() == two.keys()
-        if case.startswith("judge"):  # Adam in bf16, so this shows only that it runs and saves the same weights by name
-            return 0.0
         start = weights(folder / "policy") | {
             f"critic.body.{name[6:]}": w for name, w in weights(folder / "reference").items()
         }
-        start |= torch.load(alone(case) / "start.pt") if not case.startswith("prm") else {}
+        start |= torch.load(alone(case) / "start.pt")
         distances = []
         for part in {name.partition(".")[0] if name.startswith(("critic", "sprm")) else "" for name in one}:
-            names = [
-                n
-                for n in one.keys() & start.keys()
-                if n.startswith(part) and (part or not n.startswith(("critic", "sprm")))
-            ]
+            names = [n for n in one if n.startswith(part) and (part or not n.startswith(("critic", "sprm")))]
             moved, apart = (torch.cat([(one[n] - other[n]).flatten() for n in names]).norm() for other in (start, two))
             assert moved > 1e-3 * one_update.RATE
             distances.append(float(apart / moved))

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -122,8 +123,14 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint(recipe, config):
     assert f"update {update} is saved" in launcher.log and Path(f"out/checkpoint-{update}/trainer_state.json").exists()
 
 
-@pytest.mark.parametrize("config", in_matrix("ddp", "zero2", "zero3", "zero3_offload"))
-def test_the_command_trains_an_encoder_prm_under_a_launcher(tmp_path, encoder_folder, config):
-    arguments = ["prm", "train", FIXTURE, "--out", tmp_path / "prm", "--backbone", encoder_folder, "--batch_size", 2]
+@pytest.mark.parametrize(
+    ("config", "kind"), in_matrix(*product(["ddp", "zero3"], ["classifier", "judge"]), ("zero2", "judge"))
+)
+def test_the_command_trains_a_prm_under_a_launcher(tmp_path, encoder_folder, policy_folder, config, kind):
+    flags = {
+        "classifier": f"--backbone {encoder_folder} --batch_size 2",
+        "judge": f"--backbone {policy_folder} --max_tokens 4 --sft.examples 8 --grpo.updates 1 --grpo.prompts 1",
+    }
+    arguments = ["prm", "train", FIXTURE, "--out", tmp_path / "prm", "--kind", kind, *flags[kind].split()]
     assert accelerate_launch(*under(config), "-m", "rlprm", *arguments).output.count("Saved in") == 1
     assert None not in package.load_scorer(tmp_path / "prm").score([package.read_labels(FIXTURE)[0].trace])[0].scores

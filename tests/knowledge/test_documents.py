@@ -114,3 +114,33 @@ def test_dense_retrieval_finds_a_paraphrase_and_hybrid_heeds_shared_words_too():
 
     assert [found(kind, "high blood pressure") for kind in ("bm25", "dense", "hybrid")] == [[], ["0"], ["0"]]
     assert [found(kind, "interest that lenders receive each year") for kind in ("dense", "hybrid")] == [["2"], ["1"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        (
+            "a.md",
+            "## Aspirin\n### Dose\nLow.\n### Risks\nBleeding.\n## Empty",
+            ["Dose: Aspirin: Low.", "Risks: Aspirin: Bleeding.", "Empty"],
+        ),
+        ("a.html", "<p>50 x 10<sup>9</sup>/L", ["50 x 10^9/L"]),
+        (
+            "a.html",
+            "<table><tr><th>Drug<th colspan=2>Dose<tr><td rowspan=2>A<td>1<td>2<tr><td>3<td>4</table>",
+            ["A: Dose = 1; Dose = 2", "A: Dose = 3; Dose = 4"],
+        ),
+        ("a.csv", "text\nSales.\nROE; high is good.\nMargin.", ["Sales.", "ROE; high is good.", "Margin."]),
+        ("a.csv", ",2022\nSales,100\nCost,60", ["Sales: 2022 = 100", "Cost: 2022 = 60"]),
+    ],
+)
+def test_structure_is_kept(tmp_path, name, content, texts):
+    (tmp_path / name).write_text(content)
+    assert [passage.text for passage in load_knowledge(tmp_path)] == texts
+
+
+def test_json_lines_open_whatever_lies_beside_them(tmp_path, caplog):
+    (tmp_path / "kb.jsonl").write_text('{"id": "1", "text": "Cash."}')
+    for name in ("kb.csv", "a_source.csv", "scan.pdf"):
+        (tmp_path / name).write_text("id,text\n1,Cash.")
+    assert load_knowledge(tmp_path) == [Passage("1", "Cash.")] and caplog.text.count("It is left out") == 2

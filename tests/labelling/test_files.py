@@ -8,6 +8,7 @@ import pytest
 from rlprm import UserError, read_labels
 from rlprm.labelling.files import label_line
 from rlprm.labelling.sheets import blind_sheet, read_sheet
+from rlprm.metrics.steps import counted_steps
 from rlprm.types import LabelledTrace, Query, Trace
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "step_labels.jsonl"
@@ -89,3 +90,8 @@ def test_a_sheet_is_blind_and_inert_and_reads_back_as_a_spreadsheet_saves_it(tmp
     assert [f"'{item.trace.steps[-1]}" for item in marked] == [rows[n][4] for n in (3, 1, 0)]
     with pytest.raises(UserError, match="in none of these traces"):
         read_sheet(tmp_path / "marked.csv", traces[:1])
+
+
+def test_the_steps_that_prm800ks_branches_share_count_once():
+    branches = read_labels(FIXTURE)[4:-1]
+    assert len(list(counted_steps([(item, [0.5] * len(item.labels)) for item in branches]))) == 5

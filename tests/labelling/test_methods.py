@@ -8,7 +8,9 @@ from tiny import byte_tokenizer, continuation, problem
 
 from rlprm.labelling.fin_prm import FinPrmSettings, fin_prm_labels, step_score
 from rlprm.labelling.judged import consensus, judge_labels
+from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
+from rlprm.labelling.selection import select
 from rlprm.labelling.solutions import Solution
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.chains import Chains
@@ -18,7 +20,7 @@ from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.scorers.writers import Reply
-from rlprm.types import Passage
+from rlprm.types import Passage, Verdict
 
 
 def label_curve(curve, form, probes=None):
@@ -125,3 +127,13 @@ def test_fin_prm_labels():
     half, none = fin_prm_labels(solutions, lambda prefixes: [0.25] * len(prefixes), judge, FinPrmSettings())
     assert (half.labels, half.about["coverage"], half.trajectory) == ((True, False), 0.5, True)
     assert (none.about["coverage"], none.trajectory) == (0, False)
+
+
+def test_a_rollout_that_was_cut_off_is_neither_labelled_nor_selected():
+    tokenizer = byte_tokenizer()
+    backend = SimpleNamespace(extend=lambda rs, _: [continuation(tokenizer.encode("good\nAnswer: 5\nand"))] * len(rs))
+    policy = FrozenPolicy("p", backend, Chains(Prompter(tokenizer), Sampling(32, (256,)), StepSettings(), 1))
+    ((item,),) = Labeller(LabelSettings(samples=1), policy, OutcomeReward()).batches([problem()])
+    assert (item.labels, item.about["dropped"]) == ((None, None), "it was cut off")
+    keen = SimpleNamespace(score=lambda traces: [Verdict((1, 1)) for _ in traces])
+    assert not select([item], keen, "min", 1) and select([replace(item, about={})], keen, "min", 1)

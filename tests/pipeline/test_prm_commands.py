@@ -117,3 +117,13 @@ def test_a_judge_is_trained_on_critiques_then_verdicts(rlprm, policy_folder, tmp
 def test_mistakes(rlprm, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
     assert message in rlprm("prm", *command.split(), status=2).err
+
+
+def test_a_file_of_labels_grows_with_its_questions_and_is_refused_if_one_has_changed(rlprm, policy_folder, tmp_path):
+    def label(*answers, status=0):
+        (tmp_path / "q.jsonl").write_text("\n".join(json.dumps({"question": "q", "answer": a}) for a in answers))
+        flags = f"--out {tmp_path}/out --model {policy_folder} --method outcome --trainer.max_completion_length 4"
+        return rlprm("prm", "label", tmp_path / "q.jsonl", *flags.split(), status=status)
+
+    assert "8 traces" in label(1, 2).out and "12 traces" in label(1, 2, 3).out
+    assert "something other" in label(1, 5, 3, status=2).err

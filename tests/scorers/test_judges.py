@@ -31,6 +31,7 @@ def writer(reply):
         ("Verdict: yes or no", None),
         ("<think>\nVerdict: yes\n</think>I cannot tell.", None),
         ("Verdict: nothing", None),
+        ("Verdict: No errors found.", None),
     ],
 )
 def test_reading_a_verdict(text, verdict):

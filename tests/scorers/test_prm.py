@@ -104,7 +104,8 @@ def test_a_prm_of_format_1_opens_and_scores_the_same(prm, tmp_path):
     expected = GroundedPRM.load(tmp_path).score([trace])
     evidence = {"knowledge_for_question": 1, "knowledge_for_step": 1, "report": 2}
     (tmp_path / "prm.json").write_text(json.dumps({"format": 1, "max_tokens": 128, "evidence": evidence}))
-    assert load_scorer(tmp_path).score([trace]) == GroundedPRM.load(tmp_path).score([trace]) == expected
+    with_options = Trace(replace(QUERY, options={"A": "30"}), trace.steps)
+    assert load_scorer(tmp_path).score([with_options]) == GroundedPRM.load(tmp_path).score([trace]) == expected
 
 
 @pytest.mark.parametrize(
