@@ -1,5 +1,6 @@
 """The `rlprm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -37,6 +38,8 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command. A user's mistake is reported on stderr, without a traceback, and exits with 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character of someone's text
     try:
         app(arguments, prog_name="rlprm")
     except UserError as error:

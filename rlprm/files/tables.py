@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -10,6 +11,8 @@ from pathlib import Path
 from rlprm.errors import UserError
 from rlprm.files.records import Record
 from rlprm.files.text import read_text
+
+logger = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -32,6 +35,8 @@ def read_table(path: str | Path) -> tuple[list[Record], list[str]]:
     (line, header), *body = rows[start:]
     if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
         raise UserError(f"{path}, line {line}: two columns are called '{repeated[0]}'. Rename one.")
+    if any(not name and any(any(cells[n : n + 1]) for _, cells in body) for n, name in enumerate(header) if n):
+        logger.warning("%s, line %d: a column has no heading. If the headings take two rows, join them.", path, line)
     records = []
     for line, cells in body:
         if any(cells[len(header) :]):

@@ -1,5 +1,6 @@
 """Loading a model that only makes inferences: where it sits, and in what precision."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ from rlprm.errors import UserError
 from rlprm.models.loading import base_of_adapter, bf16_is_fast, explaining_load_errors, unsharded
 from rlprm.settings import Settings
 
+_HEADS = ["lm_head", "classifier", "score"]
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 Item = TypeVar("Item")
@@ -52,7 +54,8 @@ class Placement(Settings):
         options |= {"dtype": natural if quantised or self.precision == "auto" else self.precision}
         if quantised:
             bits = {f"load_in_{self.precision}": True, "bnb_4bit_compute_dtype": natural, "bnb_4bit_quant_type": "nf4"}
-            options["quantization_config"] = BitsAndBytesConfig(**bits)
+            options["quantization_config"] = BitsAndBytesConfig(**bits, llm_int8_skip_modules=_HEADS)
+            logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it notes a cast in every layer of every pass
         with explaining_load_errors(name), unsharded():
             model = loader.from_pretrained(base or name, device_map={"": self.own_device()}, **options)
             if base:

@@ -207,3 +207,15 @@ def test_renaming_is_the_same_in_a_trace_and_its_evidence():
         names.add(name := passage.text.split()[0])
         assert (renamed.query.question, *renamed.steps) == (f"Find {name.lower()}.", f"{name} = 3", "Answer: 3")
     assert names == {"Equity", "Return"}
+
+
+@pytest.mark.parametrize("precision", ["8bit", "4bit"])
+def test_a_quantised_prm_scores_nearly_the_same(tmp_path, precision):
+    pytest.importorskip("bitsandbytes")
+    model = causal_model(hidden_size=64, intermediate_size=128, head_dim=32, initializer_range=0.05)
+    for part in (model, byte_tokenizer()):
+        part.save_pretrained(tmp_path / "backbone")
+    untrained_prm([], ClassifierTraining(backbone=str(tmp_path / "backbone"))).save(tmp_path)
+    trace = Trace(QUERY, ("a", "b"))
+    full, small = (load_scorer(tmp_path, placement={"precision": p}).score([trace])[0] for p in ("float32", precision))
+    assert full.scores != small.scores == pytest.approx(full.scores, abs=0.05)
