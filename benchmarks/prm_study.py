@@ -26,14 +26,18 @@ from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.trainers.judge import JudgeTraining, train_judge
-from rlprm.trainers.prm import ClassifierTraining, teach, untrained_prm
+from rlprm.trainers.prm import ClassifierTraining, teach, train_prm, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
 READING = {"calculator": True, "named_years": True, "terms": 8}
 GROUNDED = ["finance-retrieved", "mixed-retrieved"]
-ARMS = [*GROUNDED, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge"]
+ARMS = [*GROUNDED, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge", "finqa-none"]
 SETS = ["planted-seen", "planted-unseen", "135M-seen", "135M-unseen", "360M-unseen", "processbench", "finqa"]
+MEASURED_ON = {
+    "finqa-none": ["finqa"],
+    "finance-judge": [name for name in SETS if name not in ("135M-seen", "360M-unseen")],
+}
 
 
 class Shuffled(Retriever):
@@ -77,6 +81,10 @@ class Study:
         return load_scorer(folder)
 
     def _train(self, domain, evidence, folder):
+        if domain == "finqa":  # outside the comparison: it has other labels, and fewer
+            settings = ClassifierTraining(evidence={"report": 3})
+            train_prm(sets.finqa_training_traces(self.data / "finqa"), [], settings).save(folder)
+            return
         traces = sets.training_traces(domain, LABELLED_STEPS)
         totals = accumulate(sum(label is not None for label in item.labels) for item in traces)
         traces = [item for item, total in zip(traces, totals, strict=True) if total <= LABELLED_STEPS]
@@ -161,7 +169,7 @@ def main():
         print(json.dumps({"arm": arm, "set": name, **rounded}), flush=True)
 
     for arm in options.arms:
-        for name in options.sets:
+        for name in [name for name in options.sets if name in MEASURED_ON.get(arm, options.sets)]:
             report(arm, name, study.figures(arm, name))
         if arm in GROUNDED:
             report(arm, "edited entry", study.edited_entry(arm))

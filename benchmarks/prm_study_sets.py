@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 from random import Random
 
 from rlprm.files.records import read_records
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
+from rlprm.labelling.solutions import up_to_first_error
 from rlprm.pipeline.data import load_datasets
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.recipe import validate_recipe
@@ -82,24 +84,46 @@ def rollouts(size, problems):
 
 
 def finqa_programs(folder):
-    """A model's programs that can be run. Nothing says which step is wrong, so only `outcome` is known."""
-    problems, traces = finqa_problems(folder), []
-    for record in read_records(folder / "predictions_example.json"):
-        problem, table = problems[record.fields["id"]]
-        program = re.sub(
-            r"\) (?=\w+\()", "), ", re.sub(r"\( (.+?) (\S+) \)", r"(\1, \2)", " ".join(record.fields["predicted"][:-1]))
-        )
-        if (value := program_value(program, table)) and (steps := program_steps(program, table, value)):
-            unknown, gold = (None,) * (len(steps) + 1), problem.reference.answer
-            right = value == gold or (
-                value not in ("yes", "no") and gold not in ("yes", "no") and abs(float(value) - float(gold)) < 2e-5
-            )
-            traces.append(
-                LabelledTrace(Trace(problem.query, (*steps, f"Answer: {value}")), unknown, unknown, outcome=right)
-            )
+    """Nothing says which step of a program is wrong, so only `outcome` is known."""
+    traces = []
+    for problem, steps, right in predictions(folder, "example"):
+        unknown = (None,) * len(steps)
+        traces.append(LabelledTrace(Trace(problem.query, steps), unknown, unknown, outcome=right))
     return traces
 
 
+def finqa_training_traces(folder):
+    """From no filing (company and year) that a measured program is about: planted errors, and a model's real ones.
+
+    A real program is taken to go wrong at its first step that the gold one lacks.
+    """
+    measured = {problem.id.rpartition("/")[0] for problem, _, _ in predictions(folder, "example")}
+    problems = [problem for problem, _ in finqa_problems(folder).values() if problem.reference.steps]
+    problems = {problem.id: problem for problem in problems if problem.id.rpartition("/")[0] not in measured}
+    traces = corrupted_traces(list(problems.values()), 2 * len(problems), seed=0)
+    for problem, steps, right in predictions(folder, "errors"):
+        if problem.id in problems and not right:
+            for own in (steps, problem.reference.solution):
+                labels = up_to_first_error([step in problem.reference.solution for step in own])
+                traces.append(LabelledTrace(Trace(problem.query, own), tuple(labels), (None,) * len(own)))
+    return Random(0).sample(traces, len(traces))
+
+
+def predictions(folder, name):
+    """Each program that can be run, as steps, and whether it comes to the gold value."""
+    problems = finqa_problems(folder)
+    for record in read_records(folder / f"predictions_{name}.json"):
+        problem, table = problems[record.fields["id"]]
+        calls = re.sub(r"\( (.+?) (\S+) \)", r"(\1, \2)", " ".join(record.fields["predicted"][:-1]))
+        program = re.sub(r"\) (?=\w+\()", "), ", calls)
+        if (value := program_value(program, table)) and (steps := program_steps(program, table, value)):
+            gold = problem.reference.answer
+            are_numbers = {value, gold}.isdisjoint(["yes", "no"])
+            right = abs(float(value) - float(gold)) < 2e-5 if are_numbers else value == gold
+            yield problem, (*steps, f"Answer: {value}"), right
+
+
+@cache
 def finqa_problems(folder):
     files = [folder / f"{name}.json" for name in ("train", "dev", "test", "test_flat")]
     pairs = (pair for file in files for pair in zip(read_problems(str(file)), read_records(file), strict=True))
