@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rlprm.errors import UserError
     from rlprm.labelling.files import read_labels
     from rlprm.pipeline.scorers import load_scorer
+    from rlprm.pipeline.searcher import Searcher
     from rlprm.rewards.base import CallReward, Reward, StepReward
     from rlprm.rewards.expert import ExpertStepReward
     from rlprm.rewards.outcome import OutcomeReward
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from rlprm.rollout.trees import TreeSettings
     from rlprm.scorers import StepScorer
     from rlprm.scorers.encoder import GroundedPRM
+    from rlprm.search.branches import SearchResult
     from rlprm.tasks.readers import read_problems
     from rlprm.tools.calculator import calculator
     from rlprm.tools.search import Search
@@ -47,9 +49,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Call", "CallReward", "ExpertStepReward", "Fork", "GRPOConfig", "GRPOTrainer", "GoldCall", "GroundedPRM", "Group",
     "LabelledTrace", "OutcomeReward", "PPOConfig", "PPOTrainer", "Passage", "Problem", "ProcessReward", "Query",
-    "RankerReward", "Reference", "ReferenceCallReward", "Reward", "Rollout", "Search", "SprmReward", "Step",
-    "StepReward", "StepScorer", "StepSettings", "ToolSettings", "Trace", "TreeSettings", "UpkeepSettings",
-    "UsefulCallReward", "UserError", "Verdict", "calculator", "launch", "load_scorer", "read_labels", "read_problems",
+    "RankerReward", "Reference", "ReferenceCallReward", "Reward", "Rollout", "Search", "SearchResult", "Searcher",
+    "SprmReward", "Step", "StepReward", "StepScorer", "StepSettings", "ToolSettings", "Trace", "TreeSettings",
+    "UpkeepSettings", "UsefulCallReward", "UserError", "Verdict", "calculator", "launch", "load_scorer", "read_labels",
+    "read_problems",
 ]  # fmt: skip
 
 _HOMES = {
@@ -66,6 +69,8 @@ _HOMES = {
     "ReferenceCallReward": "rlprm.rewards.tool_calls",
     "Reward": "rlprm.rewards.base",
     "Search": "rlprm.tools.search",
+    "SearchResult": "rlprm.search.branches",
+    "Searcher": "rlprm.pipeline.searcher",
     "SprmReward": "rlprm.rewards.sprm",
     "StepReward": "rlprm.rewards.base",
     "StepScorer": "rlprm.scorers",

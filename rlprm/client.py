@@ -57,6 +57,13 @@ class ServiceSettings(Settings):
         return key
 
 
+class EndpointSettings(ServiceSettings):
+    """Of an OpenAI-compatible API."""
+
+    extra_body: dict[str, Any] = {}
+    """Further fields of each request."""
+
+
 class _Failure(Exception):
     def __init__(self, reason: str, may_pass: bool = True, pause: float = 0.0) -> None:
         super().__init__(reason)

@@ -17,7 +17,7 @@ class Query:
     question: str
     context: str = ""
     """The problem's own report. Tables are consecutive lines of cells joined by " | ", headers first."""
-    options: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Letter to text, for multiple choice."""
     given: tuple[str, ...] = ()
     """Steps that are taken already, when the policy is asked only for the next."""
@@ -121,6 +121,8 @@ class Verdict:
     """For each step, the scorer's reasoning; empty if it gives none."""
     tokens: int = field(default=0, compare=False)
     """What it cost: tokens read and written, less those that an earlier trace of the batch paid for."""
+    searched: tuple[bool, ...] = ()
+    """For each step, whether an agent looked in its knowledge base; empty from other scorers."""
 
 
 Prompt = str | list[dict[str, Any]]

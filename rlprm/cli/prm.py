@@ -48,7 +48,10 @@ def train(
     labels: Labels,
     out: Annotated[Path, typer.Option(help="A new folder for the PRM.")],
     also: Annotated[list[Path] | None, typer.Option(help="A further file of labels. It can be repeated.")] = None,
-    kind: Annotated[Literal["classifier", "judge"], typer.Option(help="A judge reasons first.")] = "classifier",
+    kind: Annotated[
+        Literal["classifier", "judge", "agent"],
+        typer.Option(help="A judge reasons first; an agent chooses when to search."),
+    ] = "classifier",
     knowledge: Knowledge = None,
     neutral: Neutral = "right",
 ) -> None:

@@ -1,12 +1,13 @@
 """`rlprm train`: run a recipe."""
 
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rlprm.cli.common import working
 from rlprm.errors import UserError
+from rlprm.pipeline.places import Places
 
 
 def train(
@@ -28,6 +29,14 @@ def train(
         raise UserError("--config_file and --num_processes go before the recipe, as options of `accelerate launch`.")
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
+    if fields.get("search") is not None or fields.get("rlag") is not None:
+        if config_file or num_processes:
+            raise UserError("Memory is planned only for GRPO and PPO. Leave out --config_file and --num_processes.")
+        with working():
+            printed = _run_without_rl(fields, places, dry_run, resume)
+        if printed:
+            print(printed)
+        return
     with working(), ExitStack() as watch:
         from rlprm.pipeline.job import prepare
         from rlprm.pipeline.run import run
@@ -37,3 +46,17 @@ def train(
         report = job.describe(config_file, num_processes) if dry_run else run(job, resume)
     if report and job.args.process_index == 0:
         print(report)
+
+
+def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resume: bool) -> str | None:
+    """`accelerate launch` comes here with every recipe, so a search's runs too."""
+    from rlprm.pipeline.rlag import RlagJob, run_rlag
+    from rlprm.pipeline.search_run import run_search
+    from rlprm.pipeline.searcher import SearchJob
+    from rlprm.pipeline.subjects import Subject
+
+    subject = Subject.of(fields, places, file := places.recipes[0])
+    job = RlagJob.of(subject) if subject.recipe.rlag else SearchJob.of(subject)
+    if dry_run:
+        return subject.recipe.to_yaml().rstrip()
+    return run_rlag(job, file, resume) if isinstance(job, RlagJob) else run_search(job, file, resume)

@@ -43,8 +43,9 @@ class TreeDecoder:
     *lane* is a growing tip with a mask over that shelf. So a fork copies a mask, and never keys or values.
     """
 
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prefix]) -> None:
-        self._model, self._head, self._device = model, model.get_output_embeddings(), model.device
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Prefix], head: nn.Module | None = None) -> None:
+        """`head` is the model's last layer, if that is not a language model's."""
+        self._model, self._head, self._device = model, head or model.get_output_embeddings(), model.device
         self._filled = [len(prompt) for prompt in prompts]
         self._prompt_lengths = sorted(set(self._filled), reverse=True)
         self._capacity = max(self._filled)
@@ -54,7 +55,7 @@ class TreeDecoder:
 
         prefill = _Prefill(Pack(prompts, self._device), self._capacity)
         ends = torch.stack([path[-1] for path in prefill.pack.paths])
-        hidden = self._hidden_states(prefill, prefill.pack.tokens, prefill.pack.positions, ends)
+        hidden = self._hidden_states(prefill, prefill.pack.tokens, prefill.pack.positions)[ends]
         self._shelves = prefill.shelves
         self._roots = {
             prompt: _Node(prompt[-1], tree, len(prompt) - 1, len(prompt) - 1, hidden=hidden[tree])
@@ -64,6 +65,17 @@ class TreeDecoder:
     def continues(self, prefix: Prefix) -> bool:
         """Whether the prefix starts with one of the prompts."""
         return self._root(prefix) is not None
+
+    def uncached(self, prefixes: Sequence[Prefix]) -> list[int]:
+        """How many tokens `seek` would compute for each prefix, less those that an earlier one needs too."""
+        counts, pending = [], dict[tuple[Any, int], Any]()
+        for prefix in prefixes:
+            node: Any = self._root(prefix)
+            before = len(pending)
+            for token in prefix[node.position + 1 :]:
+                node = self._children.get((node, token)) or pending.setdefault((node, token), object())
+            counts.append(len(pending) - before)
+        return counts
 
     def seek(self, prefixes: Sequence[Prefix], rooms: Sequence[int]) -> Tensor:
         """Make a lane for each prefix, with room for its branches to grow. Returns logits, (lanes, vocabulary)."""
@@ -132,9 +144,9 @@ class TreeDecoder:
         for node, hidden in zip(nodes, self._hidden_states(seating, tokens, positions), strict=True):
             node.hidden = hidden
 
-    def _hidden_states(self, layout: Layout, tokens: Tensor, positions: Tensor, kept: Tensor | int = 0) -> Tensor:
+    def _hidden_states(self, layout: Layout, tokens: Tensor, positions: Tensor) -> Tensor:
         with replaced_forward(self._head, lambda hidden: hidden):
-            return self._model(**layout_inputs(layout, tokens, positions), logits_to_keep=kept).logits[0]
+            return self._model(**layout_inputs(layout, tokens, positions)).logits[0]
 
     def _logits(self) -> Tensor:
         return self._head(torch.stack([lane.hidden for lane in self._lanes]))

@@ -82,6 +82,8 @@ def base_of_adapter(name: str) -> str | None:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    if not Path(name, "tokenizer_config.json").is_file():  # peft saves an adapter without one
+        name = base_of_adapter(name) or name
     with explaining_load_errors(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if tokenizer.pad_token is None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from rlprm.models.attention import BACKEND
 from rlprm.models.packing import Pack
 from rlprm.models.patching import replaced_forward
 
@@ -68,6 +69,21 @@ def packed_logprobs(
     with replaced_forward(head, partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
         values = model(**rows.pack.model_inputs(), logits_to_keep=rows.sources).logits[0]  # (targets, 2)
     return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
+
+
+def mean_logprobs(model: nn.Module, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+    """For each prompt and completion, the completion's mean log-probability a token. Any model will do."""
+    policy, (prompts, completions) = extract_model_from_parallel(model), zip(*rows, strict=True)
+    lengths = torch.tensor(list(map(len, completions)), device=policy.device)
+    if policy.config._attn_implementation == BACKEND:
+        packed = PackedRows(prompts, completions, int(lengths.max()), policy.device)
+        return packed_logprobs(model, packed)[0].sum(1) / lengths
+    # Padding is on the right, where no real token sees it.
+    ids = pad_sequence([torch.tensor([*first, *second]) for first, second in rows], batch_first=True).to(policy.device)
+    logits = model(input_ids=ids, use_cache=False).logits
+    spans = [(len(prompt), len(prompt) + len(completion)) for prompt, completion in rows]
+    loss = nn.functional.cross_entropy
+    return -torch.stack([loss(logits[row, a - 1 : b - 1].float(), ids[row, a:b]) for row, (a, b) in enumerate(spans)])
 
 
 def _in_chunks(score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, vocabulary: int, hidden: Tensor) -> Tensor:

@@ -8,11 +8,13 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rlprm.errors import UserError
+from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.reports import cut_report
 from rlprm.pipeline.places import Places
 from rlprm.settings import Settings
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
+from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.splits import hold_out, mix
 from rlprm.types import Problem
@@ -33,6 +35,8 @@ class Source(Settings):
     """Take only this many problems, from the start."""
     weight: float | None = Field(default=None, gt=0)
     """Its share of a training mixture. Without weights, every problem counts the same."""
+    quiz: bool = False
+    """The source is a knowledge base, and the problems are multiple-choice questions on its definitions."""
 
 
 def _as_sources(value: Any) -> Any:
@@ -87,17 +91,8 @@ class Datasets:
     eval: dict[str, list[Problem]]
 
 
-def load_datasets(settings: DataSettings) -> Datasets:
-    parts = [_load(source, "train", settings) for source in settings.train]
-    validation: list[Problem] = []
-    if isinstance(settings.validation, float):
-        for index, part in enumerate(parts):
-            parts[index], held = hold_out(part, settings.validation)
-            validation += held
-    else:
-        validation = [p for source in settings.validation or () for p in _load(source, "validation", settings)]
-    train = mix(parts, [source.weight or len(part) for source, part in zip(settings.train, parts, strict=True)])
-
+def load_datasets(settings: DataSettings, only_eval: bool = False) -> Datasets:
+    train, validation = ([], []) if only_eval else _train_and_validation(settings)
     evaluation = {}
     seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)}
     for source in settings.eval or ():
@@ -110,13 +105,28 @@ def load_datasets(settings: DataSettings) -> Datasets:
     return Datasets(train, validation, evaluation)
 
 
+def _train_and_validation(settings: DataSettings) -> tuple[list[Problem], list[Problem]]:
+    parts = [_load(source, "train", settings) for source in settings.train]
+    validation: list[Problem] = []
+    if isinstance(settings.validation, float):
+        for index, part in enumerate(parts):
+            parts[index], held = hold_out(part, settings.validation)
+            validation += held
+    else:
+        validation = [p for source in settings.validation or () for p in _load(source, "validation", settings)]
+    weights = [source.weight or len(part) for source, part in zip(settings.train, parts, strict=True)]
+    return mix(parts, weights), validation
+
+
 def _is_generated(name: str) -> bool:
     """A dataset in the working folder keeps its name, unless that is `finance`."""
     return name == "finance" or (name in DOMAINS and not Path(name).exists())
 
 
 def _load(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
-    if _is_generated(source.source):
+    if source.quiz:
+        problems = quiz(load_knowledge(source.source), split)[: source.size]
+    elif _is_generated(source.source):
         if source.split or source.subset:
             raise UserError(
                 f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."

@@ -1,6 +1,6 @@
 """Everything that can be checked before any weights load."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -27,6 +27,7 @@ from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.sft import choose_demonstrations
+from rlprm.types import Problem
 
 _CHARACTERS_A_TOKEN = 3
 
@@ -105,21 +106,23 @@ def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], 
         data = load_datasets(recipe.data)
         check_problems(data.train, panel, tools)
         for prm in prms:
-            _check_prm(prm, data)
+            check_prm(prm, data.train)
         if recipe.warm_start:
             choose_demonstrations(data.train, 1, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)
 
 
-def _check_prm(prm: PrmSpec, data: Datasets) -> None:
+def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
     prm.check()
     if prm.is_ready_made:
         return
+    if prm.agent:
+        prm.agent.check(prm.training, bool(prm.knowledge))
     if prm.labels:
-        prm.labels.check(data.train) if isinstance(prm.labels, LabelSettings) else read_labels(prm.labels)
+        prm.labels.check(problems) if isinstance(prm.labels, LabelSettings) else read_labels(prm.labels)
         return
     try:
-        corrupted_traces(data.train, 1, prm.training.seed)
+        corrupted_traces(problems, 1, prm.training.seed)
     except UserError as error:
         raise UserError(f"no PRM can be trained on data.train. {error} Or set `prm.labels` or `prm.path`.") from None
 

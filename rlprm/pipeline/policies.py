@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from rlprm.models.loading import load_tokenizer
+from rlprm.client import EndpointSettings
+from rlprm.models.loading import load_config, load_tokenizer
 from rlprm.models.placement import Placement
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin
-from rlprm.pipeline.trainer_config import model_options
+from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import frozen_backend
 from rlprm.rollout.chains import Chains
+from rlprm.rollout.endpoint import EndpointBackend
 from rlprm.rollout.policy import FrozenPolicy
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.tools.base import Tool
+from rlprm.types import Problem
 
 _COMPLETION_TOKENS, _BATCH = 256, 96
 
@@ -25,17 +28,33 @@ def make_prompter(recipe: Recipe, tools: Sequence[Tool]) -> Prompter:
     return Prompter(tokenizer, recipe.system_prompt, recipe.trainer.get("chat_template_kwargs"), tools, recipe.tools)
 
 
-def frozen_policy(recipe: Recipe, weights: str, tools: Sequence[Tool]) -> FrozenPolicy:
-    """It is prompted, sampled and cut into steps as in training. `weights` is the model's name or folder."""
-    options, given = model_options(recipe), recipe.trainer
-    placement = Placement(precision="float32" if given.get("bf16") is False else "auto")
-    model = placement.load(AutoModelForCausalLM, weights, trust_remote_code=options["trust_remote_code"])
-    prompter, own_ends = make_prompter(recipe, tools), model.generation_config.eos_token_id
+def check_prompt_lengths(
+    recipe: Recipe, tools: Sequence[Tool], problems: Sequence[Problem], completion_tokens: int | None = None
+) -> None:
+    config = load_config(recipe.model, model_options(recipe)["trust_remote_code"])
+    make_prompter(recipe, tools).check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
+
+
+def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:
+    """Rollouts are prompted, sampled and cut into steps as in training."""
+    prompter, own_ends = make_prompter(recipe, tools), model and model.generation_config.eos_token_id
     ends = {prompter.end_token, prompter.tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else ())}
+    given = trainer_arguments(recipe)
     filters = {name: given[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in given}
-    sampling = Sampling(given.get("max_completion_length") or _COMPLETION_TOKENS, tuple(sorted(ends)), **filters)
-    chains = Chains(prompter, sampling, recipe.steps, size=1)
-    return FrozenPolicy(recipe.model, frozen_backend(model), chains, given.get("per_device_eval_batch_size") or _BATCH)
+    return Chains(prompter, Sampling(_completion_tokens(recipe), tuple(sorted(ends)), **filters), recipe.steps, size=1)
+
+
+def frozen_policy(recipe: Recipe, weights: str, tools: Sequence[Tool]) -> FrozenPolicy:
+    """`weights` is the model's name or folder."""
+    placement = Placement(precision="float32" if recipe.trainer.get("bf16") is False else "auto")
+    model = placement.load(AutoModelForCausalLM, weights, trust_remote_code=model_options(recipe)["trust_remote_code"])
+    return FrozenPolicy(recipe.model, frozen_backend(model), make_chains(recipe, tools, model), _batch_size(recipe))
+
+
+def endpoint_policy(recipe: Recipe, endpoint: EndpointSettings, tools: Sequence[Tool]) -> FrozenPolicy:
+    chains = make_chains(recipe, tools, None)
+    backend = EndpointBackend(endpoint, recipe.model, chains.prompter.tokenizer)
+    return FrozenPolicy(recipe.model, backend, chains, _batch_size(recipe))
 
 
 def grader(recipe: Recipe) -> OutcomeReward:
@@ -46,3 +65,11 @@ def grader(recipe: Recipe) -> OutcomeReward:
 
 def is_outcome(spec: RewardSpec) -> bool:
     return str(spec.use).endswith(":OutcomeReward")
+
+
+def _completion_tokens(recipe: Recipe) -> int:
+    return trainer_arguments(recipe).get("max_completion_length") or _COMPLETION_TOKENS
+
+
+def _batch_size(recipe: Recipe) -> int:
+    return trainer_arguments(recipe).get("per_device_eval_batch_size") or _BATCH

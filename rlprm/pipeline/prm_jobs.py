@@ -10,7 +10,9 @@ from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.labels import describe_labels, write_labels
+from rlprm.pipeline.places import Places
 from rlprm.pipeline.resolve import nest
+from rlprm.pipeline.rewards import AgentSpec
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import read_subject
 from rlprm.pipeline.validation import validate
@@ -39,14 +41,20 @@ def label(source: str, out: Path, split: str, knowledge: str | None, overrides: 
 def train(
     files: Sequence[Path],
     out: Path,
-    kind: Literal["classifier", "judge"],
+    kind: Literal["classifier", "judge", "agent"],
     knowledge: str | None,
     neutral: bool | None,
     overrides: Mapping[str, Any],
 ) -> str | None:
     """Under a launcher, every rank trains, and the first saves and reports."""
-    settings = validate(JudgeTraining if kind == "judge" else ClassifierTraining, nest(overrides), "rlprm prm train")
-    traces = [item for file in files for item in read_labels(file, neutral)]
+    fields = nest(overrides)
+    agent = None
+    if kind == "agent":
+        agent = validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent").located(Places())
+    settings = validate(JudgeTraining if kind == "judge" else ClassifierTraining, fields, "rlprm prm train")
+    if agent and isinstance(settings, ClassifierTraining):
+        agent.check(settings, bool(knowledge))
+    traces = [item for file in files for item in read_labels(file, neutral, need_labels=not (agent and agent.teacher))]
     passages = load_knowledge(knowledge) if knowledge else []
     is_main, out = join_ranks().is_main_process, out.expanduser().resolve()
     on_main(lambda: _claim(out))
@@ -54,7 +62,7 @@ def train(
         if isinstance(settings, JudgeTraining):
             train_judge(traces, passages, settings, staging(out))
         elif isinstance(settings, ClassifierTraining):
-            prm = train_prm(traces, passages, settings)
+            prm = (agent.train if agent else train_prm)(traces, passages, settings)
             if is_main:
                 prm.save(staging(out))
     if not is_main:

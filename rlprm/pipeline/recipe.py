@@ -5,21 +5,34 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from rlprm.errors import UserError
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings
 from rlprm.pipeline.data import DataSettings
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.rewards import RewardSpec
+from rlprm.pipeline.search_spec import SearchSpec
 from rlprm.pipeline.tools import ToolsSpec
 from rlprm.pipeline.validation import validate
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.trees import TreeSettings
+from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
 from rlprm.settings import Settings
+from rlprm.trainers.rlag import RlagSettings
 from rlprm.trainers.sft import WarmStartSettings
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
+
+
+class RlagSpec(RlagSettings):
+    knowledge: str
+    """The knowledge base that the policy is to learn."""
+
+    def located(self, places: Places) -> Self:
+        return self.model_copy(update={"knowledge": places.data(self.knowledge)})
 
 
 class Recipe(Settings):
@@ -45,6 +58,10 @@ class Recipe(Settings):
     """Stop after this many validations in a row that bring no new best."""
     share_prefixes: bool = True
     wandb: WandbSettings = WandbSettings()
+    search: SearchSpec | None = None
+    """With this, the policy is steered and not trained."""
+    rlag: RlagSpec | None = None
+    """With this, it is trained by RLAG and not by `trainer.algorithm`."""
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
@@ -53,9 +70,21 @@ class Recipe(Settings):
                 "model": places.data(self.model),
                 "data": self.data.located(places),
                 "rewards": [spec.located(places) for spec in self.rewards],
-                "tools": self.tools and self.tools.located(places),
+                **{key: own.located(places) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
             }
         )
+
+    def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]]) -> None:
+        """That this is the folder's recipe, but for the named keys of the named sections."""
+        saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
+        left_out: Any = {"output_dir": True, **may_change}
+        old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved, self))
+        if changed := [key for key in old if old[key] != new[key]]:
+            allowed = " and ".join(f"{section}.{key}" for section, keys in may_change.items() for key in sorted(keys))
+            raise UserError(
+                f"`{changed[0]}` differs from {folder.recipe}, and only {allowed} can change when a run resumes. "
+                f"Run `rlprm train {folder.recipe} --resume`."
+            )
 
     def to_yaml(self) -> str:
         """Whole, and runnable in the same ways as any recipe. Running it makes a new folder."""

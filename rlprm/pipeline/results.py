@@ -29,18 +29,6 @@ class HeldOut(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._answer("after", state)
 
-    def results(self) -> dict[str, dict[str, Any]]:
-        """For each set, its size and the accuracy, interval and parsable share of each phase."""
-        rows = list(self._folder.read(PREDICTIONS))
-        results: dict[str, dict[str, Any]] = {}
-        for name, problems in self._sets.items():
-            results[name] = {"eval_size": len(problems)}
-            for phase in PHASES:
-                answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
-                figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
-                results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
-        return results
-
     def _answer(self, phase: str, state: Any) -> None:
         start = perf_counter()
         for name, problems in self._sets.items():
@@ -51,10 +39,23 @@ class HeldOut(TrainerCallback):
         self.seconds += perf_counter() - start
 
 
-def describe_results(results: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> dict[str, dict[str, Any]]:
+    """For each set, its size and the accuracy, interval and parsable share of each phase."""
+    rows = list(folder.read(PREDICTIONS))
+    results: dict[str, dict[str, Any]] = {}
+    for name, problems in sets.items():
+        results[name] = {"eval_size": len(problems)}
+        for phase in PHASES:
+            answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
+            figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
+            results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
+    return results
+
+
+def describe_results(results: Mapping[str, Mapping[str, Any]], manner: str = "greedy") -> list[str]:
     lines = []
     for name, figures in results.items():
-        lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, greedy, 95% intervals")
+        lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, {manner}, 95% intervals")
         for phase in PHASES:
             low, high = figures[f"interval_{phase}"]
             accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]

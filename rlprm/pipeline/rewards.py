@@ -1,6 +1,7 @@
 """The `rewards` section of a recipe, and building what it names."""
 
 import inspect
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Self
 
@@ -15,13 +16,40 @@ from rlprm.pipeline.scorers import ScorerSpec
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import as_reward
 from rlprm.rewards.process import ProcessReward, UpkeepSettings
+from rlprm.scorers.agent import Agent
+from rlprm.scorers.evidence import Retriever
 from rlprm.settings import Settings
+from rlprm.trainers.agent import AgentSettings, check_agent_training, train_agent
 from rlprm.trainers.prm import ClassifierTraining
+from rlprm.types import LabelledTrace, Passage
 
 
 class PrmTraining(ClassifierTraining):
     traces: int = Field(default=2000, gt=0)
     """Without `labels`: how many gold solutions are drawn, most of them to get one planted error."""
+
+
+class AgentSpec(AgentSettings):
+    teacher: ScorerSpec | None = None
+    """A judge or a classifier. By default the agent teaches itself."""
+
+    def located(self, places: Places) -> Self:
+        return self.model_copy(update={"teacher": self.teacher and self.teacher.located(places)})
+
+    def check(self, training: ClassifierTraining, has_knowledge: bool) -> None:
+        check_agent_training(training, has_knowledge)
+        if self.teacher:
+            self.teacher.check()
+            if self.teacher.kind not in ("judge", "encoder", "causal"):
+                raise UserError("agent.teacher must be a judge or a classifier, whose documents can be taken away.")
+
+    def train(
+        self, traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], training: ClassifierTraining
+    ) -> Agent:
+        teacher: Any = self.teacher and self.teacher.open()
+        if self.teacher and not self.teacher.knowledge:
+            teacher.retriever = Retriever(knowledge, teacher.settings.evidence)
+        return train_agent(traces, knowledge, training, self, teacher)
 
 
 LabelsOrFile = Annotated[
@@ -36,19 +64,26 @@ class PrmSpec(ScorerSpec):
     labels: LabelsOrFile | None = None
     """A file, or how to label the starting policy's rollouts. By default, errors are planted in gold solutions."""
     training: PrmTraining = PrmTraining()
+    agent: AgentSpec | None = None
+    """With this, what is trained is a process reward agent."""
     upkeep: UpkeepSettings | None = None
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
         if self.labels and self.is_ready_made:
             raise ValueError("`labels` are for training a PRM, and this names a scorer already")
-        if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public):
+        if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public or self.agent):
             raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
         return self
 
     def located(self, places: Places) -> Self:
         labels = places.data(self.labels) if isinstance(self.labels, str) else self.labels
-        return super().located(places).model_copy(update={"labels": labels})
+        agent = self.agent and self.agent.located(places)
+        return super().located(places).model_copy(update={"labels": labels, "agent": agent})
+
+    @property
+    def is_agent(self) -> bool:
+        return self.kind == Agent.kind if self.is_ready_made else self.agent is not None
 
 
 class RewardSpec(Settings):

@@ -17,12 +17,10 @@ from accelerate.utils import gather_object
 from trl.generation import vllm_generation
 
 from rlprm.errors import RunError, UserError
-from rlprm.models.loading import load_config, load_policy, load_tokenizer
+from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.job import Job
-from rlprm.pipeline.policies import make_prompter
-from rlprm.pipeline.recipe import validate_recipe
-from rlprm.pipeline.resolve import read_recipe
-from rlprm.pipeline.results import HeldOut, describe_results
+from rlprm.pipeline.policies import check_prompt_lengths
+from rlprm.pipeline.results import HeldOut, describe_results, held_out_results
 from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
@@ -62,7 +60,8 @@ def _run(job: Job, resume: bool) -> str | None:
     with ExitStack() as cleanup:
         if is_main:
             cleanup.callback(folder.release_if_unused)
-        _check_prompt_lengths(job)
+        problems = [*job.data.train, *job.data.validation, *chain(*job.data.eval.values())]
+        check_prompt_lengths(recipe, job.tools, problems, job.args.max_completion_length)
         with timed(seconds, "warm_start"):
             policy = starting_policy(recipe, job.data.train, job.tools)
         with timed(seconds, "prm"):
@@ -94,7 +93,7 @@ def _run(job: Job, resume: bool) -> str | None:
         if not is_main:
             return None
 
-        results = held_out.results()
+        results = held_out_results(folder, job.data.eval)
         summary = {
             **next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}),
             "eval_sets": results,
@@ -148,18 +147,9 @@ def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
 
 
 def _reopen(job: Job) -> tuple[RunFolder, str]:
-    if job.recipe.output_dir is None and job.file.name != "recipe.yaml":
-        raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
-    folder = RunFolder(Path(job.recipe.output_dir or job.file.parent).expanduser().resolve())
+    folder = RunFolder.reopen(job.recipe.output_dir, job.file)
     checkpoint, update = folder.last_checkpoint()
-    saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
-    lengths = {"output_dir": True, "trainer": {"max_steps", "num_train_epochs"}}
-    old, new = (recipe.model_dump(exclude=lengths) for recipe in (saved, job.recipe))  # type: ignore[arg-type]
-    if changed := [key for key in old if old[key] != new[key]]:
-        raise UserError(
-            f"`{changed[0]}` differs from {folder.recipe}, and only a run's length can change when it resumes. "
-            f"Run `rlprm train {folder.recipe} --resume`."
-        )
+    job.recipe.check_resumes(folder, {"trainer": {"max_steps", "num_train_epochs"}})
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
     if update * job.args.gradient_accumulation_steps % micro_batches_per_generation(job.args):
@@ -185,12 +175,6 @@ def _check_cache_is_shared(folders: list[str]) -> None:
     cached = [fingerprint(folder) for folder in folders if Path(folder).is_relative_to(cache_root())]
     if any(other != cached for other in gather_object([cached])) and PartialState().is_main_process:
         logger.warning("Machines have built their own warm starts or PRMs, which may differ. Share $RLPRM_CACHE.")
-
-
-def _check_prompt_lengths(job: Job) -> None:
-    config = load_config(job.recipe.model, job.args.trust_remote_code)
-    problems = [*job.data.train, *job.data.validation, *chain(*job.data.eval.values())]
-    make_prompter(job.recipe, job.tools).check_lengths(problems, config, job.args.max_completion_length)
 
 
 def _wandb_line(run: Any) -> list[str]:

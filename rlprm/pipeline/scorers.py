@@ -14,6 +14,7 @@ from rlprm.models.placement import Placement
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.validation import validate
 from rlprm.scorers import StepScorer, sprm
+from rlprm.scorers.agent import Agent
 from rlprm.scorers.causal import CausalPRM
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.judge import Judge, JudgeSettings
@@ -48,6 +49,12 @@ class ScorerSpec(Settings):
     @property
     def is_ready_made(self) -> bool:
         return any(getattr(self, key) for key in _SOURCES)
+
+    @property
+    def kind(self) -> str | None:
+        """A judge's, or that of a folder from `prm train`."""
+        is_saved = self.path and not Path(self.path, sprm.FILE).is_file()
+        return Judge.kind if self.judge else SavedPrm.read(str(self.path)).kind if is_saved else None
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
@@ -109,6 +116,8 @@ def _open_folder(folder: Path, knowledge: str | None, placement: Placement) -> S
             raise UserError(f"{folder} holds an SPRM head, which reads no knowledge base. Leave `knowledge` out.")
         return sprm.SelfPRM.load(folder, placement)
     saved = SavedPrm.read(folder)
+    if saved.kind == Agent.kind:
+        return Agent.from_saved(saved, knowledge, placement)
     if saved.kind != Judge.kind:
         return (CausalPRM if saved.kind == CausalPRM.kind else GroundedPRM).load(folder, knowledge, placement)
     saved.settings["model"] = str(folder)

@@ -27,7 +27,7 @@ from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.tools.base import Tool
-from rlprm.trainers.prm import ClassifierTraining, train_prm
+from rlprm.trainers.prm import train_prm
 from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
 from rlprm.types import LabelledTrace, Passage, Problem
 
@@ -59,8 +59,13 @@ def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Pro
     else:
         traces = read_labels(spec.labels) if spec.labels else corrupted_traces(problems, settings.traces, settings.seed)
     data = [*map(label_line, traces), *map(astuple, knowledge)]
-    inputs = [settings.model_dump(), fingerprint(settings.backbone), data]
-    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, settings))
+    inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
+    if spec.agent:
+        inputs += [
+            spec.agent.model_dump(),
+            *(fingerprint(str(teacher.path)) for teacher in [spec.agent.teacher] if teacher),
+        ]
+    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, spec))
     return spec.model_copy(update={"path": str(folder)})
 
 
@@ -91,10 +96,8 @@ def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
     load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"]).save_pretrained(folder)
 
 
-def _train_prm(
-    traces: list[LabelledTrace], knowledge: list[Passage], settings: ClassifierTraining, folder: Path
-) -> None:
-    train_prm(traces, knowledge, settings).save(folder)
+def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmSpec, folder: Path) -> None:
+    (spec.agent.train if spec.agent else train_prm)(traces, knowledge, spec.training).save(folder)
 
 
 def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None]) -> Path:

@@ -13,8 +13,12 @@ from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import finish_recipe, read_recipe
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import trainer_arguments
+from rlprm.runs.folder import ANSWERS, METRICS
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
+
+NO_DATA = "-"
+"""As `data.train`, for a policy that is only measured."""
 
 
 @dataclass(frozen=True)
@@ -23,28 +27,59 @@ class Subject:
     data: Datasets
     tools: list[Tool]
 
-    def problems(self, split: str) -> list[Problem]:
-        splits = {
-            "train": self.data.train,
-            "validation": self.data.validation,
-            "eval": [*chain(*self.data.eval.values())],
-        }
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], places: Places, where: object) -> "Subject":
+        recipe = validate_recipe(fields, where).located(places)
+        trainer_arguments(recipe)
+        has_no_training = [source.source for source in recipe.data.train] == [NO_DATA]
+        return cls(recipe, load_datasets(recipe.data, only_eval=has_no_training), build_tools(recipe.tools))
+
+    def sets(self, split: str) -> dict[str, list[Problem]]:
+        """By name. Only evaluation can have several."""
+        splits = {"train": {"train": self.data.train}, "validation": {"validation": self.data.validation}}
+        splits["eval"] = self.data.eval
         if split not in splits:
             raise UserError(f"There is no split '{split}'. {suggest(split, splits)}")
-        if not splits[split]:
+        if not any(splits[split].values()):
             raise UserError(f"There are no {split} problems. Set data.{split}.")
         return splits[split]
+
+    def problems(self, split: str) -> list[Problem]:
+        return [*chain(*self.sets(split).values())]
 
 
 def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool = True) -> Subject:
     """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the training data."""
-    if source.endswith((".yaml", ".yml")) or (not Path(source).exists() and Places().find_yaml(source, "recipes")):
+    if _is_recipe(source):
+        return Subject.of(*read_recipe(source, overrides), source)
+    fields = {"data": {"train": source}} | ({} if needs_policy else {"model": "-"})
+    return Subject.of(finish_recipe(fields, overrides, Places()), Places(), source)
+
+
+def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Path]:
+    """`source` is a recipe, a run's folder or one with weights inside it, or a model. Also returns what names it."""
+    path = Path(source).expanduser()
+    if _is_recipe(source):
         fields, places = read_recipe(source, overrides)
-    else:
-        places = Places()
-        fields = finish_recipe(
-            {"data": {"train": source}} | ({} if needs_policy else {"model": "-"}), overrides, places
-        )
-    recipe = validate_recipe(fields, source).located(places)
-    trainer_arguments(recipe)
-    return Subject(recipe, load_datasets(recipe.data), build_tools(recipe.tools))
+        return Subject.of(fields, places, source), places.recipes[0]
+    run = next((folder for folder in (path, path.resolve().parent) if _is_run(folder)), None)
+    if run is None or not path.is_dir():
+        if path.is_file():
+            raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
+        fields = finish_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, Places())
+        return Subject.of(fields, Places(), source), Path("search")
+    if (run / ANSWERS).exists():
+        return read_policy(str(run / "recipe.yaml"), overrides)
+    if not (weights := path / "final" if run == path else path).is_dir():
+        raise UserError(f"{run} has no final/ yet. Name one of its checkpoints.")
+    trained = {"model": str(weights.resolve()), "warm_start": None, "rlag": None}
+    return read_policy(str(run / "recipe.yaml"), trained | dict(overrides))[0], Path("search")
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "recipe.yaml").is_file() and any((folder / log).is_file() for log in (METRICS, ANSWERS))
+
+
+def _is_recipe(source: str) -> bool:
+    is_bundled = not Path(source).exists() and Places().find_yaml(source, "recipes") is not None
+    return source.endswith((".yaml", ".yml")) or is_bundled

@@ -79,6 +79,9 @@ class SharedBackend:
     def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
         return self._decoder_for(list(dict.fromkeys(prefixes))).seek(prefixes, [0] * len(prefixes))
 
+    def forget(self) -> None:
+        self._decoder = None
+
     def _decoder_for(self, prefixes: Sequence[tuple[int, ...]]) -> TreeDecoder:
         if self._decoder is None or not all(map(self._decoder.continues, prefixes)):
             self._decoder = None  # frees the old cache first

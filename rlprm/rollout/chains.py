@@ -28,6 +28,8 @@ class Start:
     group: Group
     seed: Seed
     fork: Fork | None = None
+    withheld: int = 0
+    """How many tokens fewer than the limit it may take."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Chains:
     """Rollouts in a group."""
 
     def sample(self, backend: Backend, problems: Sequence[Problem], seeds: Sequence[Seed]) -> list[Group]:
-        groups = [self._empty_group(problem) for problem in problems]
+        groups = [self.empty_group(problem) for problem in problems]
         starts = [Start(group, (*seed, n)) for group, seed in zip(groups, seeds, strict=True) for n in range(self.size)]
         rollouts = iter(self.complete(backend, starts))
         return [replace(group, rollouts=tuple(islice(rollouts, self.size))) for group in groups]
@@ -53,7 +55,7 @@ class Chains:
             for start, draft in zip(starts, drafts, strict=True)
         ]
 
-    def _empty_group(self, problem: Problem) -> Group:
+    def empty_group(self, problem: Problem) -> Group:
         prompt = self.prompter.prompt(problem)
         given = self.prompter.encode_text(self.steps.begun(problem.query.given))
         return Group(problem, prompt, self.prompter.encode(prompt) + given, ())
@@ -66,7 +68,9 @@ class Chains:
         for number in count():
             requests = [
                 Request(
-                    (*start.group.prompt_ids, *draft.ids), (*start.seed, number) if number else start.seed, draft.spent
+                    (*start.group.prompt_ids, *draft.ids),
+                    (*start.seed, number) if number else start.seed,
+                    draft.spent + start.withheld,
                 )
                 for start, draft in active
             ]
@@ -80,7 +84,7 @@ class Chains:
             active = [
                 (start, draft)
                 for (start, draft), has_reply in zip(active, replied, strict=True)
-                if has_reply and draft.spent < sampling.max_tokens
+                if has_reply and draft.spent + start.withheld < sampling.max_tokens
             ]
             if not active:
                 return

@@ -16,6 +16,7 @@ FORMAT = 1
 """Of summary.json, and of the logs beside it."""
 
 METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions.jsonl"
+ANSWERS = "answers.jsonl"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class RunFolder:
                 f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir."
             ) from None
         return cls(path.resolve())
+
+    @classmethod
+    def reopen(cls, output_dir: str | None, recipe: Path) -> Self:
+        """The folder of a run that is to go on."""
+        if output_dir is None and recipe.name != "recipe.yaml":
+            raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
+        return cls(Path(output_dir or recipe.parent).expanduser().resolve())
 
     @property
     def recipe(self) -> Path:
@@ -70,6 +78,11 @@ class RunFolder:
         if (self.path / name).exists():
             with (self.path / name).open(encoding="utf-8") as file:
                 yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def drop_torn_row(self, name: str) -> None:
+        if (self.path / name).exists():
+            with (self.path / name).open("r+b") as file:
+                file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
     def rewind(self, update: int) -> None:
         """Drop what was logged after an update, since a resumed run will log it again."""

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification
 
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.cache import TreeDecoder
 from rlprm.models.packing import Pack
-from rlprm.scorers.classifier import Classifier, Evidence
+from rlprm.scorers.classifier import Classifier, Evidence, LastStepReader, Reading
 from rlprm.types import Passage, Trace
 
 
@@ -46,8 +47,7 @@ class CausalPRM(Classifier):
 
     def inputs(self, trace: Trace, evidence: Evidence) -> list[Row]:
         """One row, unless it fills up. Then the next holds the earlier steps without their evidence."""
-        limit, start = self.settings.max_tokens, self.tokenizer.bos_token_id
-        bare = [*[start] * (start is not None), *self._encode(f"Question: {self.question(trace)}\n")[-limit // 2 :]]
+        limit, bare = self.settings.max_tokens, list(self._opening(trace))
         rows: list[Row] = []
         shown: set[Passage] = set()
         for text, passages in zip(trace.steps, evidence, strict=True):
@@ -65,6 +65,35 @@ class CausalPRM(Classifier):
             bare += step
         return rows
 
+    def last_input(self, trace: Trace, evidence: Evidence) -> Row | None:
+        rows = self.inputs(trace, evidence)
+        return rows[-1] if sum(row.steps for row in rows) == len(trace.steps) else None
+
+    def last_step_reader(self) -> LastStepReader:
+        """It keeps a KV cache while the traces are of the same questions, so that only new tokens are computed."""
+        if not self.shares_prefixes:
+            return super().last_step_reader()
+        head = [layer for layer in self.model.children() if isinstance(layer, nn.Linear)][-1]
+        decoder: TreeDecoder | None = None
+
+        def read(traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Reading | None]:
+            nonlocal decoder
+            rows = [self.last_input(trace, found) for trace, found in zip(traces, evidence, strict=True)]
+            if not (fitting := [row.ids for row in rows if row]):
+                return [None] * len(rows)
+            openings = [self._opening(trace) for trace, row in zip(traces, rows, strict=True) if row]
+            unpaid: dict[tuple[int, ...], int] = {}
+            with self._inferring():
+                if decoder is None or not all(map(decoder.continues, fitting)):
+                    unpaid = {opening: len(opening) for opening in openings}
+                    decoder = TreeDecoder(self.model, list(unpaid), head)
+                costs = [n + unpaid.pop(own, 0) for n, own in zip(decoder.uncached(fitting), openings, strict=True)]
+                heads = decoder.seek(fitting, [0] * len(fitting)).float().sigmoid().tolist()
+            readings = map(Reading, heads, costs)
+            return [next(readings) if row else None for row in rows]
+
+        return read
+
     def logits(self, model: nn.Module, inputs: Sequence[Row]) -> Tensor:
         device = next(model.parameters()).device
         if self.shares_prefixes:
@@ -75,6 +104,10 @@ class CausalPRM(Classifier):
         ids = pad_sequence([torch.tensor(row.ids) for row in inputs], batch_first=True).to(device)
         logits = model(input_ids=ids, use_cache=False).logits
         return torch.cat([own[list(row.markers)] for own, row in zip(logits, inputs, strict=True)]).float()
+
+    def _opening(self, trace: Trace) -> tuple[int, ...]:
+        start, question = self.tokenizer.bos_token_id, self._encode(f"Question: {self.question(trace)}\n")
+        return (*[start] * (start is not None), *question[-self.settings.max_tokens // 2 :])
 
     def _cited(self, passages: Iterable[Passage]) -> list[int]:
         return [token for passage in passages for token in self._encode(f"\nEvidence: {passage.text}")]

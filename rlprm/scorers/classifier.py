@@ -1,7 +1,10 @@
 """What PRMs that classify steps have in common, whatever their backbone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -16,6 +19,7 @@ from rlprm.models.loading import load_tokenizer
 from rlprm.models.placement import Placement, by_size
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
+from rlprm.scorers.following import Follower
 from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
 from rlprm.types import Passage, Trace, Verdict
@@ -45,6 +49,17 @@ class Input(Protocol):
     def tokens(self) -> int: ...
 
 
+@dataclass(frozen=True)
+class Reading:
+    heads: list[float]
+    """Each head's probability at one step."""
+    tokens: int
+
+
+LastStepReader = Callable[[Sequence[Trace], Sequence[Evidence]], list[Reading | None]]
+"""Reads the last step of each trace; None if it does not fit."""
+
+
 class Classifier(ABC):
     """A step scorer. A step's score depends on the query and the steps up to it, never on later ones."""
 
@@ -67,11 +82,14 @@ class Classifier(ABC):
     @classmethod
     def load(cls, folder: str | Path, knowledge: str | Path | None = None, placement: Placement | None = None) -> Self:
         """Open a saved PRM, with the knowledge base saved in it unless another is given."""
-        saved, placement = SavedPrm.read(folder), placement or Placement()
-        if saved.kind != cls.kind:
+        if (saved := SavedPrm.read(folder)).kind != cls.kind:
             raise UserError(f"{folder} holds a PRM of the kind '{saved.kind}'. Open it with rlprm.load_scorer.")
-        settings, passages = saved.settings_as(ReadingSettings), saved.knowledge(knowledge)
-        prm = cls(placement.load(cls.loader, str(folder)), load_tokenizer(str(folder)), passages, settings)
+        return cls.from_saved(saved, knowledge, placement or Placement())
+
+    @classmethod
+    def from_saved(cls, saved: SavedPrm, knowledge: str | Path | None, placement: Placement) -> Self:
+        settings, passages, folder = saved.settings_as(ReadingSettings), saved.knowledge(knowledge), str(saved.folder)
+        prm = cls(placement.load(cls.loader, folder), load_tokenizer(folder), passages, settings)
         prm.calibration, prm.placement = saved.calibration, placement
         return prm
 
@@ -89,6 +107,10 @@ class Classifier(ABC):
     def logits(self, model: nn.Module, inputs: Sequence[Any]) -> Tensor:
         """(steps, heads), in one pass through `model`, which is this PRM's own and may be wrapped for training."""
 
+    @abstractmethod
+    def last_input(self, trace: Trace, evidence: Evidence) -> Any | None:
+        """The input that ends with the trace's last step, if that fits."""
+
     def question(self, trace: Trace) -> str:
         return trace.query.asked if self.settings.read_options else trace.query.question
 
@@ -101,7 +123,7 @@ class Classifier(ABC):
     def score_with(self, traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
         """`score`, given the passages for each step of each trace."""
         readings = [self.inputs(trace, found) for trace, found in zip(traces, evidence, strict=True)]
-        with torch.inference_mode(), packed_linears(self.model.eval()):
+        with self._inferring():
             outputs, unpaid = self._infer([each for inputs in readings for each in inputs])
         verdicts = []
         for trace, found, inputs in zip(traces, evidence, readings, strict=True):
@@ -115,6 +137,37 @@ class Classifier(ABC):
             )
             verdicts.append(self.calibration.apply(verdict))
         return verdicts
+
+    def follow(self) -> Follower:
+        read, find = self.last_step_reader(), cache(self.retriever.evidence)
+
+        def score_last(traces: Sequence[Trace]) -> list[Verdict | None]:
+            evidence = [[find(trace.query, step) for step in trace.steps] for trace in traces]
+            return [
+                self.last_verdict(reading, found[-1])
+                for reading, found in zip(read(traces, evidence), evidence, strict=True)
+            ]
+
+        return score_last
+
+    def last_step_reader(self) -> LastStepReader:
+        return self._read_last
+
+    def last_verdict(self, reading: Reading | None, evidence: tuple[Passage, ...]) -> Verdict:
+        if reading is None:
+            return Verdict((None,), ((),))
+        return Verdict((self.calibration(reading.heads[STEP]),), (evidence,), tokens=reading.tokens)
+
+    def _read_last(self, traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Reading | None]:
+        inputs = [self.last_input(trace, found) for trace, found in zip(traces, evidence, strict=True)]
+        with self._inferring():
+            outputs, unpaid = self._infer([each for each in inputs if each])
+        return [Reading(outputs[each][-1], unpaid.pop(each, 0)) if each else None for each in inputs]
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        with torch.inference_mode(), packed_linears(self.model.eval()):
+            yield
 
     def _infer(self, inputs: Sequence[Input]) -> tuple[dict[Input, list[list[float]]], dict[Input, int]]:
         """For each input, its probabilities (steps, heads), and the tokens that were computed for it."""

@@ -47,6 +47,10 @@ class GroundedPRM(Classifier):
         windows = (self._windows(trace, index, passages) for index, passages in enumerate(evidence))
         return [StepWindows(tuple(own)) for own in takewhile(bool, windows)]
 
+    def last_input(self, trace: Trace, evidence: Evidence) -> StepWindows | None:
+        windows = self._windows(trace, len(trace.steps) - 1, evidence[-1])
+        return StepWindows(tuple(windows)) if windows else None
+
     def logits(self, model: nn.Module, inputs: Sequence[StepWindows]) -> Tensor:
         batch = self.builder.collate(
             [window for step in inputs for window in step.windows], next(model.parameters()).device

@@ -59,6 +59,10 @@ class Retriever:
             passages.append(Passage(CALCULATOR, f"Calculator: {checks}"))
         return tuple(dict.fromkeys(passages))
 
+    def closed_book(self) -> "Retriever":
+        """One without the knowledge base. It keeps the problem's own report, and the calculator."""
+        return Retriever((), self._settings)
+
     def _look_up_uncached(self, text: str, count: int) -> list[Passage]:
         """An entry whose heading the text names comes first. BM25 alone answers "equity" with "return on equity"."""
         if not count:

@@ -11,6 +11,7 @@ from statistics import fmean
 from rlprm.models.placement import Placement
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
+from rlprm.scorers.following import Follower
 from rlprm.scorers.writers import CUE, NO, YES, Reply, WriterSettings, make_writer
 from rlprm.types import Passage, Trace, Verdict
 
@@ -52,13 +53,19 @@ class Judge:
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         return [self.calibration.apply(verdict) for verdict in self.ask(traces, IS_IT_RIGHT)]
 
-    def ask(self, traces: Sequence[Trace], question: str, notes: Sequence[str] | None = None) -> list[Verdict]:
+    def follow(self) -> Follower:
+        return lambda traces: list(map(self.calibration.apply, self.ask(traces, IS_IT_RIGHT, only_last=True)))
+
+    def ask(
+        self, traces: Sequence[Trace], question: str, notes: Sequence[str] | None = None, only_last: bool = False
+    ) -> list[Verdict]:
         """Put a yes-or-no question about each step. A labeller may show the judge a note on each trace."""
-        evidence = [[self.retriever.evidence(trace.query, step) for step in trace.steps] for trace in traces]
-        prompts = [
-            [step_prompt(trace, index, passages, question, note) for index, passages in enumerate(found)]
-            for trace, found, note in zip(traces, evidence, notes or [""] * len(traces), strict=True)
-        ]
+        evidence, prompts = [], []
+        for trace, note in zip(traces, notes or [""] * len(traces), strict=True):
+            indices = range(len(trace.steps))[-1 if only_last else 0 :]
+            found = {index: self.retriever.evidence(trace.query, trace.steps[index]) for index in indices}
+            evidence.append(found.values())
+            prompts.append([step_prompt(trace, index, passages, question, note) for index, passages in found.items()])
         opinions = self._opinions(list(dict.fromkeys(prompt for own in prompts for prompt in own)))
         unpaid = {prompt: opinion.tokens for prompt, opinion in opinions.items()}
         return [

@@ -11,7 +11,7 @@ from zlib import crc32
 from pydantic import Field
 from transformers import AutoModelForCausalLM
 
-from rlprm.client import Client, ServiceSettings
+from rlprm.client import Client, EndpointSettings
 from rlprm.models.loading import load_tokenizer
 from rlprm.models.placement import Placement
 from rlprm.rollout.backend import LocalBackend, frozen_backend
@@ -27,11 +27,6 @@ CUE, YES, NO = "Verdict:", " yes", " no"
 _LIKELY_CONTROLS = re.compile(r"<\|[^<>]{1,40}\|>|<\uff5c[^<>]{1,40}>|</?\w{1,20}>|\[/?INST\]")
 _LOCAL_BATCH = 48
 _CUE_TOKENS = 12
-
-
-class EndpointSettings(ServiceSettings):
-    extra_body: dict[str, Any] = {}
-    """Further fields of each request."""
 
 
 class WriterSettings(Settings):

@@ -14,7 +14,7 @@ from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
 from rlprm.tasks.answers.overlap import overlap
 from rlprm.tasks.answers.quantities import parse_quantity
-from rlprm.types import Answer, Group, Problem
+from rlprm.types import Answer, Problem, Rollout
 
 Prediction = dict[str, Any]
 
@@ -37,13 +37,13 @@ def predict_answers(
         groups = [group for batch in batches for group in greedy.sample(backend, batch, [(0,)] * len(batch))]
     with_overlap = _mostly_free_text(problems)
     predictions = [
-        (index, _prediction(group, grader, with_overlap)) for index, group in zip(share, groups, strict=True)
+        (index, prediction(group.problem, group.rollouts[0], grader, with_overlap))
+        for index, group in zip(share, groups, strict=True)
     ]
-    return [prediction for _, prediction in sorted(gather_object(predictions), key=lambda pair: pair[0])]
+    return [each for _, each in sorted(gather_object(predictions), key=lambda pair: pair[0])]
 
 
-def _prediction(group: Group, grader: OutcomeReward, with_overlap: bool) -> Prediction:
-    problem, (rollout,) = group.problem, group.rollouts
+def prediction(problem: Problem, rollout: Rollout, grader: OutcomeReward, with_overlap: bool = False) -> Prediction:
     grade = grader.grade(problem, rollout)
     asked = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
     found: Prediction = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
@@ -54,8 +54,8 @@ def _prediction(group: Group, grader: OutcomeReward, with_overlap: bool) -> Pred
 
 def shares(predictions: Sequence[Prediction]) -> dict[str, float]:
     return {
-        "accuracy": fmean(prediction["correct"] for prediction in predictions),
-        "parsable": fmean(prediction["answer"] is not None for prediction in predictions),
+        "accuracy": fmean(each["correct"] for each in predictions),
+        "parsable": fmean(each["answer"] is not None for each in predictions),
         **{key: fmean(p[key] for p in predictions) for key in ("exact_match", "f1") if key in predictions[0]},
     }
 

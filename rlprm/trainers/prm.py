@@ -1,7 +1,7 @@
 """Training a classifier PRM on labelled steps."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -68,9 +68,9 @@ def train_prm(
     return prm
 
 
-def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining) -> Classifier:
+def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, heads: int = 1) -> Classifier:
     set_seed(settings.seed)
-    heads = 2 if settings.trajectory_weight else 1
+    heads += bool(settings.trajectory_weight)
     dtype = torch.bfloat16 if settings.lora and _in_bf16(settings) else torch.float32
     kind, model = load_backbone(settings.backbone, heads, settings.max_tokens, dtype)
     reading = ReadingSettings(**settings.model_dump(include=set(ReadingSettings.model_fields)))
@@ -94,12 +94,20 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
         )
     if settings.trajectory_weight and all(isnan(example.trajectory) for example in examples):
         raise UserError("A trajectory head needs labels with `trajectory` or `outcome`. Set trajectory_weight to 0.")
+    fit_classifier(prm, examples, partial(classifier_loss, prm, settings.trajectory_weight), settings)
+    if prm.model.device.type != "cpu" or not torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
+        _report_quality(prm, held_out)
+
+
+def fit_classifier(
+    prm: Classifier, examples: Sequence[Any], loss: Callable[[Any, list[Any]], Tensor], settings: ClassifierTraining
+) -> None:
     with _adapted(prm.model, settings.lora):
         fit(
             "PRM",
             prm.model,
             examples,
-            partial(classifier_loss, prm, settings.trajectory_weight),
+            loss,
             num_train_epochs=settings.epochs,
             per_device_train_batch_size=settings.batch_size,
             learning_rate=settings.learning_rate,
@@ -107,8 +115,6 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
             seed=settings.seed,
             bf16=_in_bf16(settings),
         )
-    if prm.model.device.type != "cpu" or not torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
-        _report_quality(prm, held_out)
 
 
 def step_examples(
@@ -120,7 +126,7 @@ def step_examples(
     evidence = [prm.evidence(labelled.trace) for labelled in traces]
     renamer = Renamer((passage for own in evidence for passages in own for passage in passages), rename, seed)
     for labelled, found in zip(traces, evidence, strict=True):
-        targets = iter(_targets(labelled))
+        targets = iter(step_targets(labelled))
         inputs = prm.inputs(*renamer(labelled.trace, found))
         own = [Example(each, tuple(islice(targets, each.steps))) for each in inputs]
         unread = list(targets)
@@ -137,20 +143,21 @@ def classifier_loss(prm: Classifier, trajectory_weight: float, model: nn.Module,
     logits = prm.logits(model, [example.input for example in batch]).split([len(each.targets) for each in batch])
     losses = []
     for own, example in zip(logits, batch, strict=True):
-        losses.append(_cross_entropy(own[:, STEP], example.targets))
+        losses.append(known_cross_entropy(own[:, STEP], example.targets))
         if trajectory_weight:
-            losses.append(trajectory_weight * _cross_entropy(own[-1:, TRAJECTORY], [example.trajectory]))
+            losses.append(trajectory_weight * known_cross_entropy(own[-1:, TRAJECTORY], [example.trajectory]))
     return torch.stack(losses).sum() / len(batch)
 
 
-def _cross_entropy(logits: Tensor, targets: Sequence[float]) -> Tensor:
+def known_cross_entropy(logits: Tensor, targets: Sequence[float]) -> Tensor:
+    """The mean over the targets that are not NaN."""
     wanted = logits.new_tensor(targets)
     known = ~wanted.isnan()
     total = nn.functional.binary_cross_entropy_with_logits(logits[known], wanted[known], reduction="sum")
     return total / known.sum().clamp(min=1)
 
 
-def _targets(labelled: LabelledTrace) -> list[float]:
+def step_targets(labelled: LabelledTrace) -> list[float]:
     return [nan if target is None else float(target) for target in labelled.soft or labelled.labels]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from rlprm.tasks.answers.choices import VERDICTS, chosen_letter, chosen_verdict, gold_letter
 from rlprm.tasks.answers.extraction import (
@@ -34,6 +35,23 @@ class Grade:
 def extract_answer(response: str) -> str | None:
     """The response's explicit final answer; None if it states none, or several that conflict."""
     return _agreed(stated_answers(after_thinking(response)))
+
+
+def final_answer(response: str, options: Mapping[str, str]) -> str | None:
+    """The answer that `grade` would check, found without gold. Of options, it is the letter."""
+    reply = after_thinking(response)
+    answer = _agreed(stated_answers(reply, multiple_choice=bool(options)) or [*filter(None, [unmarked_answer(reply)])])
+    return chosen_letter(plain(answer), options) if answer and options else answer
+
+
+@lru_cache(maxsize=2**16)
+def same_answer(first: str, second: str) -> bool:
+    """Whether each would be right if the other were gold."""
+    try:
+        pairs = (first, second), (second, first)
+        return first == second or all(_matches(*pair, _DEFAULTS, explicit=True) for pair in pairs)
+    except TimeoutError:
+        return False
 
 
 def grade(

@@ -1,0 +1,74 @@
+"""`rlprm search` and `rlprm eval`: a frozen policy's accuracy, guided or alone."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from rlprm.cli.common import working
+from rlprm.errors import UserError
+
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers in output_dir.")]
+Data = Annotated[str | None, typer.Option(help="Questions with answers, in place of the recipe's evaluation sets.")]
+
+_DEFAULT_RECIPE = "fin_search"
+
+
+def search(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A recipe, a finished run, a model or an adapter.")] = _DEFAULT_RECIPE,
+    data: Data = None,
+    question: Annotated[str | None, typer.Option(help="Answer this alone, and show the steps behind it.")] = None,
+    report: Annotated[str, typer.Option("--context", help="With --question: its report, or a file of it.")] = "",
+    resume: Resume = False,
+) -> None:
+    """Steer a frozen policy with a step scorer. Recipe keys can be overridden, as in `--search.n 64`."""
+    from rlprm.files.text import read_text
+    from rlprm.pipeline.resolve import parse_overrides
+
+    flags = list(context.args)
+    if source.startswith("--"):  # with no recipe named, the first override lands here
+        source, flags = _DEFAULT_RECIPE, [source, *flags]
+    if question is None:
+        if report:
+            raise UserError("--context goes with --question.")
+        return run_search(source, data, parse_overrides(flags), resume)
+    if data or resume or not question.strip():
+        raise UserError("--question needs some text, and takes neither --data nor --resume.")
+    overrides, report = parse_overrides(flags), read_text(report).strip() if os.path.isfile(report) else report  # noqa: PTH113
+    with working():
+        from rlprm.pipeline.search_run import answer_question
+        from rlprm.pipeline.searcher import SearchJob
+        from rlprm.pipeline.subjects import read_policy
+        from rlprm.types import Query
+
+        trail = answer_question(
+            SearchJob.of(read_policy(source, {"data.eval": None} | overrides)[0]), Query(question, report)
+        )
+    return print(trail)
+
+
+def evaluate(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A model, an adapter, a finished run or one of its folders, a recipe.")],
+    data: Data = None,
+    samples: Annotated[int, typer.Option(min=0, help="For pass@k and the majority vote; 0 for greedy alone.")] = 8,
+    resume: Resume = False,
+) -> None:
+    """Measure greedy accuracy, pass@k and the majority vote. Recipe keys can follow, as in `--output_dir out`."""
+    from rlprm.pipeline.resolve import parse_overrides
+
+    methods = ["greedy", "majority"] if samples else ["greedy"]
+    settings = {"search.methods": methods, "search.n": samples or 1, "search.curve": []}
+    run_search(source, data, settings | parse_overrides(context.args), resume)
+
+
+def run_search(source: str, data: str | None, overrides: dict[str, Any], resume: bool) -> None:
+    with working():
+        from rlprm.pipeline import search_run
+        from rlprm.pipeline.searcher import SearchJob
+        from rlprm.pipeline.subjects import read_policy
+
+        subject, file = read_policy(source, ({"data.eval": data} if data else {}) | overrides)
+        table = search_run.run_search(SearchJob.of(subject), file, resume)
+    print(table)

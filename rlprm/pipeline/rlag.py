@@ -1,0 +1,130 @@
+"""A whole RLAG run: rounds of training, with closed-book accuracy before and after."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import transformers
+
+from rlprm.errors import UserError
+from rlprm.knowledge.base import load_knowledge
+from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.loading import load_policy, unsharded
+from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
+from rlprm.pipeline.recipe import Recipe, RlagSpec
+from rlprm.pipeline.results import describe_results, held_out_results
+from rlprm.pipeline.stages import starting_policy
+from rlprm.pipeline.subjects import Subject
+from rlprm.pipeline.trainer_config import model_options, trackers, trainer_arguments
+from rlprm.runs.atomic import flush, publish, staging, write_text
+from rlprm.runs.folder import PREDICTIONS, RunFolder
+from rlprm.runs.ranks import join_ranks, on_main
+from rlprm.runs.tracking import Tracker, start_wandb
+from rlprm.runs.watchdog import watching_other_ranks
+from rlprm.trainers.evaluation import prediction, shares
+from rlprm.trainers.rlag import Rlag
+from rlprm.types import Passage, Problem
+
+
+@dataclass(frozen=True)
+class RlagJob:
+    subject: Subject
+    spec: RlagSpec
+    knowledge: list[Passage]
+
+    @classmethod
+    def of(cls, subject: Subject) -> "RlagJob":
+        recipe = subject.recipe
+        assert recipe.rlag is not None
+        if unused := [key for key in ("tools", "tree", "search") if getattr(recipe, key)]:
+            raise UserError(f"RLAG has no use for `{unused[0]}`. Set it to null.")
+        grader(recipe).check([*subject.data.validation, *chain(*subject.data.eval.values())])
+        return cls(subject, recipe.rlag, load_knowledge(recipe.rlag.knowledge))
+
+
+def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
+    """Returns the report for the terminal, on the main process."""
+    start, recipe, data, ranks = perf_counter(), job.subject.recipe, job.subject.data, join_ranks()
+    check_prompt_lengths(recipe, (), [*data.train, *data.validation, *chain(*data.eval.values())])
+    folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume))
+    with watching_other_ranks(), ExitStack() as cleanup:
+        tracker = None
+        if ranks.is_main_process:
+            cleanup.callback(folder.release_if_unused)
+            wandb_run = None
+            if "wandb" in trackers(recipe):
+                config = recipe.model_dump(mode="json")
+                wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, folder.path.name, config))
+            tracker = Tracker(folder, wandb_run)
+
+        weights = checkpoint or starting_policy(recipe, data.train)
+        transformers.set_seed(recipe.seed)
+        with unsharded():
+            model = load_policy(weights, recipe.lora, model_options(recipe))
+        if obstacle_to_sharing(model) is None:
+            enable_sharing(model)
+        chains, outcome = make_chains(recipe, (), model), grader(recipe)
+        rlag = Rlag(model, chains, job.knowledge, job.spec, trainer_arguments(recipe)["bf16"])
+
+        def answers(problems: Sequence[Problem]) -> list[dict[str, Any]]:
+            replies = rlag.answer([problem.query for problem in problems])
+            return [prediction(problem, each.rollout, outcome) for problem, each in zip(problems, replies, strict=True)]
+
+        def evaluate(phase: str, update: int) -> None:
+            for name, problems in data.eval.items():
+                rows = [{"update": update, "phase": phase, "set": name} | row for row in answers(problems)]
+                on_main(lambda rows=rows: folder.append(PREDICTIONS, rows))  # type: ignore[misc]
+
+        def save(path: Path, update: int | None = None) -> None:
+            model.save_pretrained(staging(path))
+            chains.prompter.tokenizer.save_pretrained(staging(path))
+            if update is not None:
+                (staging(path) / "trainer_state.json").write_text(json.dumps({"global_step": update}))
+            flush(staging(path))
+            publish(path)
+
+        if not done:
+            evaluate("before", 0)
+        rounds = list(rlag.rounds([problem.query for problem in data.train], recipe.seed))
+        if done > len(rounds):
+            raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
+        for update, queries in enumerate(rounds[done:], start=done + 1):
+            series = rlag.learn(queries, (recipe.seed + update) % 2**32)
+            if data.validation and update % (len(rounds) // job.spec.passes) == 0:
+                series["eval_accuracy"] = shares(answers(data.validation))["accuracy"]
+            if tracker:
+                tracker.log(update, series)
+                save(folder.path / f"checkpoint-{update}", update)
+                shutil.rmtree(folder.path / f"checkpoint-{update - 1}", ignore_errors=True)
+        evaluate("after", len(rounds))
+        if not ranks.is_main_process:
+            return None
+
+        save(folder.path / "final")
+        results = held_out_results(folder, data.eval)
+        summary = next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0})
+        about = {"updates": len(rounds), "world_size": ranks.num_processes, "seconds": perf_counter() - start}
+        versions = {name: version(name) for name in ("rlprm", "torch", "transformers", "peft")}
+        folder.write_summary({**summary, "eval_sets": results, **about, "versions": versions})
+        return "\n".join([*describe_results(results, "closed-book"), f"Results: {folder.path}"])
+
+
+def _open_folder(recipe: Recipe, file: Path, resume: bool) -> tuple[RunFolder, str | None, int]:
+    """The folder, its last checkpoint, and how many rounds that has behind it."""
+    checkpoint, done = None, 0
+    if resume:
+        folder = RunFolder.reopen(recipe.output_dir, file)
+        checkpoint, done = folder.last_checkpoint()
+        recipe.check_resumes(folder, {"rlag": {"passes"}})
+        folder.rewind(done)
+    else:
+        folder = RunFolder.claim(recipe.output_dir, file.stem)
+    write_text(folder.recipe, recipe.to_yaml())
+    return folder, str(checkpoint) if checkpoint else None, done

@@ -1,0 +1,123 @@
+"""Searching a recipe's problems into a run's folder, in a way that survives interruption."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
+
+from rlprm.errors import UserError
+from rlprm.pipeline.policies import check_prompt_lengths, grader
+from rlprm.pipeline.recipe import Recipe
+from rlprm.pipeline.search_reports import describe_result, describe_summary, plot_curve, summarise
+from rlprm.pipeline.searcher import SearchJob, asked
+from rlprm.rewards.outcome import OutcomeReward
+from rlprm.runs.atomic import write_text
+from rlprm.runs.folder import ANSWERS, RunFolder
+from rlprm.search.branches import Branch, SearchResult
+from rlprm.search.engine import Engine, Family, families
+from rlprm.types import Problem, Query, Rollout
+
+Key = tuple[str, int, str, int]
+"""A row's set, place in it, method and `n`."""
+
+
+def answer_question(job: SearchJob, query: Query) -> str:
+    """By the last of the job's methods."""
+    check_prompt_lengths(job.subject.recipe, job.subject.tools, [asked(query)])
+    ((result,),) = job.engine().search([asked(query)], (job.methods[-1],), job.spec)
+    return describe_result(query, result)
+
+
+def run_search(job: SearchJob, file: Path, resume: bool) -> str:
+    """`file` is where the recipe came from. Returns the report for the terminal."""
+    recipe = job.subject.recipe.model_copy(update={"search": job.spec})
+    sets, outcome = job.subject.sets(job.spec.split), grader(recipe)
+    outcome.check(problems := list(chain(*sets.values())))
+    check_prompt_lengths(recipe, job.subject.tools, problems)
+    folder = _reopen(recipe, file) if resume else RunFolder.claim(recipe.output_dir, file.stem)
+    try:
+        write_text(folder.recipe, recipe.to_yaml())
+        with FileLock(folder.path.with_name(f".{folder.path.name}.lock"), timeout=0):
+            _fill(folder, job, sets, outcome)
+    except Timeout:
+        raise UserError(f"Another process is writing to {folder.path}. Wait for it.") from None
+    finally:
+        folder.release_if_unused()
+
+    wanted = {(method, n) for family, n in _passes(job) for method in family}
+    rows = [_without_trail(row) for row in folder.read(ANSWERS) if (row["method"], row["n"]) in wanted]
+    by_set = {name: summarise([row for row in rows if row["set"] == name], job.methods, job.spec.n) for name in sets}
+    first, *others = by_set
+    weights, scorer = job.stages
+    about: dict[str, Any] = {"policy": weights, "scorer": scorer and scorer.path, "threads": torch.get_num_threads()}
+    about["versions"] = {name: version(name) for name in ("rlprm", "torch", "transformers")}
+    folder.write_summary({**by_set[first], "other_sets": {name: by_set[name] for name in others}, **about})
+    if job.spec.curve:
+        plot_curve(by_set[first]["curve"], folder.path / "curve.png")
+    return "\n".join([*(describe_summary(name, own) for name, own in by_set.items()), f"Results: {folder.path}"])
+
+
+def _passes(job: SearchJob) -> Iterator[tuple[Family, int]]:
+    for n in dict.fromkeys([job.spec.n, *job.spec.curve]):
+        yield from ((family, n) for family in families(job.methods) if family != ("greedy",))
+    if "greedy" in job.methods:
+        yield ("greedy",), 1
+
+
+def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]], outcome: OutcomeReward) -> None:
+    folder.drop_torn_row(ANSWERS)
+    done: dict[Key, str] = {(r["set"], r["index"], r["method"], r["n"]): r["question"] for r in folder.read(ANSWERS)}
+    for (name, index, *_), question in done.items():
+        if [problem.query.question for problem in sets.get(name, ())[index : index + 1]] != [question]:
+            raise UserError(f"The problems of '{name}' have changed since {folder.path} was begun. Start a new run.")
+    engine: Engine | None = None
+    for family, n in _passes(job):
+        for name, problems in sets.items():
+            todo = [i for i in range(len(problems)) if any((name, i, method, n) not in done for method in family)]
+            if not todo:
+                continue
+            engine = engine or job.engine()
+            found = engine.search([problems[index] for index in todo], family, job.spec.model_copy(update={"n": n}))
+            progress = tqdm(found, f"{name}: {', '.join(family)} at {n}", len(todo), unit="question")
+            for results, index in zip(progress, todo, strict=True):
+                rows = [
+                    {"set": name, "index": index, "method": method, "n": n} | _row(problems[index], result, outcome)
+                    for method, result in zip(family, results, strict=True)
+                    if (name, index, method, n) not in done
+                ]
+                folder.append(ANSWERS, rows)
+
+
+def _row(problem: Problem, result: SearchResult, outcome: OutcomeReward) -> dict[str, Any]:
+    """Gold is first looked at here, once the search is over."""
+
+    def is_right(branch: Branch) -> bool:
+        return branch.answer is not None and outcome.grade(problem, Rollout((), branch.response)).correct
+
+    branches = [result.chosen, *result.pruned]
+    return {
+        "id": problem.id,
+        "question": problem.query.question,
+        "gold": problem.reference.answer,
+        "correct": is_right(result.chosen),
+        "branches": len(branches),
+        "right_branches": sum(map(is_right, branches)),
+        **result.to_json(),
+    }
+
+
+def _without_trail(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key not in ("steps", "pruned", "response")}
+
+
+def _reopen(recipe: Recipe, file: Path) -> RunFolder:
+    folder = RunFolder.reopen(recipe.output_dir, file)
+    if not (folder.path / ANSWERS).exists():
+        raise UserError(f"{folder.path} has no answers to go on from. Start a new run, without --resume.")
+    recipe.check_resumes(folder, {"search": {"methods", "curve"}})
+    return folder

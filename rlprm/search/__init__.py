@@ -1,0 +1,1 @@
+"""Steering a frozen policy with a step scorer, at inference time."""

@@ -1,0 +1,137 @@
+"""One question's search: what it asks of the policy and the scorer, and what it has spent.
+
+A method is a generator. It yields what it needs, so that the engine can serve many questions in one batch.
+"""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from time import perf_counter
+from typing import Any, Literal, TypeVar
+from zlib import crc32
+
+from rlprm.search.branches import Branch, Cost, ScoredStep, SearchResult
+from rlprm.search.settings import Budget
+from rlprm.types import Group, Trace, Verdict
+
+Need = Literal["chains", "steps", "whole_verdicts", "last_verdicts"]
+
+Value = TypeVar("Value")
+Plan = Generator[tuple[Need, list[Any]], list[Any], Value]
+
+_WAVE_GROWTH = 3
+
+
+@dataclass(frozen=True)
+class Draw:
+    group: Group
+    parent: Branch
+    seed: tuple[int, ...]
+    limit: float
+    """The most tokens that the budget allows it."""
+
+
+class Inquiry:
+    def __init__(self, group: Group, budget: Budget, seed: int, longest: int) -> None:
+        """`group` has the prompt. `longest` is the most tokens that a completion may have."""
+        self.group, self.budget, self.cost = group, budget, Cost()
+        self.deadline = perf_counter() + (budget.seconds or inf)
+        query = group.problem.query
+        self._seed = (seed, crc32(f"{query.asked}\n{query.context}".encode(errors="replace")))
+        self._longest, self._longest_seen, self._draws = longest, 0, 0
+        self._scored: dict[tuple[str, ...], ScoredStep] = {}
+
+    @property
+    def tokens_left(self) -> float:
+        return (self.budget.tokens or inf) - self.cost.policy_tokens
+
+    @property
+    def is_spent(self) -> bool:
+        return self.tokens_left <= 0 or perf_counter() >= self.deadline
+
+    def chains(self, count: int) -> Plan[list[Branch]]:
+        """Whole answers, unscored."""
+        return self._draw("chains", [Branch()] * count, share=1.0)
+
+    def next_steps(self, parents: Sequence[Branch], share: float = 1.0) -> Plan[list[Branch]]:
+        """Each parent with one more step, scored. The last go without if `share` of the budget is too little."""
+        children = yield from self._draw("steps", parents, share)
+        if new := self._unscored(children):
+            verdicts = yield "last_verdicts", new
+            for trace, verdict in zip(new, verdicts, strict=True):
+                self._note(trace, verdict, first=len(trace.steps) - 1)
+        return list(map(self._with_scores, children))
+
+    def score(self, branches: Sequence[Branch]) -> Plan[list[Branch]]:
+        """Each as a whole, after the fact."""
+        traces = self._unscored(branches)
+        verdicts = dict(zip(traces, (yield "whole_verdicts", traces) if traces else (), strict=True))
+        scored = {}
+        for trace, verdict in verdicts.items():
+            scored[trace.steps] = self._note(trace, verdict, first=0), verdict and verdict.trajectory
+        return [
+            replace(branch, steps=scored[branch.texts][0], trajectory=scored[branch.texts][1])
+            if branch.steps
+            else branch
+            for branch in branches
+        ]
+
+    def result(self, chosen: Branch, branches: Iterable[Branch]) -> SearchResult:
+        others = list(branches)
+        if chosen in others:
+            others.remove(chosen)
+        return SearchResult(chosen, tuple(others), replace(self.cost), self.is_spent)
+
+    def _draw(self, need: Need, parents: Sequence[Branch], share: float) -> Plan[list[Branch]]:
+        """Under a budget it draws in waves, so that a few are whole and not many cut off. The first is always tried."""
+        tokens, now = self.tokens_left * share, perf_counter()
+        until, children = now + (self.deadline - now) * share, list[Branch]()
+        while len(children) < len(parents) and not self.is_spent:
+            if children and (tokens <= 0 or perf_counter() >= until):
+                break
+            size = len(parents) - len(children)
+            if self.budget.tokens:
+                size = min(size, max(int(tokens // (self._longest_seen or self._longest)), 1))
+            if self.budget.seconds:
+                size = min(size, max(_WAVE_GROWTH * self._draws, 1))
+            wave = parents[len(children) :][:size]
+            seeds = ((*self._seed, self._draws + place) for place in range(size))
+            limit = self.tokens_left / size
+            grown = yield need, [Draw(self.group, *pair, limit) for pair in zip(wave, seeds, strict=True)]
+            lengths = [length for _, length in grown]
+            children += [child for child, _ in grown]
+            tokens -= sum(lengths)
+            self.cost.policy_tokens += sum(lengths)
+            self._longest_seen, self._draws = max(self._longest_seen, *lengths), self._draws + size
+        return children
+
+    def _unscored(self, branches: Iterable[Branch]) -> list[Trace]:
+        texts = dict.fromkeys(branch.texts for branch in branches if branch.steps)
+        return [Trace(self.group.problem.query, steps) for steps in texts if steps not in self._scored]
+
+    def _note(self, trace: Trace, verdict: Verdict | None, first: int) -> tuple[ScoredStep, ...]:
+        """Takes a verdict on the steps from `first` on."""
+        texts = trace.steps[first:]
+        verdict = verdict or Verdict((None,) * len(texts))
+        steps = tuple(
+            ScoredStep(*parts)
+            for parts in zip(
+                texts,
+                verdict.scores,
+                verdict.evidence or [()] * len(texts),
+                verdict.critiques or [""] * len(texts),
+                verdict.searched or [None] * len(texts),
+                strict=True,
+            )
+        )
+        self.cost.scorer_tokens += verdict.tokens
+        for end, step in enumerate(steps, start=first + 1):
+            if trace.steps[:end] not in self._scored:
+                self._scored[trace.steps[:end]] = step
+                self.cost.scored_steps += step.score is not None
+                self.cost.unscored_steps += step.score is None
+                self.cost.retrievals += bool(step.searched)
+        return steps
+
+    def _with_scores(self, branch: Branch) -> Branch:
+        return replace(branch, steps=(*branch.steps[:-1], self._scored[branch.texts])) if branch.steps else branch

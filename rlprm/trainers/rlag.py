@@ -1,0 +1,180 @@
+"""RLAG: a policy learns a knowledge base by preferring its answer with retrieved text to its answer without.
+
+It is preference training with no reference model and no gold answer, not a policy gradient.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from random import Random
+from statistics import fmean
+from typing import Any, Literal
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from pydantic import Field
+from torch import Tensor
+from transformers import PreTrainedModel, set_seed
+
+from rlprm.models.cpu import packed_linears
+from rlprm.models.logprobs import mean_logprobs
+from rlprm.rollout.backend import local_backend
+from rlprm.rollout.chains import Chains
+from rlprm.scorers.evidence import EvidenceSettings, Retriever
+from rlprm.settings import Settings
+from rlprm.trainers.supervised import fit
+from rlprm.types import Passage, Problem, Query, Reference, Rollout
+
+_ANSWERED_TOGETHER = 16
+
+Ids = tuple[int, ...]
+
+
+class RlagSettings(Settings):
+    """The defaults are the paper's for USMLE, but for `snippets` and `batch_size`."""
+
+    snippets: int = Field(default=3, gt=0)
+    """Passages retrieved for each question."""
+    retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
+    shards: int = Field(default=9, gt=0)
+    """A round answers one shard of the questions, and trains on it."""
+    passes: int = Field(default=5, gt=0)
+    epochs: int = Field(default=2, gt=0)
+    """In each round."""
+    batch_size: int = Field(default=8, gt=0)
+    learning_rate: float = Field(default=1e-5, gt=0)
+    objective: Literal["rlag", "passages"] = "rlag"
+    """`passages` is the baseline: supervised training on the same snippets, for the same updates."""
+    knowledge_weight: float = Field(default=0.2, ge=0)
+    answer_weight: float = Field(default=0.5, ge=0)
+    agreed_weight: float = Field(default=0.5, ge=0)
+    """The knowledge's weight where both answers are the same. They then have none."""
+    margin: float = 0.8
+    ceiling: float = Field(default=-0.2, le=0)
+    """The informed answer's mean log-probability earns nothing above this."""
+    floor: float = Field(default=-5.0, le=0)
+    """Pushing the plain answer's below this earns nothing."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: Ids
+    ids: Ids
+    rollout: Rollout
+
+
+@dataclass(frozen=True)
+class Pair:
+    snippets: Ids
+    answers: tuple[Reply, ...]
+    """The informed one and the plain one; none if they are the same."""
+
+
+def rlag_loss(knowledge: Tensor, answers: Sequence[Tensor], settings: RlagSettings) -> Tensor:
+    """Of one question, from mean log-probabilities a token: of its snippets, and of `Pair.answers`."""
+    if settings.objective == "passages":
+        return -knowledge
+    reward = settings.agreed_weight * knowledge
+    if answers:
+        informed, plain = answers[0].clamp(max=settings.ceiling), answers[1].clamp(min=settings.floor)
+        reward = settings.knowledge_weight * knowledge + settings.answer_weight * (informed - plain)
+    return -torch.nn.functional.logsigmoid(reward - settings.margin)
+
+
+class Rlag:
+    """Under a launcher, every rank calls every method."""
+
+    def __init__(
+        self, model: PreTrainedModel, chains: Chains, knowledge: Sequence[Passage], settings: RlagSettings, bf16: bool
+    ) -> None:
+        self._model, self._settings, self._bf16 = model, settings, bf16
+        self._chains = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
+        self._index = Retriever(knowledge, EvidenceSettings(retrieval=settings.retrieval)).knowledge
+
+    def rounds(self, queries: Sequence[Query], seed: int) -> Iterator[Sequence[Query]]:
+        shards = min(self._settings.shards, len(queries))
+        for number in range(self._settings.passes):
+            shuffled = Random(f"{seed}/{number}").sample(queries, len(queries))
+            yield from (shuffled[shard::shards] for shard in range(shards))
+
+    def learn(self, queries: Sequence[Query], seed: int) -> dict[str, float]:
+        """One round. A question for which nothing is retrieved is left out."""
+        settings, prompter = self._settings, self._chains.prompter
+        found = [self._index.search(query.question, settings.snippets) for query in queries]
+        texts = ["\n".join(passage.text for passage in passages) for passages in found if passages]
+        queries = [query for query, passages in zip(queries, found, strict=True) if passages]
+        pairs = [Pair(prompter.encode_text(text), ()) for text in texts]
+        if settings.objective == "rlag":
+            shown = [replace(q, context=f"{z}\n\n{q.context}".strip()) for q, z in zip(queries, texts, strict=True)]
+            for place, answers in enumerate(zip(self.answer(shown), self.answer(queries), strict=True)):
+                if answers[0].ids != answers[1].ids:
+                    pairs[place] = replace(pairs[place], answers=answers)
+        if not pairs:
+            return {"questions": 0}
+        losses: list[float] = []
+        set_seed(seed)
+        fit(
+            "RLAG",
+            self._model,
+            pairs,
+            lambda model, batch: self._loss(model, batch, losses),
+            num_train_epochs=settings.epochs,
+            per_device_train_batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
+            lr_scheduler_type="constant",
+            seed=seed,
+            bf16=self._bf16,
+        )
+        changed = fmean(bool(pair.answers) for pair in pairs)
+        return {"questions": len(pairs), "changed_answers": changed, "loss": fmean(gather_object(losses))}
+
+    def answer(self, queries: Sequence[Query]) -> list[Reply]:
+        """The option whose text is likeliest, with the options unseen; or else the greedy completion."""
+        ranks = PartialState(cpu=not torch.cuda.is_available())
+        self._model.to(ranks.device).eval()
+        own = list(enumerate(queries))[ranks.process_index :: ranks.num_processes]
+        replies: list[tuple[int, Reply]] = []
+        for has_options, answer in ((True, self._choose), (False, self._write)):
+            places = [place for place, query in own if bool(query.options) == has_options]
+            replies += zip(places, answer([queries[place] for place in places]) if places else (), strict=True)
+        return [reply for _, reply in sorted(gather_object(replies), key=lambda pair: pair[0])]
+
+    def _choose(self, queries: Sequence[Query]) -> list[Reply]:
+        prompter, replies = self._chains.prompter, []
+        with torch.no_grad(), packed_linears(self._model):
+            for start in range(0, len(queries), _ANSWERED_TOGETHER):
+                choices = [
+                    [
+                        Reply(prompt, prompter.encode_text(text or " "), Rollout((), f"Answer: {letter}"))
+                        for letter, text in query.options.items()
+                    ]
+                    for query in queries[start : start + _ANSWERED_TOGETHER]
+                    for prompt in [self._chains.empty_group(_unanswered(replace(query, options={}))).prompt_ids]
+                ]
+                flat = [(reply.prompt, reply.ids) for own in choices for reply in own]
+                scores = mean_logprobs(self._model, flat).split([len(own) for own in choices])
+                replies += [own[int(score.argmax())] for own, score in zip(choices, scores, strict=True)]
+        return replies
+
+    def _write(self, queries: Sequence[Query]) -> list[Reply]:
+        problems = list(map(_unanswered, queries))
+        batches = (
+            problems[start : start + _ANSWERED_TOGETHER] for start in range(0, len(problems), _ANSWERED_TOGETHER)
+        )
+        with local_backend(self._model) as backend:
+            groups = [group for batch in batches for group in self._chains.sample(backend, batch, [(0,)] * len(batch))]
+        return [Reply(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]
+
+    def _loss(self, model: Any, batch: list[Pair], losses: list[float]) -> Tensor:
+        tokenizer = self._chains.prompter.tokenizer
+        start = (tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,)
+        rows = [row for pair in batch for row in [(start, pair.snippets), *((a.prompt, a.ids) for a in pair.answers)]]
+        means = iter(mean_logprobs(model, rows))
+        each = [rlag_loss(next(means), list(islice(means, len(pair.answers))), self._settings) for pair in batch]
+        losses.append((loss := torch.stack(each).mean()).item())
+        return loss
+
+
+def _unanswered(query: Query) -> Problem:
+    return Problem("", query, Reference(""))
