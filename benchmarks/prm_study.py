@@ -85,9 +85,10 @@ class Study:
             settings = ClassifierTraining(evidence={"report": 3})
             train_prm(sets.finqa_training_traces(self.data / "finqa"), [], settings).save(folder)
             return
-        traces = sets.training_traces(domain, LABELLED_STEPS)
+        steps = LABELLED_STEPS * (2 if domain == "mixed" else 1)  # also outside it: an attempt at a better PRM
+        traces = sets.training_traces(domain, steps)
         totals = accumulate(sum(label is not None for label in item.labels) for item in traces)
-        traces = [item for item, total in zip(traces, totals, strict=True) if total <= LABELLED_STEPS]
+        traces = [item for item, total in zip(traces, totals, strict=True) if total <= steps]
         if evidence == "judge":
             settings = JudgeTraining(
                 backbone="HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -64,7 +64,7 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def fast_training(model: nn.Module, bf16: bool) -> Iterator[None]:
+def fast_training(model: Any, bf16: bool) -> Iterator[None]:
     """For a forward pass and its backward pass. Does nothing off the CPU."""
     with ExitStack() as modes:
         if is_tuned(next(model.parameters()).device):
@@ -74,6 +74,10 @@ def fast_training(model: nn.Module, bf16: bool) -> Iterator[None]:
                     modes.enter_context(replaced_forward(layer, partial(_lora_in_place, layer)))
             if not bf16 and _mkl_is_slow():
                 modes.enter_context(_OneDnnProducts())
+            if bf16 and _mkl_is_slow() and getattr(model.config, "type_vocab_size", 0):
+                # For an encoder's short inputs, the fused kernel's backward pass takes as long as all the rest.
+                modes.callback(model.set_attn_implementation, model.config._attn_implementation)
+                model.set_attn_implementation("eager")
         yield
 
 

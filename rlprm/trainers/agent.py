@@ -22,7 +22,16 @@ from rlprm.scorers.classifier import STEP, Classifier, Evidence
 from rlprm.scorers.following import follow
 from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
-from rlprm.trainers.prm import ClassifierTraining, fit_classifier, known_cross_entropy, step_targets, untrained_prm
+from rlprm.trainers.prm import (
+    ClassifierTraining,
+    fit_classifier,
+    known_cross_entropy,
+    report_quality,
+    split_off_test,
+    step_targets,
+    untrained_prm,
+    warn_of_dropped,
+)
 from rlprm.trainers.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage, Trace
 
@@ -67,6 +76,7 @@ def train_agent(
     """Without a teacher, it learns to score on half of the traces, and is then its own teacher on the other half."""
     check_agent_training(training, bool(knowledge))
     prm, rng = untrained_prm(knowledge, training, heads=2), Random(training.seed)
+    traces, held_out = split_off_test(traces)
     lessons = [
         _Lesson(item.trace, targets, [rng.random() < settings.closed_book for _ in targets], [nan] * len(targets))
         for item in rng.sample(traces, len(traces))
@@ -81,6 +91,7 @@ def train_agent(
         lessons = list(_labelled_by(teacher, lessons))
     _label_searches(teacher or prm, lessons)
     _teach(prm, lessons, training)
+    report_quality(prm, held_out)
     return Agent(prm, settings.threshold)
 
 
@@ -148,11 +159,13 @@ def _teach(prm: Classifier, lessons: Sequence[_Lesson], training: ClassifierTrai
         for lesson in lessons
     ]
     renamer = Renamer((each for own in evidence for found in own for each in found), training.rename, training.seed)
-    examples = []
+    examples, dropped = [], 0
     for lesson, found in zip(lessons, evidence, strict=True):
         rewards, searches = iter(lesson.rewards), iter(lesson.searches)
         for each in prm.inputs(*renamer(lesson.trace, found)):
             examples.append(_Example(each, tuple(islice(rewards, each.steps)), tuple(islice(searches, each.steps))))
+        dropped += sum(not isnan(reward) for reward in rewards)
+    warn_of_dropped(dropped)
     if not (examples := [example for example in examples if not all(map(isnan, example.rewards))]):
         raise UserError("Too few steps have a label and fit `max_tokens`. Label more traces, or name a teacher.")
     fit_classifier(prm, examples, partial(_loss, prm), training)

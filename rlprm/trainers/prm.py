@@ -78,14 +78,11 @@ def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, he
 
 
 def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
-    trained, held_out = _hold_out(traces)
+    trained, held_out = split_off_test(traces)
     if settings.supervision == "outcome":
         trained = _labelled_by_outcome(trained)
     examples, dropped = step_examples(prm, trained, settings.rename, settings.seed)
-    if dropped:
-        logger.warning(
-            "%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", dropped
-        )
+    warn_of_dropped(dropped)
     if not examples:
         raise UserError(
             f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`."
@@ -95,8 +92,14 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
     if settings.trajectory_weight and all(isnan(example.trajectory) for example in examples):
         raise UserError("A trajectory head needs labels with `trajectory` or `outcome`. Set trajectory_weight to 0.")
     fit_classifier(prm, examples, partial(classifier_loss, prm, settings.trajectory_weight), settings)
-    if prm.model.device.type != "cpu" or not torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
-        _report_quality(prm, held_out)
+    report_quality(prm, held_out)
+
+
+def warn_of_dropped(steps: int) -> None:
+    if steps:
+        logger.warning(
+            "%d labelled steps are dropped: they, or a step before them, exceed `prm.training.max_tokens`.", steps
+        )
 
 
 def fit_classifier(
@@ -167,7 +170,7 @@ def _labelled_by_outcome(traces: Sequence[LabelledTrace]) -> list[LabelledTrace]
     return [replace(item, labels=(item.outcome,) * len(item.labels), soft=(), trajectory=None) for item in traces]
 
 
-def _hold_out(traces: Sequence[LabelledTrace]) -> tuple[Sequence[LabelledTrace], Sequence[LabelledTrace]]:
+def split_off_test(traces: Sequence[LabelledTrace]) -> tuple[Sequence[LabelledTrace], Sequence[LabelledTrace]]:
     """A twentieth of each part of the data, at most, since a file may be sorted."""
     count = min(len(traces) // 20, _MOST_HELD_OUT)
     held = set(range(0, len(traces), len(traces) // count)[:count]) if count else set()
@@ -198,8 +201,10 @@ def _adapted(model: PreTrainedModel, lora: LoraSettings | None) -> Iterator[None
     model.to(dtype)
 
 
-def _report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
+def report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
     """Training can settle on one score for every step, and RL would then go on as if it had no PRM."""
+    if prm.model.device.type == "cpu" and torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
+        return
     verdicts = prm.score([labelled.trace for labelled in held_out])
     counted = counted_steps([(labelled, verdict.scores) for labelled, verdict in zip(held_out, verdicts, strict=True)])
     steps = [(step.score, step.label) for step in counted if step.score is not None]
