@@ -1,6 +1,8 @@
 """`rlprm search` and `rlprm eval`: a frozen policy's accuracy, guided or alone."""
 
 import os
+import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +14,8 @@ Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers i
 Data = Annotated[str | None, typer.Option(help="Questions with answers, in place of the recipe's evaluation sets.")]
 
 _DEFAULT_RECIPE = "fin_search"
+_DEFAULT_SAMPLES = 8
+_FILE_NAME = re.compile(r"\S+\.[A-Za-z]{2,5}")
 
 
 def search(
@@ -35,6 +39,8 @@ def search(
         return run_search(source, data, parse_overrides(flags), resume)
     if data or resume or not question.strip():
         raise UserError("--question needs some text, and takes neither --data nor --resume.")
+    if _FILE_NAME.fullmatch(report) and not os.path.isfile(report):  # noqa: PTH113
+        raise UserError(f"--context: there is no file {report}.")
     overrides, report = parse_overrides(flags), read_text(report).strip() if os.path.isfile(report) else report  # noqa: PTH113
     with working():
         from rlprm.pipeline.search_run import answer_question
@@ -52,14 +58,17 @@ def evaluate(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help="A model, an adapter, a finished run or one of its folders, a recipe.")],
     data: Data = None,
-    samples: Annotated[int, typer.Option(min=0, help="For pass@k and the majority vote; 0 for greedy alone.")] = 8,
+    samples: Annotated[int | None, typer.Option(min=0, help="For pass@k and the vote: 8, or 0 for neither.")] = None,
     resume: Resume = False,
 ) -> None:
     """Measure greedy accuracy, pass@k and the majority vote. Recipe keys can follow, as in `--output_dir out`."""
     from rlprm.pipeline.resolve import parse_overrides
 
-    methods = ["greedy", "majority"] if samples else ["greedy"]
-    settings = {"search.methods": methods, "search.n": samples or 1, "search.curve": []}
+    settings = {}
+    if samples is not None or not resume or not Path(source, "answers.jsonl").exists():
+        samples = _DEFAULT_SAMPLES if samples is None else samples
+        methods = ["greedy", "majority"] if samples else ["greedy"]
+        settings = {"search.methods": methods, "search.n": samples or 1, "search.curve": []}
     run_search(source, data, settings | parse_overrides(context.args), resume)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -98,6 +98,12 @@ class Pack:
                     .transpose(1, 2)
                 )
         return torch.cat(outputs, dim=1)
+
+
+def added_lengths(sequences: Sequence[tuple[int, ...]]) -> list[int]:
+    """How many tokens each of these distinct sequences adds to their pack."""
+    added = {own: len(own) - _common_length(previous, own) for previous, own in pairwise([(), *sorted(sequences)])}
+    return [added[own] for own in sequences]
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -91,8 +91,8 @@ class Datasets:
     eval: dict[str, list[Problem]]
 
 
-def load_datasets(settings: DataSettings, only_eval: bool = False) -> Datasets:
-    train, validation = ([], []) if only_eval else _train_and_validation(settings)
+def load_datasets(settings: DataSettings, with_training: bool = True) -> Datasets:
+    train, validation = _train_and_validation(settings, settings.train if with_training else [])
     evaluation = {}
     seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)}
     for source in settings.eval or ():
@@ -105,8 +105,8 @@ def load_datasets(settings: DataSettings, only_eval: bool = False) -> Datasets:
     return Datasets(train, validation, evaluation)
 
 
-def _train_and_validation(settings: DataSettings) -> tuple[list[Problem], list[Problem]]:
-    parts = [_load(source, "train", settings) for source in settings.train]
+def _train_and_validation(settings: DataSettings, sources: list[Source]) -> tuple[list[Problem], list[Problem]]:
+    parts = [_load(source, "train", settings) for source in sources]
     validation: list[Problem] = []
     if isinstance(settings.validation, float):
         for index, part in enumerate(parts):
@@ -114,8 +114,8 @@ def _train_and_validation(settings: DataSettings) -> tuple[list[Problem], list[P
             validation += held
     else:
         validation = [p for source in settings.validation or () for p in _load(source, "validation", settings)]
-    weights = [source.weight or len(part) for source, part in zip(settings.train, parts, strict=True)]
-    return mix(parts, weights), validation
+    weights = [source.weight or len(part) for source, part in zip(sources, parts, strict=True)]
+    return mix(parts, weights) if parts else [], validation
 
 
 def _is_generated(name: str) -> bool:

@@ -13,7 +13,6 @@ from rlprm.errors import UserError
 from rlprm.files.text import printable
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
-from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.data import Datasets, load_datasets
 from rlprm.pipeline.layout import Layout
 from rlprm.pipeline.memory import Estimate, Estimator
@@ -118,8 +117,13 @@ def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
         return
     if prm.agent:
         prm.agent.check(prm.training, bool(prm.knowledge))
+    if isinstance(prm.labels, str):
+        read_labels(prm.labels, need_labels=not prm.has_teacher)
+        return
+    if not problems:
+        raise UserError("There are no problems to train a PRM on. Set data.train, or name a PRM by its `path`.")
     if prm.labels:
-        prm.labels.check(problems) if isinstance(prm.labels, LabelSettings) else read_labels(prm.labels)
+        prm.labels.check(problems)
         return
     try:
         corrupted_traces(problems, 1, prm.training.seed)

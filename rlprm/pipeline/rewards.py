@@ -82,6 +82,10 @@ class PrmSpec(ScorerSpec):
         return super().located(places).model_copy(update={"labels": labels, "agent": agent})
 
     @property
+    def has_teacher(self) -> bool:
+        return bool(self.agent and self.agent.teacher)
+
+    @property
     def is_agent(self) -> bool:
         return self.kind == Agent.kind if self.is_ready_made else self.agent is not None
 

@@ -53,7 +53,7 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
     """Returns the report for the terminal, on the main process."""
     start, recipe, data, ranks = perf_counter(), job.subject.recipe, job.subject.data, join_ranks()
     check_prompt_lengths(recipe, (), [*data.train, *data.validation, *chain(*data.eval.values())])
-    folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume))
+    folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, job.spec.rounds(len(data.train))))
     with watching_other_ranks(), ExitStack() as cleanup:
         tracker = None
         if ranks.is_main_process:
@@ -90,11 +90,9 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             flush(staging(path))
             publish(path)
 
+        rounds = rlag.rounds([problem.query for problem in data.train], recipe.seed)
         if not done:
             evaluate("before", 0)
-        rounds = list(rlag.rounds([problem.query for problem in data.train], recipe.seed))
-        if done > len(rounds):
-            raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
         for update, queries in enumerate(rounds[done:], start=done + 1):
             series = rlag.learn(queries, (recipe.seed + update) % 2**32)
             if data.validation and update % (len(rounds) // job.spec.passes) == 0:
@@ -116,13 +114,15 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
         return "\n".join([*describe_results(results, "closed-book"), f"Results: {folder.path}"])
 
 
-def _open_folder(recipe: Recipe, file: Path, resume: bool) -> tuple[RunFolder, str | None, int]:
+def _open_folder(recipe: Recipe, file: Path, resume: bool, rounds: int) -> tuple[RunFolder, str | None, int]:
     """The folder, its last checkpoint, and how many rounds that has behind it."""
     checkpoint, done = None, 0
     if resume:
         folder = RunFolder.reopen(recipe.output_dir, file)
         checkpoint, done = folder.last_checkpoint()
         recipe.check_resumes(folder, {"rlag": {"passes"}})
+        if done > rounds:
+            raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
         folder.rewind(done)
     else:
         folder = RunFolder.claim(recipe.output_dir, file.stem)

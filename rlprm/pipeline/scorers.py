@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,6 +14,7 @@ from rlprm.knowledge.base import load_knowledge
 from rlprm.models.placement import Placement
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.validation import validate
+from rlprm.runs.cache import fingerprint
 from rlprm.scorers import StepScorer, sprm
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.causal import CausalPRM
@@ -74,6 +76,12 @@ class ScorerSpec(Settings):
             SavedPrm.read(self.path)
         if service := self.server or (self.judge and self.judge.endpoint):
             service.key()
+
+    def fingerprint(self) -> list[Any]:
+        """Changes with the weights and documents that this names."""
+        models = [self.path, *(section.model for section in (self.judge, self.public) if section)]
+        passages = load_knowledge(self.knowledge) if self.knowledge else []
+        return [*map(fingerprint, filter(None, models)), sha256(ascii(passages).encode()).hexdigest()]
 
     def open(self) -> StepScorer:
         if self.server:

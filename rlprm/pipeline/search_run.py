@@ -1,6 +1,7 @@
 """Searching a recipe's problems into a run's folder, in a way that survives interruption."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -40,14 +41,19 @@ def run_search(job: SearchJob, file: Path, resume: bool) -> str:
     outcome.check(problems := list(chain(*sets.values())))
     check_prompt_lengths(recipe, job.subject.tools, problems)
     folder = _reopen(recipe, file) if resume else RunFolder.claim(recipe.output_dir, file.stem)
+    answers = folder.path / ANSWERS
     try:
-        write_text(folder.recipe, recipe.to_yaml())
         with FileLock(folder.path.with_name(f".{folder.path.name}.lock"), timeout=0):
+            write_text(folder.recipe, recipe.to_yaml())
+            answers.touch()
             _fill(folder, job, sets, outcome)
     except Timeout:
         raise UserError(f"Another process is writing to {folder.path}. Wait for it.") from None
-    finally:
-        folder.release_if_unused()
+    except UserError:
+        if not resume and not answers.stat().st_size:
+            answers.unlink()
+            folder.release_if_unused()
+        raise
 
     wanted = {(method, n) for family, n in _passes(job) for method in family}
     rows = [_without_trail(row) for row in folder.read(ANSWERS) if (row["method"], row["n"]) in wanted]
@@ -64,17 +70,18 @@ def run_search(job: SearchJob, file: Path, resume: bool) -> str:
 
 def _passes(job: SearchJob) -> Iterator[tuple[Family, int]]:
     for n in dict.fromkeys([job.spec.n, *job.spec.curve]):
-        yield from ((family, n) for family in families(job.methods) if family != ("greedy",))
+        yield from ((family, n) for family in families(job.methods, job.spec.budget) if family != ("greedy",))
     if "greedy" in job.methods:
         yield ("greedy",), 1
 
 
 def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]], outcome: OutcomeReward) -> None:
     folder.drop_torn_row(ANSWERS)
-    done: dict[Key, str] = {(r["set"], r["index"], r["method"], r["n"]): r["question"] for r in folder.read(ANSWERS)}
-    for (name, index, *_), question in done.items():
-        if [problem.query.question for problem in sets.get(name, ())[index : index + 1]] != [question]:
-            raise UserError(f"The problems of '{name}' have changed since {folder.path} was begun. Start a new run.")
+    searchers = job.fingerprints()
+    digests = {(name, i): _digest(searchers, each) for name, own in sets.items() for i, each in enumerate(own)}
+    done: dict[Key, str] = {(r["set"], r["index"], r["method"], r["n"]): r["inputs"] for r in folder.read(ANSWERS)}
+    if any(digests.get(key[:2]) != digest for key, digest in done.items()):
+        raise UserError(f"The problems, policy or scorer have changed since {folder.path} was begun. Start a new run.")
     engine: Engine | None = None
     for family, n in _passes(job):
         for name, problems in sets.items():
@@ -86,18 +93,23 @@ def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem
             progress = tqdm(found, f"{name}: {', '.join(family)} at {n}", len(todo), unit="question")
             for results, index in zip(progress, todo, strict=True):
                 rows = [
-                    {"set": name, "index": index, "method": method, "n": n} | _row(problems[index], result, outcome)
+                    {"set": name, "index": index, "method": method, "n": n, "inputs": digests[name, index]}
+                    | _row(problems[index], result, outcome)
                     for method, result in zip(family, results, strict=True)
                     if (name, index, method, n) not in done
                 ]
                 folder.append(ANSWERS, rows)
 
 
+def _digest(*inputs: object) -> str:
+    return sha256(ascii(inputs).encode()).hexdigest()[:16]
+
+
 def _row(problem: Problem, result: SearchResult, outcome: OutcomeReward) -> dict[str, Any]:
     """Gold is first looked at here, once the search is over."""
 
     def is_right(branch: Branch) -> bool:
-        return branch.answer is not None and outcome.grade(problem, Rollout((), branch.response)).correct
+        return branch.state == "finished" and outcome.grade(problem, Rollout((), branch.response)).correct
 
     branches = [result.chosen, *result.pruned]
     return {
@@ -118,6 +130,6 @@ def _without_trail(row: dict[str, Any]) -> dict[str, Any]:
 def _reopen(recipe: Recipe, file: Path) -> RunFolder:
     folder = RunFolder.reopen(recipe.output_dir, file)
     if not (folder.path / ANSWERS).exists():
-        raise UserError(f"{folder.path} has no answers to go on from. Start a new run, without --resume.")
+        raise UserError(f"{folder.path} holds no search to go on from. Start a new run, without --resume.")
     recipe.check_resumes(folder, {"search": {"methods", "curve"}})
     return folder

@@ -11,7 +11,7 @@ from rlprm.client import EndpointSettings
 from rlprm.errors import UserError, suggest
 from rlprm.pipeline.job import check_prm
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.policies import endpoint_policy, frozen_policy
+from rlprm.pipeline.policies import check_prompt_lengths, endpoint_policy, frozen_policy
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import finish_recipe
 from rlprm.pipeline.rewards import PrmSpec
@@ -20,6 +20,7 @@ from rlprm.pipeline.search_spec import SearchSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.subjects import NO_DATA, Subject
 from rlprm.pipeline.validation import validate
+from rlprm.runs.cache import fingerprint
 from rlprm.scorers import StepScorer
 from rlprm.search.branches import SearchResult
 from rlprm.search.engine import Engine, check_methods
@@ -64,6 +65,11 @@ class SearchJob:
         weights = starting_policy(recipe, problems, self.subject.tools)
         return weights, self.scorer and ready_prm(self.scorer, recipe, weights, problems)
 
+    def fingerprints(self) -> list[Any]:
+        """What may change behind a recipe that stays the same."""
+        weights, scorer = self.stages
+        return [fingerprint(weights), scorer and scorer.fingerprint()]
+
     def engine(self) -> Engine:
         recipe, tools, (weights, ready) = self.subject.recipe, self.subject.tools, self.stages
         scorer = ready.open() if ready else None
@@ -95,15 +101,16 @@ class Searcher:
         served = None if endpoint is None else validate(EndpointSettings, endpoint, "Searcher: endpoint")
         opened = load_scorer(scorer) if isinstance(scorer, str | Path | Mapping) else scorer
         policy = endpoint_policy(recipe, served, ()) if served else frozen_policy(recipe, recipe.model, ())
-        self._engine = Engine(policy, opened, recipe.seed)
+        self._recipe, self._engine = recipe, Engine(policy, opened, recipe.seed)
 
     def search(self, questions: Sequence[str | Query], method: Method = "beam", **settings: Any) -> list[SearchResult]:
-        """A result for each question. Keywords are those of a recipe's `search`, such as `n` and `budget`."""
-        if isinstance(questions, str):
+        """A result for each question. Keywords are the `SearchSettings`, such as `n` and `budget`."""
+        if isinstance(questions, str | Query):
             raise UserError("Give the questions as a list, even if there is one.")
         if method not in _METHODS:
             raise UserError(f"There is no method '{method}'. {suggest(method, _METHODS)}")
         problems = [asked(Query(each) if isinstance(each, str) else each) for each in questions]
+        check_prompt_lengths(self._recipe, (), problems)
         found = self._engine.search(problems, (method,), validate(SearchSettings, settings, "search"))
         return [result for (result,) in found]
 

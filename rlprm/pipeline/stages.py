@@ -56,15 +56,14 @@ def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Pro
     settings, knowledge = spec.training, load_knowledge(spec.knowledge) if spec.knowledge else []
     if isinstance(spec.labels, LabelSettings):
         traces = read_labels(_labels(recipe, policy, problems, spec.labels, knowledge))
+    elif spec.labels:
+        traces = read_labels(spec.labels, need_labels=not spec.has_teacher)
     else:
-        traces = read_labels(spec.labels) if spec.labels else corrupted_traces(problems, settings.traces, settings.seed)
+        traces = corrupted_traces(problems, settings.traces, settings.seed)
     data = [*map(label_line, traces), *map(astuple, knowledge)]
     inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
     if spec.agent:
-        inputs += [
-            spec.agent.model_dump(),
-            *(fingerprint(str(teacher.path)) for teacher in [spec.agent.teacher] if teacher),
-        ]
+        inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
     folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, spec))
     return spec.model_copy(update={"path": str(folder)})
 

@@ -31,8 +31,8 @@ class Subject:
     def of(cls, fields: Mapping[str, Any], places: Places, where: object) -> "Subject":
         recipe = validate_recipe(fields, where).located(places)
         trainer_arguments(recipe)
-        has_no_training = [source.source for source in recipe.data.train] == [NO_DATA]
-        return cls(recipe, load_datasets(recipe.data, only_eval=has_no_training), build_tools(recipe.tools))
+        has_training = [source.source for source in recipe.data.train] != [NO_DATA]
+        return cls(recipe, load_datasets(recipe.data, has_training), build_tools(recipe.tools))
 
     def sets(self, split: str) -> dict[str, list[Problem]]:
         """By name. Only evaluation can have several."""
@@ -61,7 +61,7 @@ def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Pat
     path = Path(source).expanduser()
     if _is_recipe(source):
         fields, places = read_recipe(source, overrides)
-        return Subject.of(fields, places, source), places.recipes[0]
+        return Subject.of({**fields, "rlag": None}, places, source), places.recipes[0]
     run = next((folder for folder in (path, path.resolve().parent) if _is_run(folder)), None)
     if run is None or not path.is_dir():
         if path.is_file():
@@ -72,7 +72,7 @@ def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Pat
         return read_policy(str(run / "recipe.yaml"), overrides)
     if not (weights := path / "final" if run == path else path).is_dir():
         raise UserError(f"{run} has no final/ yet. Name one of its checkpoints.")
-    trained = {"model": str(weights.resolve()), "warm_start": None, "rlag": None}
+    trained = {"model": str(weights.resolve()), "warm_start": None}
     return read_policy(str(run / "recipe.yaml"), trained | dict(overrides))[0], Path("search")
 
 

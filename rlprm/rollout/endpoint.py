@@ -12,6 +12,8 @@ from rlprm.errors import RunError
 from rlprm.rollout.sampling import Continuation, Request, Sampling
 from rlprm.tasks.answers import extract_answer
 
+_REQUESTS_A_STEP = 8
+
 
 @dataclass(frozen=True)
 class _Reply:
@@ -30,14 +32,18 @@ class EndpointBackend:
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         # The reply lacks the stop text, which can be put back unasked only if it is white space.
         stop = next(filter(str.isspace, sampling.stop_texts), "")
-        replies = self._complete(requests, sampling, stop)
-        if blank := [place for place, reply in enumerate(replies) if stop and not reply.text.strip()]:
-            again = self._complete([requests[place] for place in blank], sampling, "")  # it began with the stop text
-            replies = list((dict(enumerate(replies)) | dict(zip(blank, again, strict=True))).values())
-        return [
-            self._continuation(reply, stop, sampling.max_tokens - request.spent, sampling)
-            for request, reply in zip(requests, replies, strict=True)
-        ]
+        added, unfinished = [Continuation() for _ in requests], list(range(len(requests)))
+        for _ in range(_REQUESTS_A_STEP):  # the server stops after a blank or short line too, where a step runs on
+            asked = {place: _after(requests[place], added[place]) for place in unfinished}
+            replies = zip(asked.items(), self._complete(list(asked.values()), sampling, stop), strict=True)
+            unfinished = [
+                place
+                for (place, request), reply in replies
+                if self._take(reply, stop, sampling.max_tokens - request.spent, sampling, added[place])
+            ]
+            if not unfinished:
+                break
+        return added
 
     def _complete(self, requests: Sequence[Request], sampling: Sampling, stop: str) -> list[_Reply]:
         fields: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
@@ -59,17 +65,24 @@ class EndpointBackend:
         skipped = self._adds_start and prefix[0] == self._tokenizer.bos_token_id  # the server adds its own
         return self._tokenizer.decode(prefix[skipped:], clean_up_tokenization_spaces=False)
 
-    def _continuation(self, reply: _Reply, stop: str, limit: int, sampling: Sampling) -> Continuation:
+    def _take(self, reply: _Reply, stop: str, limit: int, sampling: Sampling, added: Continuation) -> bool:
+        """Adds a reply to a continuation, and says whether that needs more."""
         goes_on = not reply.is_cut and (
             extract_answer(reply.text) is None if reply.met_stop is None else reply.met_stop
         )
         text = reply.text + stop * (goes_on and not reply.text.endswith(stop))
         ids = self._tokenizer(text, add_special_tokens=False).input_ids
         ids += [sampling.end_tokens[0]] * (not reply.is_cut and not goes_on)
-        for length in range(1, min(len(ids), limit) + 1):
-            if (finish := sampling.finish_after(ids[:length])) != "length":
-                return Continuation(ids[:length], finish=finish)
-        return Continuation(ids[:limit], finish="stop" if goes_on and len(ids) <= limit else "length")
+        for token in ids[:limit]:
+            added.ids.append(token)
+            added.finish = sampling.finish_after(added.ids)
+            if added.finish != "length":
+                return False
+        return goes_on and len(ids) < limit
+
+
+def _after(request: Request, added: Continuation) -> Request:
+    return Request((*request.prefix, *added.ids), (*request.seed, len(added.ids)), request.spent + len(added.ids))
 
 
 def _read_reply(body: Any, reply: Any) -> _Reply:

@@ -54,10 +54,10 @@ class StepSettings(Settings):
         """A completion up to where the step after these would start."""
         return "".join(step + self.separator for step in self.numbered(steps))
 
-    def end_of_first(self, text: str) -> int | None:
-        """How many characters a text's first step takes up; None until a boundary follows it."""
-        boundary = _BOUNDARIES[self.split].search(text, len(text) - len(text.lstrip()))
-        return boundary.end() if boundary else None
+    def end_of_first(self, text: str, beyond: int = 0) -> int | None:
+        """How many characters a text's first step takes up; None until a boundary ends `beyond` so many."""
+        boundaries = _BOUNDARIES[self.split].finditer(text, len(text) - len(text.lstrip()))
+        return next((boundary.end() for boundary in boundaries if boundary.end() > beyond), None)
 
     def first_step(self, text: str) -> tuple[str, bool]:
         """What a text's first step says, and whether a boundary follows it."""

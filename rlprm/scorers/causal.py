@@ -12,7 +12,7 @@ from transformers import AutoModelForTokenClassification
 
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cache import TreeDecoder
-from rlprm.models.packing import Pack
+from rlprm.models.packing import Pack, added_lengths
 from rlprm.scorers.classifier import Classifier, Evidence, LastStepReader, Reading
 from rlprm.types import Passage, Trace
 
@@ -104,6 +104,9 @@ class CausalPRM(Classifier):
         ids = pad_sequence([torch.tensor(row.ids) for row in inputs], batch_first=True).to(device)
         logits = model(input_ids=ids, use_cache=False).logits
         return torch.cat([own[list(row.markers)] for own, row in zip(logits, inputs, strict=True)]).float()
+
+    def _computed_tokens(self, batch: Sequence[Row]) -> list[int]:
+        return added_lengths([row.ids for row in batch]) if self.shares_prefixes else super()._computed_tokens(batch)
 
     def _opening(self, trace: Trace) -> tuple[int, ...]:
         start, question = self.tokenizer.bos_token_id, self._encode(f"Question: {self.question(trace)}\n")

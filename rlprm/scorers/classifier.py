@@ -172,7 +172,12 @@ class Classifier(ABC):
     def _infer(self, inputs: Sequence[Input]) -> tuple[dict[Input, list[list[float]]], dict[Input, int]]:
         """For each input, its probabilities (steps, heads), and the tokens that were computed for it."""
         outputs: dict[Input, list[list[float]]] = {}
+        costs: dict[Input, int] = {}
         for batch in by_size(inputs, lambda each: each.tokens, self.placement.budget()):
             parts = self.logits(self.model, batch).sigmoid().split([each.steps for each in batch])
             outputs.update(zip(batch, (part.tolist() for part in parts), strict=True))
-        return outputs, {each: each.tokens for each in outputs}
+            costs.update(zip(batch, self._computed_tokens(batch), strict=True))
+        return outputs, costs
+
+    def _computed_tokens(self, batch: Sequence[Any]) -> list[int]:
+        return [each.tokens for each in batch]

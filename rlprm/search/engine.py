@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from rlprm.errors import UserError
+from rlprm.rollout.endpoint import EndpointBackend
 from rlprm.rollout.policy import FrozenPolicy
 from rlprm.scorers import StepScorer
 from rlprm.scorers.agent import Agent
@@ -16,7 +17,7 @@ from rlprm.search import methods as plans
 from rlprm.search.branches import SearchResult
 from rlprm.search.growing import Grower, Until
 from rlprm.search.inquiry import Inquiry, Need, Plan
-from rlprm.search.settings import STEPWISE, UNSCORED, Method, SearchSettings
+from rlprm.search.settings import STEPWISE, UNSCORED, Budget, Method, SearchSettings
 from rlprm.types import Problem
 
 _ON_THE_SAME_SAMPLES: tuple[Method, ...] = ("majority", "best_of_n", "weighted_vote")
@@ -25,8 +26,10 @@ Family = tuple[Method, ...]
 """Methods that run together."""
 
 
-def families(methods: Sequence[Method]) -> list[Family]:
-    together = tuple(method for method in dict.fromkeys(methods) if method in _ON_THE_SAME_SAMPLES)
+def families(methods: Sequence[Method], budget: Budget) -> list[Family]:
+    """Against the clock a majority runs alone, since it has the time that the others spend on scoring."""
+    sharing = set(_ON_THE_SAME_SAMPLES) - ({"majority"} if budget.seconds else set())
+    together = tuple(method for method in dict.fromkeys(methods) if method in sharing)
     return list(dict.fromkeys(together if method in together else (method,) for method in methods))
 
 
@@ -75,7 +78,8 @@ def _services(policy: FrozenPolicy, scorer: StepScorer | None, first: Inquiry) -
     """For one batch. The policy's and the scorer's caches last as long as it does."""
     if hasattr(policy.backend, "forget"):
         policy.backend.forget()
-    grower = Grower(Until(policy.backend, first.deadline) if first.budget.seconds else policy.backend, policy.chains)
+    is_cut_off = first.budget.seconds and not isinstance(policy.backend, EndpointBackend)  # a reply comes whole
+    grower = Grower(Until(policy.backend, first.deadline) if is_cut_off else policy.backend, policy.chains)
     services: Services = {"chains": grower.whole, "steps": grower.step}
     return services | {"whole_verdicts": scorer.score, "last_verdicts": follow(scorer)} if scorer else services
 

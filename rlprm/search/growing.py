@@ -49,7 +49,12 @@ class Grower:
         return [(self._child(draw, new), len(new.ids)) for draw, new in zip(draws, added, strict=True)]
 
     def _ends_step(self, ids: Sequence[int]) -> bool:
-        return self.chains.steps.end_of_first(self._decode(ids)) is not None
+        return self._end_of_step(ids) is not None
+
+    def _end_of_step(self, ids: Sequence[int]) -> int | None:
+        """In characters. As in training, a step that is too short runs on into the next."""
+        steps = self.chains.steps
+        return steps.end_of_first(self._decode(ids), beyond=len(self._decode(ids[: steps.min_tokens - 1])))
 
     def _child(self, draw: Draw, added: Continuation) -> Branch:
         parent, new = draw.parent, added.ids[:-1] if added.finish == "end" else added.ids
@@ -68,7 +73,7 @@ class Grower:
     def _before_next_heading(self, ids: list[int]) -> list[int]:
         """A numbered step is known to have ended only once the next has begun."""
         pieces = token_texts(ids, self.chains.prompter.tokenizer)
-        end = self.chains.steps.end_of_first("".join(pieces)) or 0
+        end = self._end_of_step(ids) or sum(map(len, pieces))
         return ids[: 1 + sum(length < end for length in accumulate(map(len, pieces)))]
 
     def _decode(self, ids: Sequence[int]) -> str:

@@ -3,7 +3,7 @@
 A method is a generator. It yields what it needs, so that the engine can serve many questions in one batch.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from time import perf_counter
@@ -38,42 +38,46 @@ class Inquiry:
         self.deadline = perf_counter() + (budget.seconds or inf)
         query = group.problem.query
         self._seed = (seed, crc32(f"{query.asked}\n{query.context}".encode(errors="replace")))
-        self._longest, self._longest_seen, self._draws = longest, 0, 0
+        self._longest, self._draws = longest, 0
+        self._longest_seen: dict[Need, int] = {}
         self._scored: dict[tuple[str, ...], ScoredStep] = {}
+        self._wholes: dict[tuple[str, ...], tuple[tuple[ScoredStep, ...], float | None]] = {}
 
     @property
     def tokens_left(self) -> float:
         return (self.budget.tokens or inf) - self.cost.policy_tokens
 
     @property
-    def is_spent(self) -> bool:
-        return self.tokens_left <= 0 or perf_counter() >= self.deadline
+    def is_late(self) -> bool:
+        return perf_counter() >= self.deadline
 
-    def chains(self, count: int) -> Plan[list[Branch]]:
-        """Whole answers, unscored."""
-        return self._draw("chains", [Branch()] * count, share=1.0)
+    @property
+    def is_spent(self) -> bool:
+        return self.tokens_left <= 0 or self.is_late
+
+    def chains(self, count: int, scored: bool) -> Plan[list[Branch]]:
+        """Whole answers. Each wave is scored before the next, which may take all the time that is left."""
+        return self._draw("chains", [Branch()] * count, share=1.0, then=self.score if scored else None)
 
     def next_steps(self, parents: Sequence[Branch], share: float = 1.0) -> Plan[list[Branch]]:
         """Each parent with one more step, scored. The last go without if `share` of the budget is too little."""
         children = yield from self._draw("steps", parents, share)
-        if new := self._unscored(children):
+        if (new := self._traces(children, self._scored)) and not self.is_late:
             verdicts = yield "last_verdicts", new
             for trace, verdict in zip(new, verdicts, strict=True):
                 self._note(trace, verdict, first=len(trace.steps) - 1)
-        return list(map(self._with_scores, children))
+        return [self._with_scores(child) for child in children if not child.steps or child.texts in self._scored]
 
     def score(self, branches: Sequence[Branch]) -> Plan[list[Branch]]:
-        """Each as a whole, after the fact."""
-        traces = self._unscored(branches)
-        verdicts = dict(zip(traces, (yield "whole_verdicts", traces) if traces else (), strict=True))
-        scored = {}
-        for trace, verdict in verdicts.items():
-            scored[trace.steps] = self._note(trace, verdict, first=0), verdict and verdict.trajectory
+        """Each as a whole, after the fact. Past the deadline, new ones stay unscored."""
+        if (new := self._traces(branches, self._wholes)) and not self.is_late:
+            verdicts = yield "whole_verdicts", new
+            for trace, verdict in zip(new, verdicts, strict=True):
+                self._wholes[trace.steps] = self._note(trace, verdict, first=0), verdict and verdict.trajectory
         return [
-            replace(branch, steps=scored[branch.texts][0], trajectory=scored[branch.texts][1])
-            if branch.steps
-            else branch
+            replace(branch, steps=steps, trajectory=trajectory)
             for branch in branches
+            for steps, trajectory in [self._wholes.get(branch.texts, (branch.steps, None))]
         ]
 
     def result(self, chosen: Branch, branches: Iterable[Branch]) -> SearchResult:
@@ -82,7 +86,13 @@ class Inquiry:
             others.remove(chosen)
         return SearchResult(chosen, tuple(others), replace(self.cost), self.is_spent)
 
-    def _draw(self, need: Need, parents: Sequence[Branch], share: float) -> Plan[list[Branch]]:
+    def _draw(
+        self,
+        need: Need,
+        parents: Sequence[Branch],
+        share: float,
+        then: Callable[[list[Branch]], Plan[list[Branch]]] | None = None,
+    ) -> Plan[list[Branch]]:
         """Under a budget it draws in waves, so that a few are whole and not many cut off. The first is always tried."""
         tokens, now = self.tokens_left * share, perf_counter()
         until, children = now + (self.deadline - now) * share, list[Branch]()
@@ -91,23 +101,23 @@ class Inquiry:
                 break
             size = len(parents) - len(children)
             if self.budget.tokens:
-                size = min(size, max(int(tokens // (self._longest_seen or self._longest)), 1))
+                size = min(size, max(int(tokens // (self._longest_seen.get(need) or self._longest)), 1))
             if self.budget.seconds:
                 size = min(size, max(_WAVE_GROWTH * self._draws, 1))
             wave = parents[len(children) :][:size]
             seeds = ((*self._seed, self._draws + place) for place in range(size))
             limit = self.tokens_left / size
             grown = yield need, [Draw(self.group, *pair, limit) for pair in zip(wave, seeds, strict=True)]
-            lengths = [length for _, length in grown]
-            children += [child for child, _ in grown]
+            new, lengths = [child for child, _ in grown], [length for _, length in grown]
             tokens -= sum(lengths)
             self.cost.policy_tokens += sum(lengths)
-            self._longest_seen, self._draws = max(self._longest_seen, *lengths), self._draws + size
+            self._longest_seen[need], self._draws = max(self._longest_seen.get(need, 0), *lengths), self._draws + size
+            children += (yield from then(new)) if then else new
         return children
 
-    def _unscored(self, branches: Iterable[Branch]) -> list[Trace]:
+    def _traces(self, branches: Iterable[Branch], known: Container[tuple[str, ...]]) -> list[Trace]:
         texts = dict.fromkeys(branch.texts for branch in branches if branch.steps)
-        return [Trace(self.group.problem.query, steps) for steps in texts if steps not in self._scored]
+        return [Trace(self.group.problem.query, steps) for steps in texts if steps not in known]
 
     def _note(self, trace: Trace, verdict: Verdict | None, first: int) -> tuple[ScoredStep, ...]:
         """Takes a verdict on the steps from `first` on."""

@@ -14,7 +14,7 @@ _NEVER_RISING = ("product", "min")
 
 def sample(inquiry: Inquiry, settings: SearchSettings, methods: Collection[Method]) -> Plan[list[SearchResult]]:
     """A result for each method, from the same samples. A majority does not pay for the scoring."""
-    branches = yield from inquiry.chains(settings.n)
+    branches = yield from inquiry.chains(settings.n, scored=bool(inquiry.budget.seconds) and "majority" not in methods)
     results = {"majority": inquiry.result(majority(branches), branches)}
     if set(methods) - {"majority"}:
         branches = yield from inquiry.score(branches)
@@ -25,7 +25,7 @@ def sample(inquiry: Inquiry, settings: SearchSettings, methods: Collection[Metho
 
 def beam(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[SearchResult]]:
     """`n` candidates for each step, shared among the open branches. Finished ones stay in the beam as they are."""
-    rule, scouted = settings.beam_total, (yield from _scout(inquiry, settings))
+    rule, scouted = settings.beam_total, (yield from _scout(inquiry))
     kept, dropped = [Branch()], list[Branch]()
     for depth in range(settings.max_steps):
         growing = [branch for branch in kept if branch.state == "open"]
@@ -43,7 +43,7 @@ def beam(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[SearchResult]]
 
 def reject(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[SearchResult]]:
     """StepWiser's reset: a step that scores under `accept` is sampled again. If all `n` attempts do, the best stays."""
-    scouted = yield from _scout(inquiry, settings)
+    scouted = yield from _scout(inquiry)
     branch, dropped = yield from _descend(inquiry, settings)
     chosen = branch if branch.answer is not None else best([branch, *scouted], "min")
     return [inquiry.result(chosen, dict.fromkeys([*dropped, branch, *scouted]))]
@@ -62,12 +62,10 @@ def _descend(inquiry: Inquiry, settings: SearchSettings) -> Plan[tuple[Branch, l
     return branch, dropped
 
 
-def _scout(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[Branch]]:
+def _scout(inquiry: Inquiry) -> Plan[list[Branch]]:
     """Under a budget, one unguided answer comes first. It is there to fall back on, and shows how deep answers go."""
-    if not (inquiry.budget.tokens or inquiry.budget.seconds):
-        return []
-    branch, _ = yield from _descend(inquiry, settings.model_copy(update={"n": 1}))
-    return [branch]
+    has_budget = inquiry.budget.tokens or inquiry.budget.seconds
+    return inquiry.chains(1 if has_budget else 0, scored=True)
 
 
 def _passes(attempt: Branch, settings: SearchSettings) -> bool:

@@ -30,8 +30,12 @@ def weighted_vote(branches: Sequence[Branch], rule: Total) -> Branch:
 
 def _winners(branches: Sequence[Branch], weight: Callable[[Branch], float]) -> Sequence[Branch]:
     """A tie goes to the answer with more branches, and then to the one that came first."""
-    camps: dict[str, list[Branch]] = {}
+    camps: list[list[Branch]] = []
+    spellings: dict[str, list[Branch]] = {}
     for branch in branches:
         if (answer := branch.answer) is not None:
-            camps.setdefault(next((name for name in camps if same_answer(name, answer)), answer), []).append(branch)
-    return max(camps.values(), key=lambda camp: (sum(map(weight, camp)), len(camp)), default=branches or [Branch()])
+            if answer not in spellings:
+                spellings[answer] = next((camp for other, camp in spellings.items() if same_answer(other, answer)), [])
+                camps += [] if spellings[answer] else [spellings[answer]]
+            spellings[answer].append(branch)
+    return max(camps, key=lambda camp: (sum(map(weight, camp)), len(camp)), default=branches or [Branch()])

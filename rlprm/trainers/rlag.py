@@ -3,7 +3,8 @@
 It is preference training with no reference model and no gold answer, not a policy gradient.
 """
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from random import Random
@@ -17,6 +18,7 @@ from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
+from rlprm.errors import UserError
 from rlprm.models.cpu import packed_linears
 from rlprm.models.logprobs import mean_logprobs
 from rlprm.rollout.backend import local_backend
@@ -25,6 +27,8 @@ from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.settings import Settings
 from rlprm.trainers.supervised import fit
 from rlprm.types import Passage, Problem, Query, Reference, Rollout
+
+logger = logging.getLogger(__name__)
 
 _ANSWERED_TOGETHER = 16
 
@@ -36,6 +40,8 @@ class RlagSettings(Settings):
 
     snippets: int = Field(default=3, gt=0)
     """Passages retrieved for each question."""
+    snippet_tokens: int = Field(default=768, gt=0)
+    """A question's snippets are cut to this length, all together."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
     shards: int = Field(default=9, gt=0)
     """A round answers one shard of the questions, and trains on it."""
@@ -55,6 +61,9 @@ class RlagSettings(Settings):
     """The informed answer's mean log-probability earns nothing above this."""
     floor: float = Field(default=-5.0, le=0)
     """Pushing the plain answer's below this earns nothing."""
+
+    def rounds(self, questions: int) -> int:
+        return min(self.shards, questions) * self.passes
 
 
 @dataclass(frozen=True)
@@ -92,20 +101,26 @@ class Rlag:
         self._chains = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
         self._index = Retriever(knowledge, EvidenceSettings(retrieval=settings.retrieval)).knowledge
 
-    def rounds(self, queries: Sequence[Query], seed: int) -> Iterator[Sequence[Query]]:
+    def rounds(self, queries: Sequence[Query], seed: int) -> list[Sequence[Query]]:
+        """The questions of each. Says how many retrieve nothing, or too much."""
+        lengths = [len(self._snippets(query)) for query in queries]
+        if not any(lengths):
+            raise UserError("No question retrieves anything from rlag.knowledge, so there is nothing to learn.")
+        if empty := lengths.count(0):
+            logger.warning("%d of %d questions retrieve nothing, and are left out.", empty, len(queries))
+        if cut := sum(length > self._settings.snippet_tokens for length in lengths):
+            logger.warning("The snippets of %d questions are cut. Raise rlag.snippet_tokens to keep them.", cut)
         shards = min(self._settings.shards, len(queries))
-        for number in range(self._settings.passes):
-            shuffled = Random(f"{seed}/{number}").sample(queries, len(queries))
-            yield from (shuffled[shard::shards] for shard in range(shards))
+        passes = (Random(f"{seed}/{number}").sample(queries, len(queries)) for number in range(self._settings.passes))
+        return [shuffled[shard::shards] for shuffled in passes for shard in range(shards)]
 
     def learn(self, queries: Sequence[Query], seed: int) -> dict[str, float]:
-        """One round. A question for which nothing is retrieved is left out."""
-        settings, prompter = self._settings, self._chains.prompter
-        found = [self._index.search(query.question, settings.snippets) for query in queries]
-        texts = ["\n".join(passage.text for passage in passages) for passages in found if passages]
-        queries = [query for query, passages in zip(queries, found, strict=True) if passages]
-        pairs = [Pair(prompter.encode_text(text), ()) for text in texts]
+        """One round."""
+        settings, found = self._settings, list(map(self._snippets, queries))
+        queries = [query for query, ids in zip(queries, found, strict=True) if ids]
+        pairs = [Pair(ids[: settings.snippet_tokens], ()) for ids in found if ids]
         if settings.objective == "rlag":
+            texts = [self._chains.prompter.tokenizer.decode(pair.snippets) for pair in pairs]
             shown = [replace(q, context=f"{z}\n\n{q.context}".strip()) for q, z in zip(queries, texts, strict=True)]
             for place, answers in enumerate(zip(self.answer(shown), self.answer(queries), strict=True)):
                 if answers[0].ids != answers[1].ids:
@@ -139,6 +154,10 @@ class Rlag:
             places = [place for place, query in own if bool(query.options) == has_options]
             replies += zip(places, answer([queries[place] for place in places]) if places else (), strict=True)
         return [reply for _, reply in sorted(gather_object(replies), key=lambda pair: pair[0])]
+
+    def _snippets(self, query: Query) -> Ids:
+        passages = self._index.search(query.question, self._settings.snippets)
+        return self._chains.prompter.encode_text("\n".join(passage.text for passage in passages))
 
     def _choose(self, queries: Sequence[Query]) -> list[Reply]:
         prompter, replies = self._chains.prompter, []

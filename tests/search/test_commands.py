@@ -42,6 +42,18 @@ def test_a_search_streams_its_answers_and_goes_on_after_an_interruption(search, 
     assert [row["response"] for row in log("out", "answers")] == [row["response"] for row in whole]
 
 
+def test_a_search_does_not_go_on_with_other_answers_or_documents(search, rlprm):
+    Path("facts.md").write_text("Quick ratio = cash / debts")
+    Path("q.json").write_text(json.dumps([{"question": "Quick ratio?", "answer": "3"}]))
+    flags = "--data q.json --search.methods beam --search.scorer.knowledge facts.md --output_dir out"
+    rlprm("search", search, *flags.split())
+    rlprm("search", "out", "--resume")
+    for file, edit in (Path("q.json"), ('"3"', '"4"')), (Path("facts.md"), ("cash", "sales")):
+        file.write_text((before := file.read_text()).replace(*edit))
+        assert "have changed" in rlprm("search", "out", "--resume", status=2).err
+        file.write_text(before)
+
+
 def test_one_question_shows_its_steps_evidence_and_pruned_branches(search, rlprm):
     flags = ["--search.threshold", 0, "--context", "Item | 2023\nCash | 3"]
     printed = rlprm("search", search, "--question", "What is the quick ratio?\x1b[2J", *flags).out
@@ -54,6 +66,8 @@ def test_eval_measures_a_run_its_checkpoint_an_adapter_and_a_model(recipe, rlprm
     rlprm("eval", "run", "--output_dir", "final", "--samples", 3)
     after = [row["completion"] for row in log("run", "predictions") if row["phase"] == "after"]
     assert [row["response"] for row in log("final", "answers") if row["method"] == "greedy"] == after
+    Path("final/answers.jsonl").write_text("")
+    rlprm("eval", "final", "--resume")
     assert list(summary("final")["pass_at"]) == ["1", "2", "3"]
 
     assert "greedy" in rlprm("eval", "run/checkpoint-2", "--samples", 0).out
@@ -82,6 +96,8 @@ def test_pass_at_k_is_the_unbiased_estimate():
         ("--search.endpoint.url http://127.0.0.1:1", "cannot be warm-started"),
         ("--search.budget.tokens 0", "search.budget.tokens"),
         ("--data.eval null", "no eval problems"),
+        ("--question Why? --context tabel.txt", "no file tabel.txt"),
+        ("--data.train -", "no problems to train a PRM on"),
         ("--context x", "goes with --question"),
     ],
 )
@@ -127,6 +143,7 @@ def test_an_endpoint_is_steered_by_any_scorer_from_python(policy_folder, dialect
     with stand_in(completions(dialect, bodies := [])) as url:
         (found,) = package.Searcher(policy_folder, PrefersGood(), endpoint={"url": url}).search(["Why?"], method, n=8)
     assert found.answer == "good" and [step.text for step in found.steps] == ["good step", "more", "Answer: good"]
+    assert method == "best_of_n" or all(body["stop"] == ["\n"] for body in bodies)
     assert all(body["prompt"].startswith("<|start|>system") and body["model"] == policy_folder for body in bodies)
 
 

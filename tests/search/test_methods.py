@@ -129,6 +129,29 @@ def test_a_vote_joins_spellings_of_one_value_and_ignores_missing_answers():
     assert majority([finished(None)]).answer is None
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("6/4 = 1.5", "1.5", True),
+        ("Yes, it rose", "yes", True),
+        ("B. aspirin", "B", True),
+        ("net debt is 4", "4", True),
+        ("1.54", "1.5", False),
+        ("Yes, it rose", "No, it rose", False),
+        ("4 or 5", "4", False),
+    ],
+)
+def test_a_vote_joins_answers_that_come_to_the_same(first, second, same):
+    for answers in ((first, second), (second, first)):
+        assert (majority([*map(finished, ("77", *answers))]).answer != "77") == same
+
+
+def test_a_step_that_is_too_short_runs_on_as_in_training(monkeypatch):
+    monkeypatch.setitem(globals(), "LEVELS", [["a\nbbb"], ["Answer: 1"]])
+    stepwise, whole = (search(method, Table(), n=1) for method in ("beam", "best_of_n"))
+    assert stepwise.chosen.texts == whole.chosen.texts == ("a\nbbb", "Answer: 1")
+
+
 def test_a_rejected_step_is_sampled_again_and_the_best_attempt_stays():
     given = {("aaaa",): 0.2, ("bbbb",): 0.6, ("cccc",): 1.0, ("bbbb", "dddd"): 0.3, ("bbbb", "eeee"): 0.1}
     found = search("reject", Table(given=given), n=2)
@@ -161,6 +184,16 @@ def test_when_time_runs_out_the_best_answer_so_far_is_returned(method, monkeypat
         method, Table(given=dict.fromkeys([("aaaa",), ("bbbb",), ("cccc",)], 0)), backend, n=64, budget={"seconds": 50}
     )
     assert found.answer and found.out_of_budget and found.cost.seconds == backend.sampled < 64 * 5
+
+
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_no_scoring_begins_after_the_deadline_and_earlier_samples_have_theirs(method, monkeypatch):
+    backend, table, begun = Tree(), Table(given=dict.fromkeys([("aaaa",), ("bbbb",), ("cccc",)], 0)), []
+    for module in ("inquiry", "growing", "engine"):
+        monkeypatch.setattr(f"rlprm.search.{module}.perf_counter", lambda: backend.sampled)
+    table.score = lambda traces: begun.append(backend.sampled) or Table.score(table, traces)
+    found = search(method, table, backend, n=64, budget={"seconds": 50})
+    assert max(begun) < 50 <= backend.sampled and found.chosen.total("min") is not None
 
 
 @pytest.mark.parametrize("method", METHODS)

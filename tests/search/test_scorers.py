@@ -57,6 +57,12 @@ def test_cached_scores_equal_uncached_ones(prm, max_tokens):
 
 
 @pytest.mark.parametrize("prm", ["causal"], indirect=True)
+def test_whole_traces_are_charged_once_for_what_they_share(prm):
+    counts = tokens_computed(prm.model)
+    assert sum(verdict.tokens for verdict in prm.score(TRACES)) == sum(counts)
+
+
+@pytest.mark.parametrize("prm", ["causal"], indirect=True)
 def test_a_causal_scorer_computes_each_token_once_and_says_so(prm):
     whole, computed = prm.score(TRACES[:1])[0].tokens, tokens_computed(prm.model)
     first, twin = followed(prm, TRACES[:1] * 2)

@@ -73,6 +73,13 @@ def test_training_lowers_the_loss_and_resumes_exactly(rlag, rlprm, objective):
     rlprm("train", "broken/recipe.yaml", "--resume", "--rlag.passes", 4)
     torch.testing.assert_close(weights("broken/final"), weights("whole/final"), atol=0, rtol=0)
     assert log("broken", "metrics") == rows and log("broken", "predictions") == log("whole", "predictions")
+    assert "past the last" in rlprm("train", "broken/recipe.yaml", "--resume", "--rlag.passes", 1, status=2).err
+    assert log("broken", "predictions") == log("whole", "predictions")
+
+
+def test_knowledge_that_no_question_retrieves_is_refused(rlag, rlprm):
+    Path("other.md").write_text("Bananas ripen.")
+    assert "nothing to learn" in rlprm("train", rlag, "--rlag.knowledge", "other.md", status=2).err
 
 
 def test_questions_without_options_are_answered_by_writing_and_gold_is_not_used(rlag, rlprm):

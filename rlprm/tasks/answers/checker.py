@@ -40,16 +40,23 @@ def extract_answer(response: str) -> str | None:
 def final_answer(response: str, options: Mapping[str, str]) -> str | None:
     """The answer that `grade` would check, found without gold. Of options, it is the letter."""
     reply = after_thinking(response)
-    answer = _agreed(stated_answers(reply, multiple_choice=bool(options)) or [*filter(None, [unmarked_answer(reply)])])
-    return chosen_letter(plain(answer), options) if answer and options else answer
+    answers = stated_answers(reply, multiple_choice=bool(options)) or [*filter(None, [unmarked_answer(reply)])]
+    if not _within_limits(answers):
+        return None
+    if options:
+        letters = {chosen_letter(plain(answer), options) for answer in answers}
+        return letters.pop() if len(letters) == 1 else None
+    return _agreed(answers) or (answers[0] if all(same_answer(answers[0], other) for other in answers) else None)
 
 
 @lru_cache(maxsize=2**16)
 def same_answer(first: str, second: str) -> bool:
-    """Whether each would be right if the other were gold."""
+    """Whether one would be right if the other were gold. Of two numbers, each must be: 1.54 is not a vote for 1.5."""
+    first, second = _gist(first), _gist(second)
+    enough = all if parse_quantity(plain(first)) and parse_quantity(plain(second)) else any
     try:
         pairs = (first, second), (second, first)
-        return first == second or all(_matches(*pair, _DEFAULTS, explicit=True) for pair in pairs)
+        return first == second or enough(_matches(*pair, _DEFAULTS, explicit=True) for pair in pairs)
     except TimeoutError:
         return False
 
@@ -79,6 +86,13 @@ def grade(
     except TimeoutError:
         return Grade(correct=False, answer=_agreed(answers), timed_out=True)
     return Grade(correct, answers[0] if correct else _agreed(answers))
+
+
+def _gist(answer: str) -> str:
+    """The verdict, letter or number that an answer comes to; otherwise the answer."""
+    text = plain(answer)
+    number = result_of(text)
+    return chosen_verdict(text) or chosen_letter(text, {}) or (number if parse_quantity(number) else answer)
 
 
 def _final_gold(gold: Answer) -> Answer:
