@@ -122,7 +122,7 @@ def completions(dialect, bodies):
     def answer(path, body, _):
         bodies.append(body)
         written = body["prompt"].rpartition("assistant\n")[2]
-        step = "good" if "good" in written or (not written and body["seed"] % 2) else "poor"
+        step = "good" if "good" in written or (not written.strip() and body["seed"] % 2) else "poor"
         text = f"\n{step} step\nmore\nAnswer: {step}"[len(written) :]
         stop = next((each for each in body.get("stop", ()) if each in text), None)
         text = text.partition(stop)[0] + stop * (dialect == "keeps the stop") if stop else text
