@@ -74,7 +74,8 @@ def fast_training(model: Any, bf16: bool) -> Iterator[None]:
                     modes.enter_context(replaced_forward(layer, partial(_lora_in_place, layer)))
             if not bf16 and _mkl_is_slow():
                 modes.enter_context(_OneDnnProducts())
-            if bf16 and _mkl_is_slow() and getattr(model.config, "type_vocab_size", 0):
+            is_encoder = bool(getattr(model.config, "type_vocab_size", None))
+            if bf16 and is_encoder and _mkl_is_slow():
                 # For an encoder's short inputs, the fused kernel's backward pass takes as long as all the rest.
                 modes.callback(model.set_attn_implementation, model.config._attn_implementation)
                 model.set_attn_implementation("eager")
