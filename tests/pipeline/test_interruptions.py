@@ -49,11 +49,12 @@ def at_update(patch, number, act, method="_prepare_inputs"):
 )
 def test_a_request_to_stop_waits_for_the_round_and_resumes_exactly(recipe, rlprm, monkeypatch, request_stop, status):
     flags = [*FLAGS, "--trainer.report_to", "wandb" if status == 143 else "none"]
+    handler = signal.getsignal(signal.SIGINT)
     rlprm("train", recipe, "--output_dir", "whole", *FLAGS)
     with monkeypatch.context() as patch:
         at_update(patch, 3, lambda *_: request_stop())
         assert "update 4 is saved" in rlprm("train", recipe, "--output_dir", "broken", *flags, status=status).err
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and not Path("broken/final").exists()
+    assert signal.getsignal(signal.SIGINT) is handler and not Path("broken/final").exists()
     rlprm("train", "broken/recipe.yaml", "--resume")
     torch.testing.assert_close(weights("broken/final"), weights("whole/final"), atol=0, rtol=0)
     assert log("broken", "predictions") == log("whole", "predictions")

@@ -138,7 +138,7 @@ def test_a_model_that_cannot_be_packed_trains_and_says_so(tmp_path, caplog):
         ({"off_policy_mask_threshold": 0.5}, "erase step credit"),
         ({"loss_type": "bnpo"}, "Use dapo"),
         ({"loss_type": "dpo"}, "Did you mean 'dapo'"),
-        ({"use_vllm": True, "top_p": 0.9}, "bias the importance correction"),
+        ({"use_vllm": True, "top_p": 0.9, "top_k": 64}, "bias the importance correction"),
         ({"repetition_penalty": 1.1}, "repetition_penalty is not supported"),
         ({"ds3_gather_for_generation": False}, "not supported"),
         ({"temperature": 0.0}, "more than 0"),
