@@ -30,7 +30,7 @@ from rlprm.trainers.prm import ClassifierTraining, teach, train_prm, untrained_p
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
-READING = {"calculator": True, "named_years": True, "terms": 8}
+READING = {"calculator": True, "named_cells": True, "terms": 8}
 GROUNDED = ["finance-retrieved", "mixed-retrieved"]
 ARMS = [*GROUNDED, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge", "finqa-none"]
 SETS = ["planted-seen", "planted-unseen", "135M-seen", "135M-unseen", "360M-unseen", "processbench", "finqa"]

@@ -15,5 +15,5 @@ search:
     training:
       traces: 2400
       rename: 1                    # so that it goes by the knowledge base, and not by memory
-      evidence: {calculator: true, terms: 8}
+      evidence: {calculator: true, named_cells: true, terms: 8}
 # """

@@ -28,8 +28,8 @@ class EvidenceSettings(Settings):
     report: int = Field(default=2, ge=0)
     terms: int = Field(default=0, ge=0)
     """Add a passage that lists up to this many of the terms that the question leads to, through their definitions."""
-    named_years: bool = False
-    """Show a table's row only in the years that the step names, or else in those that the question does."""
+    named_cells: bool = False
+    """Find a table's rows by the step's words and not its figures, and show them in the years that it is about."""
     calculator: bool = False
     """Add a passage that says whether each plain equation in the step holds."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
@@ -45,9 +45,8 @@ class Retriever:
 
     def evidence(self, query: Query, step: str) -> tuple[Passage, ...]:
         """Knowledge about the step and about the question, then the parts of the report that the step draws on."""
-        rows = _report_index(query.context).search(step, self._settings.report)
-        if self._settings.named_years:
-            rows = [_in_years(row, _YEAR.findall(step) or _YEAR.findall(query.question)) for row in rows]
+        report, count = _report_index(query.context), self._settings.report
+        rows = _named_cells(report, query, step, count) if self._settings.named_cells else report.search(step, count)
         passages = [
             *self._look_up(_subject(step), self._settings.knowledge_for_step),
             *self._look_up(query.question, self._settings.knowledge_for_question),
@@ -81,6 +80,15 @@ def _index(knowledge: Sequence[Passage], settings: EvidenceSettings) -> Index | 
         return Index(knowledge)
     dense = DenseIndex(knowledge, settings.embedder)
     return dense if settings.retrieval == "dense" else HybridIndex(Index(knowledge), dense)
+
+
+def _named_cells(report: Index, query: Query, step: str, count: int) -> list[Passage]:
+    """Every row that the step names, and others up to `count`. A search by figures would support a wrong one."""
+    words = " ".join(word for word in tokenize(step) if not word[0].isdigit())
+    found = (report.search(words, count + _CANDIDATES) or report.search(step, count)) if count else []
+    named = [row for row in found if f" {' '.join(_heading(row.text))} " in f" {words} "]
+    rows = list(dict.fromkeys([*named, *found]))[: max(count, len(named))]
+    return [_in_years(row, _YEAR.findall(step) or _YEAR.findall(query.question)) for row in rows]
 
 
 def _in_years(row: Passage, years: Sequence[str]) -> Passage:

@@ -38,7 +38,7 @@ class WindowBuilder:
         """The inputs that judge the last of `steps`: as many as its evidence needs, or none if it is too long itself.
 
         Evidence gives way first, down to a quarter of a window. Then the oldest steps go. The step is never cut.
-        The `note` stands in every window.
+        The `note` stands in every window. It may quote the step, so nothing in the step is marked for matching it.
         """
         step = self._encode(steps[-1])
         asked = self._encode(question)[-(self._room // 4) :]
@@ -46,10 +46,11 @@ class WindowBuilder:
         if spare < 0:
             return []
         earlier = [token for text in steps[:-1] for token in self._encode(f"{text} ;")]
-        earlier += self._encode(note)
-        context = [*asked, *earlier[max(len(earlier) - spare, 0) :]]
+        noted = _last(self._encode(note), spare)
+        context = [*asked, *_last(earlier, spare - len(noted))]
         passages = [self._encode(f"{passage.text} ;") for passage in evidence]
-        return [self._window(step, context, part) for part in _fill(passages, self._room - len(step) - len(context))]
+        room = self._room - len(step) - len(context) - len(noted)
+        return [self._window(step, context, noted, part) for part in _fill(passages, room)]
 
     def collate(self, windows: Sequence[Window], device: torch.device) -> dict[str, Tensor]:
         def pad(rows: list[Sequence[int]], value: int = 0) -> Tensor:
@@ -64,11 +65,17 @@ class WindowBuilder:
     def _encode_uncached(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
 
-    def _window(self, step: list[int], context: list[int], evidence: list[int]) -> Window:
+    def _window(self, step: list[int], context: list[int], note: list[int], evidence: list[int]) -> Window:
         separator = self._tokenizer.sep_token_id
-        first, second = [self._tokenizer.cls_token_id, *step, separator], [*context, separator, *evidence, separator]
-        types = [2 * n for n in _match_lengths(first, second)] + [2 * n + 1 for n in _match_lengths(second, first)]
+        first, last = [self._tokenizer.cls_token_id, *step, separator], [separator, *evidence, separator]
+        second = [*context, *note, *last]
+        types = [2 * n for n in _match_lengths(first, [*context, *last])]
+        types += [2 * n + 1 for n in _match_lengths(second, first)]
         return Window((*first, *second), tuple(types))
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[max(len(tokens) - count, 0) :]
 
 
 def _fill(passages: list[list[int]], room: int) -> list[list[int]]:

@@ -186,9 +186,9 @@ def test_a_causal_prm_gives_up_evidence_before_steps(causal):
     assert [score is None for score in causal.score([trace])[0].scores] == [False] * 3 + [True] * 2
 
 
-def test_rows_are_narrowed_to_the_named_years_and_terms_are_followed_through_their_definitions():
+def test_rows_are_narrowed_to_the_named_cells_and_terms_are_followed_through_their_definitions():
     knowledge = [*KNOWLEDGE, Passage("p", "Profit equity = profit * equity."), Passage("d", "Debts: what is owed.")]
-    retriever = Retriever(knowledge, EvidenceSettings(named_years=True, terms=8, report=1))
+    retriever = Retriever(knowledge, EvidenceSettings(named_cells=True, terms=8, report=1))
 
     def found(question, step):
         return [passage.text for passage in retriever.evidence(replace(QUERY, question=question), step)[-2:]]
@@ -197,6 +197,27 @@ def test_rows_are_narrowed_to_the_named_years_and_terms_are_followed_through_the
     assert found("The return on equity in 2023?", "Assets = 80") == ["Assets: 2023 = 80", terms]
     assert found("The return on equity in 2023?", "Assets 2022 = 90")[0] == "Assets: 2022 = 90"
     assert found("The return on equity in 1999?", "Assets = 80")[0] == "Assets: 2022 = 90; 2023 = 80"
+
+
+def test_named_cells_are_found_by_their_words_so_a_wrong_figure_finds_no_support():
+    table = "Item | 2023\nNet income | 7\nCommon dividends | 1\nPreferred dividends | 3\nTax | 2"
+
+    def found(step):
+        retriever = Retriever((), EvidenceSettings(named_cells=True))
+        return {passage.text.partition(":")[0] for passage in retriever.evidence(Query("Earnings?", table), step)}
+
+    named = {"Net income", "Preferred dividends"}
+    assert found("Common earnings = net income - preferred dividends = 7 - 1 = 6") == named
+    assert found("Left = net income - preferred dividends - tax = 7 - 3 - 2 = 2") == {*named, "Tax"}
+    assert found("7 - 3 = 4") == named
+
+
+def test_a_figure_is_not_marked_as_found_because_the_calculator_quotes_it(prm):
+    def marks(evidence, note):
+        (window,) = prm.builder.windows("Why?", ["7"], [Passage("row", evidence)], note)
+        return window.types[1]
+
+    assert marks("3", note="7") == marks("3", note="") == 0 < marks("7", note="7")
 
 
 def test_renaming_is_the_same_in_a_trace_and_its_evidence():
