@@ -24,15 +24,14 @@ from rlprm.pipeline.prm_reports import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever
-from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.trainers.judge import JudgeTraining, train_judge
 from rlprm.trainers.prm import ClassifierTraining, teach, train_prm, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
 READING = {"calculator": True, "named_cells": True, "terms": 8}
-GROUNDED = ["finance-retrieved", "mixed-retrieved"]
-ARMS = [*GROUNDED, "finance-none", "maths-retrieved", "maths-none", "finance-shuffled", "finance-judge", "finqa-none"]
+GROUNDED = ["finance-retrieved", "maths-retrieved"]
+ARMS = [*GROUNDED, "finance-none", "maths-none", "finance-shuffled", "finance-judge", "finqa-none"]
 SETS = ["planted-seen", "planted-unseen", "135M-seen", "135M-unseen", "360M-unseen", "processbench", "finqa"]
 MEASURED_ON = {
     "finqa-none": ["finqa"],
@@ -51,8 +50,7 @@ class Shuffled(Retriever):
 
 
 def knowledge(domain):
-    domains = DOMAINS if domain == "mixed" else [domain]
-    return [each for name in domains for each in load_knowledge(BUNDLED / "data" / name / "knowledge.jsonl")]
+    return load_knowledge(BUNDLED / "data" / domain / "knowledge.jsonl")
 
 
 def reading(scorer, evidence, domain):
@@ -85,10 +83,9 @@ class Study:
             settings = ClassifierTraining(evidence={"report": 3})
             train_prm(sets.finqa_training_traces(self.data / "finqa"), [], settings).save(folder)
             return
-        steps = LABELLED_STEPS * (2 if domain == "mixed" else 1)  # also outside it: an attempt at a better PRM
-        traces = sets.training_traces(domain, steps)
+        traces = sets.training_traces(domain, LABELLED_STEPS)
         totals = accumulate(sum(label is not None for label in item.labels) for item in traces)
-        traces = [item for item, total in zip(traces, totals, strict=True) if total <= steps]
+        traces = [item for item, total in zip(traces, totals, strict=True) if total <= LABELLED_STEPS]
         if evidence == "judge":
             settings = JudgeTraining(
                 backbone="HuggingFaceTB/SmolLM2-135M-Instruct",

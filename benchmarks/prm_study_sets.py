@@ -14,7 +14,7 @@ from rlprm.pipeline.data import load_datasets
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.stages import starting_policy
-from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, generate_problems
+from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.readers.finqa_programs import program_steps, program_value
 from rlprm.types import LabelledTrace, Trace
@@ -42,14 +42,9 @@ def finance_problems(names, wording_split, size):
 
 
 def training_traces(domain, count):
-    if domain == "mixed":
-        others = [training_traces(name, count // 4) for name in ("maths", "medicine")]
-        traces = [*training_traces("finance", count // 2), *others[0], *others[1]]
-        return Random(0).sample(traces, len(traces))
     if domain == "finance":
         return corrupted_traces(finance_problems(formulas("train"), "train", 4000), count, seed=0)
-    settings = {"maths": MathsSettings, "medicine": MedicineSettings}[domain](hold_out="wordings")
-    return corrupted_traces(generate_problems(settings, "train", 4000), count, seed=0)
+    return corrupted_traces(generate_problems(MathsSettings(hold_out="wordings"), "train", 4000), count, seed=0)
 
 
 def make(name, data):
