@@ -60,6 +60,11 @@ def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return stream.getvalue()
 
 
+def as_written(cell: str) -> str:
+    """A cell of `table_text`, without the apostrophe that it may have gained."""
+    return cell.removeprefix("'")
+
+
 def _delimiter(text: str) -> str:
     """The one that gives the largest share of the rows the same number of cells, if that is more than one."""
 

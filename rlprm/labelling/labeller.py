@@ -88,8 +88,8 @@ class Labeller:
         assert self._policy is not None
         seeds = [(self._settings.seed, start + place) for place in range(len(problems))]
         groups = self._policy.sample(problems, self._settings.samples, seeds)
-        pairs = [(group.problem, rollout) for group in groups for rollout in group.rollouts]
-        solutions = [Solution(problem, r.step_texts, self._grader.grade(problem, r).correct) for problem, r in pairs]
+        pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        solutions = [Solution.of(group, r, self._grader.grade(group.problem, r).correct) for group, r in pairs]
         # Other methods would blame the missing answer on the last whole step.
         faults = [
             "it has no step"

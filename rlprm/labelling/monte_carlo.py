@@ -11,9 +11,10 @@ from pydantic import Field
 
 from rlprm.labelling.solutions import Solution, up_to_first_error
 from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.chains import Seed, Start
 from rlprm.rollout.policy import FrozenPolicy
 from rlprm.settings import Settings
-from rlprm.types import LabelledTrace
+from rlprm.types import Fork, LabelledTrace
 
 Prefix = tuple[Solution, int]
 """A solution's first so many steps."""
@@ -43,18 +44,24 @@ class Completer:
         """A whole solution's value is its outcome."""
         keys = [(s.problem.query.asked, s.problem.query.context, s.steps[:length]) for s, length in prefixes]
         new = {
-            key: replace(solution.problem, query=replace(solution.problem.query, given=key[2]))
+            key: self._start(solution, length, (self._seed, crc32(ascii(key).encode())))
             for key, (solution, length) in zip(keys, prefixes, strict=True)
             if length < len(solution.steps) and key not in self._known
         }
-        seeds = [(self._seed, crc32(ascii(key).encode())) for key in new]
-        for key, group in zip(new, self._policy.sample(list(new.values()), self._completions, seeds), strict=True):
+        for key, group in zip(new, self._policy.complete(list(new.values()), self._completions), strict=True):
             self._known[key] = fmean(self._grader.grade(group.problem, rollout).correct for rollout in group.rollouts)
             self.tokens += sum(rollout.sampled_tokens for rollout in group.rollouts)
         return [
             float(solution.correct) if length == len(solution.steps) else self._known[key]
             for key, (solution, length) in zip(keys, prefixes, strict=True)
         ]
+
+    def _start(self, solution: Solution, length: int, seed: Seed) -> Start:
+        """From the sampled tokens where there are any: a step's text shows its tool calls as prose."""
+        if group := solution.sampled:
+            return Start(group, seed, Fork(0, group.rollouts[0].scorable[length - 1] + 1 if length else 0))
+        query = replace(solution.problem.query, given=solution.steps[:length])
+        return Start(self._policy.chains.empty_group(replace(solution.problem, query=query)), seed)
 
 
 def monte_carlo_labels(

@@ -1,10 +1,10 @@
 """What a labeller is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rlprm.types import LabelledTrace, Problem, Trace
+from rlprm.types import Group, LabelledTrace, Problem, Rollout, Trace
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,12 @@ class Solution:
     problem: Problem
     steps: tuple[str, ...]
     correct: bool
+    sampled: Group | None = None
+    """With this solution's rollout alone, if a policy wrote it. Completions then go on from its very tokens."""
+
+    @classmethod
+    def of(cls, group: Group, rollout: Rollout, correct: bool) -> "Solution":
+        return cls(group.problem, rollout.step_texts, correct, replace(group, rollouts=(rollout,)))
 
     @property
     def trace(self) -> Trace:

@@ -1,4 +1,4 @@
-"""Decoding with a preallocated KV cache that holds each distinct token once."""
+"""Decoding with a KV cache that holds each distinct token once."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ from rlprm.models.patching import replaced_forward
 
 PASS_TOKENS = 1024
 """Tokens that were not sampled, such as a tool's output, are read this many at a time, which bounds their mask."""
+
+_SPARE_ONE_IN = 12
 
 Prefix = tuple[int, ...]
 Shelves = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -77,14 +79,11 @@ class TreeDecoder:
             counts.append(len(pending) - before)
         return counts
 
-    def seek(self, prefixes: Sequence[Prefix], rooms: Sequence[int]) -> Tensor:
-        """Make a lane for each prefix, with room for its branches to grow. Returns logits, (lanes, vocabulary)."""
+    def seek(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """Make a lane for each prefix. Returns logits, (lanes, vocabulary)."""
         known = len(self._children)
         self._lanes = [self._tip(prefix) for prefix in prefixes]
-        needed = list(self._filled)
-        for lane, room in zip(self._lanes, rooms, strict=True):
-            needed[lane.tree] += room
-        self._reserve(max(needed))
+        self._make_room()
         for nodes in _passes(list(self._children.values())[known:]):
             self._compute(nodes, self._visibility(nodes))
         self._visible = self._visibility(self._lanes)
@@ -93,7 +92,8 @@ class TreeDecoder:
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Make the lanes anew, each an old lane followed by a token; unnamed old lanes end. Returns their logits."""
         self._lanes = [self._child(self._lanes[lane], token) for lane, token in zip(parents, tokens, strict=True)]
-        self._visible = self._visible[parents]
+        self._make_room()
+        self._visible = nn.functional.pad(self._visible[parents], (0, self._capacity - self._visible.size(1)))
         self._visible[range(len(parents)), [lane.slot for lane in self._lanes]] = True
         if new := [row for row, lane in enumerate(self._lanes) if lane.hidden is None]:
             self._compute([self._lanes[row] for row in new], self._visible[new])
@@ -116,9 +116,11 @@ class TreeDecoder:
             self._filled[tree] += 1
         return self._children[parent, token]
 
-    def _reserve(self, capacity: int) -> None:
-        if (growth := capacity - self._capacity) > 0:
-            self._capacity = capacity
+    def _make_room(self) -> None:
+        """Shelves grow in small jumps, because attention reads them whole: a CPU would copy a slice at every token."""
+        if (filled := max(self._filled)) > self._capacity:
+            growth = filled + max(filled // _SPARE_ONE_IN, _SPARE_ONE_IN) - self._capacity
+            self._capacity += growth
             for layer, (keys, values) in self._shelves.items():
                 padding = (0, 0, 0, growth)
                 self._shelves[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
@@ -140,7 +142,7 @@ class TreeDecoder:
 
     def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
         tokens, positions = torch.tensor([(node.token, node.position) for node in nodes], device=self._device).T
-        seating = _Seating(nodes, visible[:, : max(self._filled)], self._shelves)
+        seating = _Seating(nodes, visible, self._shelves)
         for node, hidden in zip(nodes, self._hidden_states(seating, tokens, positions), strict=True):
             node.hidden = hidden
 
@@ -195,7 +197,7 @@ class _Seating:
         self._mask: Tensor | None = None
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        keys, values = (shelf[self._trees, :, : self._visible.size(1)] for shelf in self._shelves[layer])
+        keys, values = (shelf[self._trees] for shelf in self._shelves[layer])
         keys[self._tree, :, self._slot] = key[0].transpose(0, 1)
         values[self._tree, :, self._slot] = value[0].transpose(0, 1)
 
@@ -210,7 +212,7 @@ class _Seating:
         return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
 
     def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:
-        """Additive, (trees, 1, width * heads_per_key, filled). Empty seats see everything, which keeps them finite."""
+        """Additive, (trees, 1, width * heads_per_key, capacity). Empty seats see everything, which keeps them finite."""
         mask = self._visible.new_zeros(trees, self._width, self._visible.size(1), dtype=dtype)
         mask[self._tree, self._seat] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
         return mask.repeat_interleave(heads_per_key, dim=1)[:, None]

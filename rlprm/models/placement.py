@@ -64,6 +64,12 @@ class Placement(Settings):
         return model.eval()
 
 
+def device_name() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} thread(s)"
+
+
 def by_size(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
     """Distinct items in batches of at most `budget` once padded. Longest first, so that little is padding."""
     ordered = sorted(dict.fromkeys(items), key=size, reverse=True)

@@ -11,6 +11,7 @@ from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.reports import cut_report
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.validation import validate
 from rlprm.settings import Settings
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
@@ -37,6 +38,11 @@ class Source(Settings):
     """Its share of a training mixture. Without weights, every problem counts the same."""
     quiz: bool = False
     """The source is a knowledge base, and the problems are multiple-choice questions on its definitions."""
+    generator: dict[str, Any] = {}
+    """For generated problems, the settings in which this source differs from its domain's."""
+
+    def located(self, places: Places) -> Self:
+        return self if _is_generated(self.source) else self.model_copy(update={"source": places.data(self.source)})
 
 
 def _as_sources(value: Any) -> Any:
@@ -58,6 +64,8 @@ class DataSettings(Settings):
     """For every choice, such as best/ and early stopping. A number holds out that share of the training data."""
     eval: Sources | None = None
     """Only for reporting. The first set gives the headline figures."""
+    eval_before: bool = True
+    """Whether `eval` is answered before RL too."""
     max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
     finance: FinanceSettings = FinanceSettings()
@@ -75,13 +83,8 @@ class DataSettings(Settings):
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
-
-        def locate(source: Source) -> Source:
-            name = source.source
-            return source if _is_generated(name) else source.model_copy(update={"source": places.data(name)})
-
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
-        return self.model_copy(update={split: list(map(locate, sources)) for split, sources in lists.items()})
+        return self.model_copy(update={split: [each.located(places) for each in own] for split, own in lists.items()})
 
 
 @dataclass(frozen=True)
@@ -99,21 +102,21 @@ def load_datasets(settings: DataSettings, with_training: bool = True) -> Dataset
         name = source.name or Path(source.source).stem
         if name in evaluation:
             raise UserError(f"data.eval: two sets are called '{name}'. Give each its own `name`.")
-        evaluation[name] = _load(source, "eval", settings)
+        evaluation[name] = load_source(source, "eval", settings)
         if leaked := sum((p.query.question, p.query.context) in seen for p in evaluation[name]):
             logger.warning("%d problems of the evaluation set '%s' are also trained or validated on.", leaked, name)
     return Datasets(train, validation, evaluation)
 
 
 def _train_and_validation(settings: DataSettings, sources: list[Source]) -> tuple[list[Problem], list[Problem]]:
-    parts = [_load(source, "train", settings) for source in sources]
+    parts = [load_source(source, "train", settings) for source in sources]
     validation: list[Problem] = []
     if isinstance(settings.validation, float):
         for index, part in enumerate(parts):
             parts[index], held = hold_out(part, settings.validation)
             validation += held
     else:
-        validation = [p for source in settings.validation or () for p in _load(source, "validation", settings)]
+        validation = [p for source in settings.validation or () for p in load_source(source, "validation", settings)]
     weights = [source.weight or len(part) for source, part in zip(sources, parts, strict=True)]
     return mix(parts, weights) if parts else [], validation
 
@@ -123,7 +126,9 @@ def _is_generated(name: str) -> bool:
     return name == "finance" or (name in DOMAINS and not Path(name).exists())
 
 
-def _load(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
+def load_source(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
+    if source.generator and not _is_generated(source.source):
+        raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
     if source.quiz:
         problems = quiz(load_knowledge(source.source), split)[: source.size]
     elif _is_generated(source.source):
@@ -131,7 +136,9 @@ def _load(source: Source, split: Split, settings: DataSettings) -> list[Problem]
             raise UserError(
                 f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."
             )
-        problems = generate_problems(getattr(settings, source.source), split, source.size or _GENERATED_SIZES[split])
+        shared = getattr(settings, source.source)
+        own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
+        problems = generate_problems(own, split, source.size or _GENERATED_SIZES[split])
     else:
         problems = read_problems(source.source, split=source.split, subset=source.subset)[: source.size]
     if limit := settings.max_context_chars:

@@ -99,13 +99,14 @@ def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], 
         check_combination(args, panel, tools, recipe.tree, recipe.resample_flat)
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
-        if recipe.early_stopping_patience and args.eval_strategy == "no":
+        validates = recipe.data.validation is not None if recipe.budget else args.eval_strategy != "no"
+        if recipe.early_stopping_patience and not validates:
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
         data = load_datasets(recipe.data)
         check_problems(data.train, panel, tools)
         for prm in prms:
-            check_prm(prm, data.train)
+            check_prm(prm, prm.problems_to_label(recipe.data, data.train))
         if recipe.warm_start:
             choose_demonstrations(data.train, 1, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)

@@ -21,6 +21,7 @@ from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
 from rlprm.settings import Settings
+from rlprm.trainers.budget import Budget
 from rlprm.trainers.rlag import RlagSettings
 from rlprm.trainers.sft import WarmStartSettings
 
@@ -53,6 +54,8 @@ class Recipe(Settings):
     rewards: list[RewardSpec] = Field(min_length=1)
     trainer: dict[str, Any]
     """`algorithm` (grpo or ppo), and the arguments of its config."""
+    budget: Budget | None = None
+    """In place of trainer.max_steps, num_train_epochs and eval_steps."""
     resample_flat: int = Field(default=0, ge=0, le=100)
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""

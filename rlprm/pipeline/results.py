@@ -18,12 +18,14 @@ PHASES = ("before", "after")
 class HeldOut(TrainerCallback):
     """Answers the evaluation sets as training begins and ends: only then is the policy on its devices."""
 
-    def __init__(self, trainer: GRPOTrainer, sets: Mapping[str, Sequence[Problem]], folder: RunFolder) -> None:
-        self._trainer, self._sets, self._folder = trainer, sets, folder
+    def __init__(
+        self, trainer: GRPOTrainer, sets: Mapping[str, Sequence[Problem]], folder: RunFolder, before: bool
+    ) -> None:
+        self._trainer, self._sets, self._folder, self._before = trainer, sets, folder, before
         self.seconds = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step == 0:  # a resumed run has these answers in its folder
+        if self._before and state.global_step == 0:  # a resumed run has these answers in its folder
             self._answer("before", state)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -47,7 +49,9 @@ def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -
         results[name] = {"eval_size": len(problems)}
         for phase in PHASES:
             answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
-            figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
+            figures: dict[str, Any] = {"accuracy": None}
+            if answers:
+                figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
             results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
     return results
 
@@ -56,7 +60,7 @@ def describe_results(results: Mapping[str, Mapping[str, Any]], manner: str = "gr
     lines = []
     for name, figures in results.items():
         lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, {manner}, 95% intervals")
-        for phase in PHASES:
+        for phase in (phase for phase in PHASES if f"interval_{phase}" in figures):
             low, high = figures[f"interval_{phase}"]
             accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]
             lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")

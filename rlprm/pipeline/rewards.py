@@ -10,10 +10,12 @@ from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
 from rlprm.credit import DEFAULT_RULE, CreditRule
 from rlprm.errors import UserError
 from rlprm.labelling.labeller import LabelSettings
+from rlprm.pipeline.data import DataSettings, Source, load_source
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.plugins import load_plugin, locate_plugin
 from rlprm.pipeline.scorers import ScorerSpec
 from rlprm.rewards.base import BaseReward
+from rlprm.rewards.controls import ShuffledReward
 from rlprm.rewards.panel import as_reward
 from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.scorers.agent import Agent
@@ -21,7 +23,7 @@ from rlprm.scorers.evidence import Retriever
 from rlprm.settings import Settings
 from rlprm.trainers.agent import AgentSettings, check_agent_training, train_agent
 from rlprm.trainers.prm import ClassifierTraining
-from rlprm.types import LabelledTrace, Passage
+from rlprm.types import LabelledTrace, Passage, Problem
 
 
 class PrmTraining(ClassifierTraining):
@@ -63,23 +65,32 @@ class PrmSpec(ScorerSpec):
 
     labels: LabelsOrFile | None = None
     """A file, or how to label the starting policy's rollouts. By default, errors are planted in gold solutions."""
+    problems: Source | None = None
+    """What is labelled, in place of data.train."""
+    warm_start_seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """Label the rollouts of this seed's warm start, so that runs with different seeds share a PRM."""
     training: PrmTraining = PrmTraining()
     agent: AgentSpec | None = None
     """With this, what is trained is a process reward agent."""
     upkeep: UpkeepSettings | None = None
+    shuffled: bool = False
+    """A placebo: each group's scores are dealt out among its steps at random."""
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.labels and self.is_ready_made:
-            raise ValueError("`labels` are for training a PRM, and this names a scorer already")
+        if (self.labels or self.problems) and self.is_ready_made:
+            raise ValueError("`labels` and `problems` are for training a PRM, and this names a scorer already")
         if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public or self.agent):
             raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
         return self
 
     def located(self, places: Places) -> Self:
         labels = places.data(self.labels) if isinstance(self.labels, str) else self.labels
-        agent = self.agent and self.agent.located(places)
-        return super().located(places).model_copy(update={"labels": labels, "agent": agent})
+        sections = {key: own.located(places) for key in ("agent", "problems") if (own := getattr(self, key))}
+        return super().located(places).model_copy(update={"labels": labels, **sections})
+
+    def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
+        return load_source(self.problems, "train", data) if self.problems else train
 
     @property
     def has_teacher(self) -> bool:
@@ -146,6 +157,7 @@ def build_plugin(spec: RewardSpec) -> BaseReward:
 def build_prm_reward(spec: RewardSpec, ready: ScorerSpec | None) -> ProcessReward:
     """Without a scorer that is ready, it can be checked but cannot score."""
     scorer: Any = ready and ready.open()
-    reward = ProcessReward(scorer, spec.credit or DEFAULT_RULE, spec.prm.upkeep if spec.prm else None)
+    kind = ShuffledReward if spec.prm and spec.prm.shuffled else ProcessReward
+    reward = kind(scorer, spec.credit or DEFAULT_RULE, spec.prm.upkeep if spec.prm else None)
     reward.name = spec.name
     return reward

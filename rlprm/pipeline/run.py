@@ -18,6 +18,7 @@ from trl.generation import vllm_generation
 
 from rlprm.errors import RunError, UserError
 from rlprm.models.loading import load_policy, load_tokenizer
+from rlprm.models.placement import device_name
 from rlprm.pipeline.job import Job
 from rlprm.pipeline.policies import check_prompt_lengths
 from rlprm.pipeline.results import HeldOut, describe_results, held_out_results
@@ -25,12 +26,13 @@ from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
 from rlprm.runs.atomic import write_text
-from rlprm.runs.cache import cache_root, fingerprint
+from rlprm.runs.cache import cache_root, fingerprint, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
 from rlprm.runs.tracking import Tracker, start_wandb
-from rlprm.trainers.arguments import micro_batches_per_generation
+from rlprm.trainers.arguments import is_between_rounds
 from rlprm.trainers.best import KeepBest, read_best, save_policy
+from rlprm.trainers.budget import SpendBudget
 from rlprm.trainers.experience import timed
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.progress import show_progress
@@ -72,7 +74,9 @@ def _run(job: Job, resume: bool) -> str | None:
         stopper = StopOnRequest(folder.path)  # before colocated vLLM makes a lone process look like a rank
         trainer = build_trainer(job, policy, prms, folder.path)
 
-        held_out = HeldOut(trainer, job.data.eval, folder)
+        held_out = HeldOut(trainer, job.data.eval, folder, recipe.data.eval_before)
+        if recipe.budget:
+            trainer.add_callback(SpendBudget(recipe.budget, trainer.rollout_log, validates=bool(job.data.validation)))
         trainer.add_callback(held_out)
         trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
         show_progress(trainer, algorithm(recipe).upper())
@@ -100,6 +104,7 @@ def _run(job: Job, resume: bool) -> str | None:
             "best": read_best(folder.path / "best"),
             "updates": trainer.state.global_step,
             "world_size": trainer.args.world_size,
+            "device": device_name(),
             "threads": torch.get_num_threads(),
             "peak_gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None,
             "shares_prefixes": trainer.shares_prefixes,
@@ -108,6 +113,7 @@ def _run(job: Job, resume: bool) -> str | None:
             "seconds_by_phase": dict(seconds),
             "starting_policy": policy,
             "prms": {name: prm.path for name, prm in prms.items()},
+            "prm_seconds": {name: seconds_spent(prm.path) for name, prm in prms.items() if prm.path},
             "versions": {name: version(name) for name in _LIBRARIES},
         }
         folder.write_summary(summary)
@@ -152,7 +158,7 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
     job.recipe.check_resumes(folder, {"trainer": {"max_steps", "num_train_epochs"}})
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
-    if update * job.args.gradient_accumulation_steps % micro_batches_per_generation(job.args):
+    if not is_between_rounds(job.args, update):
         raise UserError(f"{checkpoint} was saved while rollouts were in use. Remove it to resume from the one before.")
     first_round = {row["group"] for row in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS))}
     if len(first_round) not in (0, job.args.generation_batch_size // job.args.num_generations):

@@ -24,6 +24,7 @@ from rlprm.pipeline.labels import labelling_inputs, write_labels
 from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import PrmSpec
+from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.tools.base import Tool
@@ -54,17 +55,22 @@ def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Pro
     if spec.is_ready_made:
         return spec
     settings, knowledge = spec.training, load_knowledge(spec.knowledge) if spec.knowledge else []
+    labelled, source = spec.problems_to_label(recipe.data, problems), None
     if isinstance(spec.labels, LabelSettings):
-        traces = read_labels(_labels(recipe, policy, problems, spec.labels, knowledge))
+        if spec.warm_start_seed is not None:
+            own = recipe.model_copy(update={"seed": spec.warm_start_seed})
+            policy = starting_policy(own, problems, build_tools(recipe.tools))
+        source = _labels(recipe, policy, labelled, spec.labels, knowledge)
+        traces = read_labels(source / _LABELS)
     elif spec.labels:
         traces = read_labels(spec.labels, need_labels=not spec.has_teacher)
     else:
-        traces = corrupted_traces(problems, settings.traces, settings.seed)
+        traces = corrupted_traces(labelled, settings.traces, settings.seed)
     data = [*map(label_line, traces), *map(astuple, knowledge)]
     inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
     if spec.agent:
         inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
-    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, spec))
+    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), source)
     return spec.model_copy(update={"path": str(folder)})
 
 
@@ -76,7 +82,7 @@ def _labels(
     label = partial(
         write_labels, recipe=recipe, policy=policy, problems=problems, settings=settings, knowledge=knowledge
     )
-    return _stage("labels", inputs, partial(_label, label, scratch_for("labels", inputs) / _LABELS)) / _LABELS
+    return _stage("labels", inputs, partial(_label, label, scratch_for("labels", inputs) / _LABELS))
 
 
 def _label(label: Callable[[Path], None], scratch: Path, folder: Path) -> None:
@@ -99,9 +105,9 @@ def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmS
     (spec.agent.train if spec.agent else train_prm)(traces, knowledge, spec.training).save(folder)
 
 
-def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None]) -> Path:
-    launched = "LOCAL_RANK" in os.environ
-    return cached(kind, [version("rlprm"), *inputs], partial(_in_own_process, build) if launched else build)
+def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None], source: Path | None = None) -> Path:
+    build = partial(_in_own_process, build) if "LOCAL_RANK" in os.environ else build
+    return cached(kind, [version("rlprm"), *inputs], build, source=source)
 
 
 def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:

@@ -62,7 +62,7 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
         defaults["activation_checkpointing"] = False
     if recipe.data.validation is not None:
         defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
-    return defaults | given
+    return defaults | given | (recipe.budget.trainer_arguments(given) if recipe.budget else {})
 
 
 def model_options(recipe: Recipe) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.results import as_call_scores, as_score, as_verdict, one_for_each
-from rlprm.types import Group, Problem, Rollout
+from rlprm.types import Group, Problem, Rollout, Verdict
 
 AnyReward = BaseReward | Callable[..., Any]
 
@@ -47,6 +47,10 @@ class ScoredGroup:
     group: Group
     results: dict[str, list[Any]]
     """By reward, for each rollout: a score, a `Verdict` or a score for each call; or None."""
+
+    @property
+    def scorer_tokens(self) -> int:
+        return sum(each.tokens for column in self.results.values() for each in column if isinstance(each, Verdict))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Sampling from a model in this process."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
@@ -59,13 +58,11 @@ class SharedBackend:
     @torch.inference_mode()
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         sampler = Sampler(requests, sampling)
-        rooms: Counter[tuple[int, ...]] = Counter()
-        for request in requests:
-            rooms[request.prefix] += sampling.max_tokens - request.spent
-        decoder = self._decoder_for(list(rooms))
-        starts = {prefix: lane for lane, prefix in enumerate(rooms)}
-        lane_of = [starts[request.prefix] for request in requests]
-        sampler.choose(decoder.seek(list(rooms), list(rooms.values())), lane_of)
+        starts = list(dict.fromkeys(request.prefix for request in requests))
+        lanes_at_start = {prefix: lane for lane, prefix in enumerate(starts)}
+        lane_of = [lanes_at_start[request.prefix] for request in requests]
+        decoder = self._decoder_for(starts)
+        sampler.choose(decoder.seek(starts), lane_of)
         while sampler.open:
             lanes: dict[tuple[int, int], int] = {}  # (old lane, token) to new lane
             for index in sampler.open:
@@ -77,7 +74,7 @@ class SharedBackend:
 
     @torch.inference_mode()
     def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
-        return self._decoder_for(list(dict.fromkeys(prefixes))).seek(prefixes, [0] * len(prefixes))
+        return self._decoder_for(list(dict.fromkeys(prefixes))).seek(prefixes)
 
     def forget(self) -> None:
         self._decoder = None

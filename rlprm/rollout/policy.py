@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from rlprm.rollout.backend import Backend
-from rlprm.rollout.chains import Chains, Seed
+from rlprm.rollout.chains import Chains, Seed, Start
 from rlprm.types import Group, Problem
 
 
@@ -18,14 +19,16 @@ class FrozenPolicy:
 
     def sample(self, problems: Sequence[Problem], size: int, seeds: Sequence[Seed]) -> list[Group]:
         """`size` rollouts for each problem, each going on from the problem's given steps."""
-        chains, together = replace(self.chains, size=size), max(self.batch_size // size, 1)
-        return [
-            group
-            for start in range(0, len(problems), together)
-            for group in chains.sample(
-                self.backend, problems[start : start + together], seeds[start : start + together]
-            )
-        ]
+        groups = map(self.chains.empty_group, problems)
+        return self.complete([Start(group, seed) for group, seed in zip(groups, seeds, strict=True)], size)
+
+    def complete(self, starts: Sequence[Start], size: int) -> list[Group]:
+        """For each start, a group of `size` rollouts that go on from it."""
+        copies = [replace(start, seed=(*start.seed, number)) for start in starts for number in range(size)]
+        together = max(self.batch_size // size, 1) * size
+        batches = (copies[first : first + together] for first in range(0, len(copies), together))
+        rollouts = (rollout for batch in batches for rollout in self.chains.complete(self.backend, batch))
+        return [replace(start.group, rollouts=tuple(islice(rollouts, size))) for start in starts]
 
     def at(self, temperature: float) -> "FrozenPolicy":
         sampling = replace(self.chains.sampling, temperature=temperature)

@@ -11,9 +11,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from rlprm.runs.atomic import publish, staging
+from rlprm.runs.atomic import publish, staging, write_text
+from rlprm.runs.clock import device_seconds
 
 logger = logging.getLogger(__name__)
+
+_SECONDS = ".seconds"
 
 
 def cache_root() -> Path:
@@ -21,8 +24,13 @@ def cache_root() -> Path:
     return Path(os.environ.get("RLPRM_CACHE", default)).expanduser().resolve()
 
 
-def cached(kind: str, inputs: Any, build: Callable[[Path], None], quiet: bool = False) -> Path:
-    """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on."""
+def cached(
+    kind: str, inputs: Any, build: Callable[[Path], None], quiet: bool = False, source: Path | None = None
+) -> Path:
+    """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on.
+
+    `source` is a cached folder that it is made from, whose time counts as part of its own.
+    """
     folder = cache_root() / _name(kind, inputs)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Other ranks wait on the lock and not in a collective call, which would time out.
@@ -32,9 +40,18 @@ def cached(kind: str, inputs: Any, build: Callable[[Path], None], quiet: bool = 
         else:
             shutil.rmtree(staging(folder), ignore_errors=True)
             staging(folder).mkdir()
+            start = device_seconds()
             build(staging(folder))
+            seconds = {**(seconds_spent(source) if source else {}), kind: device_seconds() - start}
+            write_text(folder.with_suffix(_SECONDS), json.dumps(seconds))
             publish(folder)
     return folder
+
+
+def seconds_spent(folder: str | Path) -> dict[str, float]:
+    """What it took to make a cached folder, by kind of stage. Nothing is known of any other."""
+    note = Path(folder).with_suffix(_SECONDS)
+    return json.loads(note.read_text()) if note.parent == cache_root() and note.exists() else {}
 
 
 def scratch_for(kind: str, inputs: Any) -> Path:

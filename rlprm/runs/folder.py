@@ -16,7 +16,7 @@ FORMAT = 1
 """Of summary.json, and of the logs beside it."""
 
 METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions.jsonl"
-ANSWERS = "answers.jsonl"
+ANSWERS, SUMMARY = "answers.jsonl", "summary.json"
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,13 @@ class RunFolder:
     @property
     def recipe(self) -> Path:
         return self.path / "recipe.yaml"
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / SUMMARY).exists()
+
+    def summary(self) -> dict[str, Any]:
+        return json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
 
     def release_if_unused(self) -> None:
         """Give up the claim of a run that failed before it had any result."""
@@ -94,7 +101,7 @@ class RunFolder:
             scratch.replace(self.path / name)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_text(self.path / "summary.json", json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
+        write_text(self.path / SUMMARY, json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
 
 
 def _new_folder(name: str) -> Path:

@@ -88,7 +88,7 @@ class CausalPRM(Classifier):
                     unpaid = {opening: len(opening) for opening in openings}
                     decoder = TreeDecoder(self.model, list(unpaid), head)
                 costs = [n + unpaid.pop(own, 0) for n, own in zip(decoder.uncached(fitting), openings, strict=True)]
-                heads = decoder.seek(fitting, [0] * len(fitting)).float().sigmoid().tolist()
+                heads = decoder.seek(fitting).float().sigmoid().tolist()
             readings = map(Reading, heads, costs)
             return [next(readings) if row else None for row in rows]
 

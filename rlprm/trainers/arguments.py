@@ -70,6 +70,11 @@ def micro_batches_per_generation(args: GRPOConfig) -> int:
     return args.steps_per_generation * args.num_iterations
 
 
+def is_between_rounds(args: GRPOConfig, updates: int) -> bool:
+    """Whether all the rollouts so far are used up, so that a checkpoint would resume exactly."""
+    return not updates * args.gradient_accumulation_steps % micro_batches_per_generation(args)
+
+
 def _check_ranges(args: GRPOConfig) -> None:
     for name in ("temperature", "top_p", "max_completion_length", "num_iterations", "per_device_eval_batch_size"):
         if not (getattr(args, name) or 0) > 0:

@@ -79,6 +79,7 @@ class Collector:
                 kept.update(zip(slots, self.panel.score(groups), strict=True))
             costs["prompt_tokens"] += sum(len(group.prompt_ids) for group in groups)
             costs["sampled_tokens"] += sum(rollout.sampled_tokens for group in groups for rollout in group.rollouts)
+            costs["scorer_tokens"] += sum(kept[slot].scorer_tokens for slot in slots)
             costs["resampled_groups"] += len(groups) if attempt else 0
             if not (slots := [slot for slot in slots if self.panel.is_flat(kept[slot], self.min_spread)]):
                 break

@@ -5,6 +5,8 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
+from rlprm.trainers.budget import NOMINAL_UPDATES
+
 _SHOWN = ("accuracy", "eval_accuracy", "loss")
 
 
@@ -16,9 +18,8 @@ class Progress(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         hidden = not state.is_world_process_zero or args.disable_tqdm
-        self._bar = tqdm(
-            desc=self._title, initial=state.global_step, total=state.max_steps, disable=hidden, mininterval=2
-        )
+        total = None if state.max_steps == NOMINAL_UPDATES else state.max_steps
+        self._bar = tqdm(desc=self._title, initial=state.global_step, total=total, disable=hidden, mininterval=2)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._bar is not None:

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from rlprm.trainers.experience import Round
 from rlprm.trainers.records import Record, attach_columns, summarise, summarise_calls
 
-_TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens")
+_TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens", "scorer_tokens")
 
 
 class RolloutLog:
@@ -62,7 +62,7 @@ class RolloutLog:
             series["entropy"] = series.pop("sampled_entropy", [])
             collecting = sum(series["seconds/sampling"]) + sum(series["seconds/scoring"])
             series["seconds/update"] = [(sum(series["step_time"]) - collecting) / len(series["step_time"])]
-            logs |= {**self.token_counts, "num_tokens": self.token_counts.total()}
+            logs |= {**self.token_counts, "num_tokens": self.token_counts.total() - self.token_counts["scorer_tokens"]}
         for name in [name for name, values in series.items() if not values]:
             del series[name]
 

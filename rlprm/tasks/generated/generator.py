@@ -40,12 +40,15 @@ class GeneratorSettings(Settings):
     figures: Literal["digits", "small", "realistic"] = "small"
     """Single digits or round figures, with exact results; or three to six digits, rounded to three decimals."""
     shuffle_rows: bool = True
+    wordings: list[int] | None = Field(default=None, min_length=1)
+    """Which phrasings of the question to use, by their numbers; None for all."""
     hold_out: Literal["instances", "wordings", "formulas"] = "instances"
     """What validation and evaluation have that training never sees."""
 
     @model_validator(mode="after")
     def _leaves_something_to_ask(self) -> Self:
         _split_formulas(self, "train")
+        _split_wordings(self, "train")
         return self
 
 
@@ -151,8 +154,10 @@ def _split_formulas(settings: GeneratorSettings, split: Split) -> list[Formula]:
 
 def _split_wordings(settings: GeneratorSettings, split: Split) -> Sequence[int]:
     wordings = range(len(load_catalogue(settings.domain).wordings))
+    if settings.wordings and (settings.hold_out == "wordings" or not set(settings.wordings) <= set(wordings)):
+        raise UserError(f"`wordings` takes numbers from 0 to {wordings[-1]}, in place of `hold_out: wordings`.")
     if settings.hold_out != "wordings":
-        return wordings
+        return settings.wordings or wordings
     count = len(wordings) // _HELD_OUT_ONE_IN
     shares = {"train": wordings[: -2 * count], "validation": wordings[-2 * count : -count], "eval": wordings[-count:]}
     return shares[split]

@@ -1,0 +1,1 @@
+"""Comparing rewards: ablations, the credit audit, diversity, and their reports."""

@@ -1,0 +1,1 @@
+"""Arms times seeds: their design, their runs, and what the results show."""

@@ -1,0 +1,155 @@
+"""From an ablation's recipe to the recipe of each of its runs."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from math import ceil
+from pathlib import Path
+from typing import Any, Self
+
+from rlprm.errors import UserError
+from rlprm.experiments.ablation.settings import AblationSettings, Overrides, points
+from rlprm.pipeline.job import Job, prepare
+from rlprm.pipeline.places import Places
+from rlprm.pipeline.recipe import Recipe, validate_recipe
+from rlprm.pipeline.resolve import Fields, read_recipe
+from rlprm.pipeline.validation import validate
+from rlprm.settings import Settings
+
+_SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
+_SHARED_BY_TRAINERS = ("data_seed", "shuffle_dataset", "bf16", "fp16", "chat_template_kwargs", "model_init_kwargs")
+_NOT_OF_A_RUN = ("ablation", "audit", "output_dir")
+
+
+class _Section(Settings):
+    ablation: AblationSettings
+
+
+@dataclass(frozen=True)
+class Run:
+    arm: str
+    seed: int
+    trial: int | None = None
+    """In tuning, the place of its point in the grid."""
+
+    @property
+    def name(self) -> str:
+        """Fit for a folder, and for no other run's."""
+        arm = re.sub(r"[^a-z0-9_]+", "-", self.arm)[:60].strip("-")
+        arm += "" if arm == self.arm else f"-{sha256(self.arm.encode()).hexdigest()[:6]}"
+        return f"{arm}-seed{self.seed}" if self.trial is None else f"{arm}-trial{self.trial}"
+
+
+@dataclass(frozen=True)
+class Design:
+    source: str
+    flags: Overrides
+    settings: AblationSettings
+    places: Places
+    base: Fields = field(repr=False)
+
+    @classmethod
+    def read(cls, source: str, flags: Mapping[str, Any]) -> Self:
+        fields, places = read_recipe(source, deepcopy(flags))
+        if fields.get("ablation") is None:
+            raise UserError(
+                f"{places.recipes[0]} has no `ablation`. Add one with `arms`, as in the bundled fin_ablation."
+            )
+        settings = validate(_Section, {"ablation": fields["ablation"]}, places.recipes[0]).ablation
+        return cls(source, dict(flags), settings, places, fields)
+
+    @property
+    def name(self) -> str:
+        return self.places.recipes[0].stem
+
+    @cached_property
+    def arms(self) -> dict[str, tuple[list[int], Overrides]]:
+        return self.settings.expanded()
+
+    @property
+    def baseline(self) -> str:
+        return self.settings.baseline or next(iter(self.arms))
+
+    @property
+    def tuning_points(self) -> list[Overrides]:
+        return points(self.settings.tuning.grid) if self.settings.tuning else []
+
+    def trials(self, arm: str) -> list[Run]:
+        tuning = self.settings.tuning
+        return [Run(arm, tuning.seed, place) for place in range(len(self.tuning_points))] if tuning else []
+
+    def schedule(self) -> Iterator[Run]:
+        """The primary arms first, and seed by seed, so that a study that is cut short has whole pairs."""
+        first = [
+            arm for arm in self.arms if not self.settings.primary or arm in (self.baseline, *self.settings.primary)
+        ]
+        for arms in (first, [arm for arm in self.arms if arm not in first]):
+            yield from (trial for arm in arms for trial in self.trials(arm))
+            for seed in dict.fromkeys(seed for arm in arms for seed in self.arms[arm][0]):
+                yield from (Run(arm, seed) for arm in arms if seed in self.arms[arm][0])
+
+    def fields(self, arm: str, more: Mapping[str, Any] = {}) -> Fields:
+        """Read anew, since an arm may name another preset."""
+        own = self.arms[arm][1]
+        try:
+            fields, _ = read_recipe(self.source, deepcopy(self.flags | own | dict(more)))
+        except UserError as error:
+            raise UserError(f"The arm '{arm}': {error}") from None
+        return {key: value for key, value in fields.items() if key not in _NOT_OF_A_RUN}
+
+    def digest(self, arm: str) -> str:
+        """Of all that the arm's results depend on, with paths as they are written, so that it holds on any machine."""
+        fields = {key: value for key, value in self.fields(arm).items() if key != "wandb"}
+        tuning = self.settings.tuning and self.settings.tuning.model_dump()
+        return sha256(json.dumps([fields, tuning], sort_keys=True, default=str).encode()).hexdigest()[:10]
+
+    def recipe(self, run: Run, tuned: Overrides) -> Recipe:
+        """The warm start is measured once for each seed, by the baseline."""
+        recipe = validate_recipe(self.fields(run.arm, tuned), f"The arm '{run.arm}'").located(self.places)
+        assert recipe.budget is not None
+        measures_start = run.arm == self.baseline and run.trial is None
+        data, budget = recipe.data.model_copy(update={"eval_before": measures_start}), recipe.budget
+        if run.trial is not None and self.settings.tuning:
+            unit, amount = budget.limit
+            budget = budget.model_copy(update={unit: ceil(amount * self.settings.tuning.share), "validations": 1})
+            data = data.model_copy(update={"eval": None})
+        tags = [*recipe.wandb.tags, "run" if run.trial is None else "tuning"]
+        wandb = recipe.wandb.model_copy(update={"group": recipe.wandb.group or self.name, "tags": tags})
+        trainer = recipe.trainer | {"run_name": run.name, "logging_strategy": "steps", "logging_steps": 1}
+        trainer["eval_on_start"] = measures_start and data.validation is not None
+        changes = {"seed": run.seed, "data": data, "budget": budget, "wandb": wandb, "trainer": trainer}
+        return recipe.model_copy(update=changes)
+
+    def check(self) -> dict[str, Job]:
+        """All that can be known before any weights load, for each arm."""
+        jobs: dict[str, Job] = {}
+        for arm in self.arms:
+            for point in self.tuning_points or [{}]:
+                fields = self.fields(arm, point)
+                try:
+                    jobs[arm] = prepare(fields, self.places)
+                    _check_is_fair(jobs[arm].recipe, next(iter(jobs.values())).recipe)
+                except UserError as error:
+                    raise UserError(f"The arm '{arm}': {error}") from None
+        recipe = jobs[self.baseline].recipe
+        if recipe.budget is None or recipe.data.eval is None:
+            raise UserError("An ablation needs data.eval, and a `budget` in tokens, updates or seconds. Add both.")
+        if recipe.data.validation is None and (self.settings.tuning or self.settings.target):
+            raise UserError("ablation.tuning and ablation.target go by data.validation. Add it.")
+        return jobs
+
+
+def _check_is_fair(recipe: Recipe, first: Recipe) -> None:
+    if recipe.search or recipe.rlag:
+        raise UserError("an ablation compares runs of GRPO or PPO. Remove `search` and `rlag`.")
+    differing = [key for key in _SHARED if getattr(recipe, key) != getattr(first, key)]
+    differing += [f"trainer.{key}" for key in _SHARED_BY_TRAINERS if recipe.trainer.get(key) != first.trainer.get(key)]
+    if differing:
+        raise UserError(
+            f"it has its own `{differing[0]}`, and arms must share their warm start, problems and budget. "
+            "Set it at the top of the recipe."
+        )
