@@ -1,5 +1,7 @@
 # A specialised PRM, or the free signal in a rollout's structure? `rlprm ablate recipes/fin_ablation.yaml`
 # It takes about 10 hours of one CPU core. docs/study.md explains the design.
+# The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
+launch: 0; import rlprm; rlprm.launch(__file__); r"""
 extends: fin_grpo
 
 data:
@@ -30,6 +32,8 @@ rewards:
       warm_start_seed: 100         # no seed of the study
       labels: {method: monte_carlo, problems: 360, samples: 4, monte_carlo: {form: bisect, completions: 4}}
       training: {epochs: 2, evidence: {named_cells: true}}
+
+audit: {rewards: [sprm, expert_step]}   # beside the arms
 
 ablation:
   seeds: [0, 1, 2]
@@ -66,3 +70,4 @@ ablation:
       rewards.grounded_prm.prm.shuffled: true
     exact_checker:
       rewards: [outcome, {preset: exact_steps, weight: 3}]
+# """

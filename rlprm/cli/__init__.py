@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rlprm.cli import data, grade, init, prm, search, train
+from rlprm.cli import data, experiments, grade, init, prm, search, train
 from rlprm.cli.common import TAKES_OVERRIDES
 from rlprm.errors import RunError, UserError
 
@@ -15,6 +15,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command(context_settings=TAKES_OVERRIDES)(train.train)
 app.command("eval", context_settings=TAKES_OVERRIDES)(search.evaluate)
 app.command(context_settings=TAKES_OVERRIDES)(search.search)
+app.command(context_settings=TAKES_OVERRIDES)(experiments.ablate)
+app.command(context_settings=TAKES_OVERRIDES)(experiments.audit)
+app.command()(experiments.report)
 app.command()(init.init)
 app.command()(grade.grade)
 app.add_typer(data.app, name="data")

@@ -9,7 +9,7 @@ import typer
 from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
 
-_PATTERNS = ("recipes/*.yaml", "rewards/*.*", "trainers/*.*", "launch/*.yaml", "launch/slurm.sh")
+_PATTERNS = ("recipes/*.yaml", "rewards/*.*", "trainers/*.*", "launch/*.yaml", "launch/slurm*.sh")
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to put them; nothing there is overwritten.")]) -> None:

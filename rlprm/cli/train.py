@@ -5,14 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from rlprm.cli.common import working
+from rlprm.cli.common import RecipeName, working
+from rlprm.cli.experiments import run_ablation
 from rlprm.errors import UserError
+from rlprm.experiments.ablation.processes import Launcher
 from rlprm.pipeline.places import Places
 
 
 def train(
     context: typer.Context,
-    recipe: Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")],
+    recipe: RecipeName,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and print the recipe; load no weights.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in output_dir.")] = False,
     config_file: Annotated[
@@ -29,6 +31,9 @@ def train(
         raise UserError("--config_file and --num_processes go before the recipe, as options of `accelerate launch`.")
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, places = read_recipe(recipe, parse_overrides(context.args))
+    if fields.get("ablation") is not None:  # `accelerate launch` comes here with every recipe
+        run_ablation(recipe, parse_overrides(context.args), Launcher(), dry_run)
+        return
     if fields.get("search") is not None or fields.get("rlag") is not None:
         if config_file or num_processes:
             raise UserError("Memory is planned only for GRPO and PPO. Leave out --config_file and --num_processes.")
@@ -49,7 +54,6 @@ def train(
 
 
 def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resume: bool) -> str | None:
-    """`accelerate launch` comes here with every recipe, so a search's runs too."""
     from rlprm.pipeline.rlag import RlagJob, run_rlag
     from rlprm.pipeline.search_run import run_search
     from rlprm.pipeline.searcher import SearchJob

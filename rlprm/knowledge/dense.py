@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,19 +17,22 @@ _FUSION_OFFSET = 60  # the usual constant of reciprocal rank fusion
 _FUSED_DEPTH = 50
 
 
+def load_embedder(name: str) -> Any:
+    from rlprm.models.loading import explaining_load_errors, unsharded
+
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError:
+        raise UserError("Embedding text needs sentence-transformers. Install rlprm[dense].") from None
+    with explaining_load_errors(name), unsharded():
+        return SentenceTransformer(name)
+
+
 class DenseIndex:
     """The passages' embeddings are computed once, and cached."""
 
     def __init__(self, passages: Sequence[Passage], embedder: str) -> None:
-        from rlprm.models.loading import explaining_load_errors, unsharded
-
-        try:
-            from sentence_transformers import SentenceTransformer
-        except ImportError:
-            raise UserError("Dense and hybrid retrieval need sentence-transformers. Install rlprm[dense].") from None
-        self.passages = tuple(passages)
-        with explaining_load_errors(embedder), unsharded():
-            self._model = SentenceTransformer(embedder)
+        self.passages, self._model = tuple(passages), load_embedder(embedder)
         texts = [passage.text for passage in self.passages]
 
         def embed(folder: Path) -> None:

@@ -21,7 +21,7 @@ def corrupted_traces(problems: Sequence[Problem], count: int, seed: int) -> list
     Later steps carry the wrong value forward. Problems that cannot be corrupted are passed over altogether: as clean
     traces only, they would teach a PRM that their kind of step is always right.
     """
-    usable = [problem for problem in problems if is_generated(problem) or Derivation(problem).is_corruptible]
+    usable = list(filter(is_corruptible, problems))
     if not usable:
         raise UserError(
             f"None of the {len(problems)} problems has gold steps with arithmetic to corrupt. Use generated finance "
@@ -30,9 +30,13 @@ def corrupted_traces(problems: Sequence[Problem], count: int, seed: int) -> list
     rng = Random(seed)
     rng.shuffle(usable)
     return [
-        _clean(problem) if rng.random() < CLEAN_SHARE else _corrupted(problem, rng)
+        _clean(problem) if rng.random() < CLEAN_SHARE else corrupted_trace(problem, rng)
         for problem in islice(cycle(usable), count)
     ]
+
+
+def is_corruptible(problem: Problem) -> bool:
+    return is_generated(problem) or Derivation(problem).is_corruptible
 
 
 def _clean(problem: Problem) -> LabelledTrace:
@@ -46,7 +50,7 @@ def _clean(problem: Problem) -> LabelledTrace:
     )
 
 
-def _corrupted(problem: Problem, rng: Random) -> LabelledTrace:
+def corrupted_trace(problem: Problem, rng: Random) -> LabelledTrace:
     if is_generated(problem):
         steps, position, error = plant_mistake(Case.of(problem), rng)
     else:

@@ -16,6 +16,11 @@ def wilson_interval(outcomes: Sequence[bool]) -> Interval:
     return float(low), float(high)
 
 
+def mean_interval(values: np.ndarray) -> Interval | None:
+    """By resampling the values."""
+    return cluster_interval(lambda counts: float(values @ counts / counts.sum()), range(len(values)))
+
+
 def cluster_interval(statistic: Callable[[np.ndarray], float | None], clusters: Sequence[object]) -> Interval | None:
     """A percentile bootstrap that draws whole clusters, such as all the steps written for one question.
 

@@ -212,7 +212,7 @@ class _Seating:
         return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
 
     def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:
-        """Additive, (trees, 1, width * heads_per_key, capacity). Empty seats see everything, which keeps them finite."""
+        """Additive, (trees, 1, width * heads_per_key, capacity). Empty seats see everything, and so stay finite."""
         mask = self._visible.new_zeros(trees, self._width, self._visible.size(1), dtype=dtype)
         mask[self._tree, self._seat] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
         return mask.repeat_interleave(heads_per_key, dim=1)[:, None]

@@ -45,9 +45,16 @@ def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | 
 
 
 def frozen_policy(recipe: Recipe, weights: str, tools: Sequence[Tool]) -> FrozenPolicy:
+    return sampling_from(frozen_model(recipe, weights), recipe, tools)
+
+
+def frozen_model(recipe: Recipe, weights: str) -> PreTrainedModel:
     """`weights` is the model's name or folder."""
     placement = Placement(precision="float32" if recipe.trainer.get("bf16") is False else "auto")
-    model = placement.load(AutoModelForCausalLM, weights, trust_remote_code=model_options(recipe)["trust_remote_code"])
+    return placement.load(AutoModelForCausalLM, weights, trust_remote_code=model_options(recipe)["trust_remote_code"])
+
+
+def sampling_from(model: PreTrainedModel, recipe: Recipe, tools: Sequence[Tool]) -> FrozenPolicy:
     return FrozenPolicy(recipe.model, frozen_backend(model), make_chains(recipe, tools, model), _batch_size(recipe))
 
 

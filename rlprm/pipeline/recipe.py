@@ -26,6 +26,7 @@ from rlprm.trainers.rlag import RlagSettings
 from rlprm.trainers.sft import WarmStartSettings
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
+_EXPERIMENTS = ("ablation", "audit")
 
 
 class RlagSpec(RlagSettings):
@@ -97,4 +98,6 @@ class Recipe(Settings):
 
 
 def validate_recipe(fields: Mapping[str, Any], where: object) -> Recipe:
-    return validate(Recipe, fields, where, other_keys=("extends",))
+    """`ablation` and `audit` are read by their own commands."""
+    own = {key: value for key, value in fields.items() if key not in _EXPERIMENTS}
+    return validate(Recipe, own, where, other_keys=("extends", *_EXPERIMENTS))

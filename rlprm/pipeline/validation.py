@@ -1,11 +1,14 @@
 """Checking settings, with messages that name the key and the remedy."""
 
+import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
 from rlprm.errors import UserError, suggest
+from rlprm.files.text import read_text
 
 Section = TypeVar("Section", bound=BaseModel)
 
@@ -21,6 +24,13 @@ def validate(
     except ValidationError as error:
         lines = (f"{where}: {_explain(problem, section, other_keys)}" for problem in error.errors())
         raise UserError("\n".join(lines)) from None
+
+
+def read_json(section: type[Section], file: Path) -> Section:
+    try:
+        return validate(section, json.loads(read_text(file)), file)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file} is damaged: {error}. Remove it, and run the command that wrote it.") from None
 
 
 def _explain(problem: Any, section: type[BaseModel], other_keys: tuple[str, ...]) -> str:

@@ -19,6 +19,10 @@ _TAIL_TOKENS = 8
 _REQUEST = f"Think inside {THINK_OPEN}{THINK_CLOSE}, then write only the next step."
 
 
+def likeness(step: str, expert: str) -> float:
+    return SequenceMatcher(None, step, expert, autojunk=False).ratio()
+
+
 class ExpertStepReward(Reward):
     """Makes the trainer ask for single steps of the gold derivations, in place of whole answers.
 
@@ -64,7 +68,7 @@ class ExpertStepReward(Reward):
         action, _ = self._action(rollout.text)
         if rollout.truncated or not action:
             return MALFORMED
-        return SequenceMatcher(None, action, expert, autojunk=False).ratio()
+        return likeness(action, expert)
 
     def _action(self, text: str) -> tuple[str, bool]:
         return self._steps.first_step(text.partition(THINK_CLOSE)[2] if self.think else text)

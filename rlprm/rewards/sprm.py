@@ -36,15 +36,12 @@ class SprmReward(StepReward):
         OutcomeReward().check(problems)
 
     def score(self, groups: Sequence[Group]) -> list[Verdict]:
-        rows = [
-            Row(
-                (*group.prompt_ids, *rollout.ids),
-                tuple(len(group.prompt_ids) + last - 1 for last in last_tokens(rollout)),
-            )
-            for group in groups
-            for rollout in group.rollouts
-        ]
-        return self.scorer.score_rows(rows)
+        return self.scorer.score_rows([as_row(group, rollout) for group in groups for rollout in group.rollouts])
+
+
+def as_row(group: Group, rollout: Rollout) -> Row:
+    markers = tuple(len(group.prompt_ids) + last - 1 for last in last_tokens(rollout))
+    return Row((*group.prompt_ids, *rollout.ids), markers)
 
 
 def last_tokens(rollout: Rollout) -> list[int]:

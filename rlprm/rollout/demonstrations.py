@@ -1,7 +1,7 @@
 """Gold solutions as the tokens that a policy would have sampled."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rlprm.rollout.drafts import Draft
 from rlprm.rollout.prompts import Prompter
@@ -9,20 +9,24 @@ from rlprm.rollout.sampling import Continuation
 from rlprm.rollout.steps import THINK_CLOSE, StepSettings
 from rlprm.rollout.toolbox import Turn
 from rlprm.tools.gold import gold_calls, yields
-from rlprm.types import GoldCall, Problem
+from rlprm.types import GoldCall, Problem, Reference
 
 
-def demonstration(prompter: Prompter, problem: Problem, steps: StepSettings) -> Draft | None:
+def demonstration(
+    prompter: Prompter, problem: Problem, steps: StepSettings, solution: Sequence[str] = ()
+) -> Draft | None:
     """It splits into the gold steps, and has an end token. With tools, the gold calls are made and really answered.
 
     None if one of them does not get its gold result, since the steps would then state what the policy was never shown.
+    A `solution` is written in place of the gold one, with a call for each of its true calculations.
     """
-    lines = steps.numbered(problem.reference.solution)
+    reference = Reference("", tuple(solution)) if solution else problem.reference
+    lines = steps.numbered(solution or reference.solution)
     prompt = prompter.encode(prompter.prompt(problem))
     if prompter.opens_thought(prompt):
         lines = [*lines[:-1], THINK_CLOSE, lines[-1]]
     toolbox, tokenizer = prompter.toolbox, prompter.tokenizer
-    calls = toolbox.can_make(gold_calls(problem.reference)) if toolbox else []
+    calls = toolbox.can_make(gold_calls(reference)) if toolbox else []
     draft = Draft()
 
     def as_turn(text: str) -> str:

@@ -6,6 +6,6 @@ from time import perf_counter
 
 
 def device_seconds() -> float:
-    """The time for which a GPU is held; without one, the time that cores have worked, which other jobs do not add to."""
+    """The time for which a GPU is held. Without one, the time that cores have worked, which other jobs leave alone."""
     torch = sys.modules.get("torch")  # commands that need no model start faster without it
     return perf_counter() if torch and torch.cuda.is_available() else sum(os.times()[:4])

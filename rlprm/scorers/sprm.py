@@ -65,14 +65,17 @@ class SelfPRM:
         ]
 
     def score_rows(self, rows: Sequence[Row]) -> list[Verdict]:
-        scores: dict[Row, list[float]] = {}
-        for batch in by_size((row for row in rows if row.markers), lambda row: row.tokens, self.placement.budget()):
-            scores.update(zip(batch, self._read(batch), strict=True))
-        found = [scores.get(row, []) for row in rows]
+        logits = self.head_outputs(rows)
+        found = [logits[row].sigmoid().tolist() if row.markers else [] for row in rows]
         return [
             Verdict(tuple(own), trajectory=geometric_mean(own), tokens=row.tokens)
             for row, own in zip(rows, found, strict=True)
         ]
+
+    def head_outputs(self, rows: Sequence[Row]) -> dict[Row, torch.Tensor]:
+        """At the markers of each row that has any."""
+        batches = by_size((row for row in rows if row.markers), lambda row: row.tokens, self.placement.budget())
+        return {row: found for batch in batches for row, found in zip(batch, self._read(batch), strict=True)}
 
     def _row(self, trace: Trace) -> Row:
         prompter, limit = self._prompter, getattr(self._backbone.config, "max_position_embeddings", 2**20)
@@ -83,7 +86,7 @@ class SelfPRM:
         return Row(sum(steps, prompt)[:limit], tuple(end - 2 for end in ends if end <= limit))
 
     @torch.no_grad()
-    def _read(self, rows: Sequence[Row]) -> list[list[float]]:
+    def _read(self, rows: Sequence[Row]) -> list[torch.Tensor]:
         device = self._backbone.device
         with evaluating(self.head), evaluating(self._backbone), self.head.watching(self._backbone) as seen:
             if self._backbone.config._attn_implementation == BACKEND:
@@ -94,7 +97,7 @@ class SelfPRM:
                 ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
                 self._backbone(input_ids=ids.to(device), use_cache=False)
                 logits = list(seen[0])
-        return [own[list(row.markers)].sigmoid().tolist() for own, row in zip(logits, rows, strict=True)]
+        return [own[list(row.markers)] for own, row in zip(logits, rows, strict=True)]
 
 
 def _padded(scores: Sequence[float | None], size: int) -> tuple[float | None, ...]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from math import ceil
-from pathlib import Path
 from typing import Any, Self
 
 from rlprm.errors import UserError

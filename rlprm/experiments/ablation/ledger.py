@@ -13,10 +13,11 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 
 from rlprm.errors import UserError
 from rlprm.files.tables import as_written, read_table, table_text
-from rlprm.files.text import read_text
-from rlprm.pipeline.validation import validate
+from rlprm.pipeline.validation import read_json, validate
 from rlprm.runs.atomic import write_text
 from rlprm.settings import Settings
+
+RESULTS = "results.csv"
 
 Item = TypeVar("Item")
 
@@ -97,6 +98,11 @@ class Ledger:
     def outline_path(self) -> Path:
         return self.path.with_suffix(".json")
 
+    @property
+    def audit(self) -> Path:
+        """A folder, which exists only if the study has been audited."""
+        return self.path.with_name(f"{self.path.stem}_audit")
+
     def rows(self) -> list[Row]:
         records = read_table(self.path)[0] if self.path.exists() else []
         return [validate(Row, {k: as_written(cell) for k, cell in r.fields.items() if cell}, r.where) for r in records]
@@ -112,10 +118,9 @@ class Ledger:
             write_text(self.path, table_text([*Row.model_fields], ([*each.model_dump().values()] for each in rows)))
 
     def outline(self) -> Outline:
-        try:
-            return validate(Outline, json.loads(read_text(self.outline_path)), self.outline_path)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{self.outline_path} is damaged: {error}. Run `rlprm ablate` again to write it.") from None
+        if not self.outline_path.exists():
+            raise UserError(f"{self.path} needs {self.outline_path.name} beside it. `rlprm ablate` writes both.")
+        return read_json(Outline, self.outline_path)
 
     def open(self, outline: Outline, digests: dict[str, str]) -> None:
         """Refuses to mix this design's rows with another's."""

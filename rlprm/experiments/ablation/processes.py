@@ -1,6 +1,7 @@
 """Starting `rlprm` in processes of its own, each on its share of the machine."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -25,6 +26,11 @@ class Launcher:
             raise UserError("An ablation launches its own runs. Start it with `rlprm ablate`, and give --config_file.")
         if devices and workers > 1:
             raise UserError("Each --devices is one worker. Leave out --workers.")
+        if config_file and not Path(config_file).is_file():
+            raise UserError(f"--config_file: there is no file {config_file}. `rlprm init` copies out the bundled ones.")
+        for own in devices:
+            if not re.fullmatch(r"[\w/-]+(,[\w/-]+)*", own) or ("," in own and not config_file):
+                raise UserError(f"--devices {own}: write one GPU's number; or several, like 0,1, with a --config_file.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = len(devices) or workers
         threads = {"OMP_NUM_THREADS": str(max(cores // count, 1))} if count > 1 and not config_file else {}

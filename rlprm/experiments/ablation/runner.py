@@ -64,7 +64,7 @@ class Runner:
                 found = self._train(run, self.design.recipe(run, tuned), slot)
             if found is None or (self.launcher.stopped_with and "error" in found):
                 return
-            about = {"tuned": tuned or {}, "design": self.design.digest(run.arm), "ended": _now()}
+            about: dict[str, Any] = {"tuned": tuned or {}, "design": self.design.digest(run.arm), "ended": _now()}
             row = Row(arm=run.arm, seed=run.seed, **about, **found)
             self._ledger_of(run).record(row, by_tuning=run.trial is not None)
             logger.info("%s %s. %s", run.name, row.status, row.error)
@@ -101,8 +101,8 @@ class Runner:
         if is_same and folder.is_finished:
             return measurements(folder)
         resume = is_same and any(folder.path.glob("checkpoint-*/trainer_state.json"))
-        if not resume and folder.path.exists():
-            shutil.move(folder.path, folder.path.with_name(f"{run.name}.set-aside-{datetime.now():%Y%m%d-%H%M%S-%f}"))
+        if not resume:
+            set_aside(folder.path)
         write_text(file, recipe.to_yaml())
         logger.info("%s %s; its log is %s", run.name, "resumes" if resume else "starts", log)
         status = self.launcher.run(
@@ -113,6 +113,11 @@ class Runner:
                 shutil.rmtree(checkpoint)
             return measurements(folder)
         return {"status": "failed", "error": f"Exit status {status}: {last_error(log)}"} if status else None
+
+
+def set_aside(folder: Path) -> None:
+    if folder.exists():
+        folder.rename(folder.with_name(f"{folder.name}.set-aside-{datetime.now():%Y%m%d-%H%M%S-%f}"))
 
 
 def last_error(log: Path) -> str:

@@ -8,11 +8,10 @@ from typing import Self
 
 from rlprm.errors import UserError, suggest
 from rlprm.experiments.ablation.design import Design, Run
-from rlprm.experiments.ablation.ledger import Ledger, Outline, to_bits
+from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Outline, to_bits
 from rlprm.pipeline.job import Job
 from rlprm.types import Problem
 
-RESULTS = "results.csv"
 _MOST_SLICES = 20
 
 

@@ -1,0 +1,108 @@
+"""`rlprm ablate`, `rlprm audit` and `rlprm report`: comparing signals."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rlprm.cli.common import RecipeName, working
+from rlprm.errors import UserError
+from rlprm.experiments.ablation.processes import Launcher
+
+_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def ablate(
+    context: typer.Context,
+    recipe: RecipeName,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check every arm and list the runs; load no weights.")
+    ] = False,
+    pilot: Annotated[bool, typer.Option("--pilot", help="Run each arm briefly, and project the study's cost.")] = False,
+    config_file: Annotated[str | None, typer.Option("--config_file", help="An accelerate config for each run.")] = None,
+    devices: Annotated[
+        list[str] | None, typer.Option(help="One worker's GPUs, such as 0,1. Repeat it for more workers.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the cores.")] = 1,
+    arm: Annotated[list[str] | None, typer.Option(help="Run only this arm, and no audit. It can be repeated.")] = None,
+    results: Annotated[Path | None, typer.Option(help="The CSV of results, if not in the study's folder.")] = None,
+) -> None:
+    """Train each arm of a recipe on each seed, and compare them. Run it again to go on after an interruption."""
+    from rlprm.pipeline.resolve import parse_overrides
+
+    launcher = Launcher(config_file, devices or (), workers)
+    run_ablation(recipe, parse_overrides(context.args), launcher, dry_run, pilot, arm or [], results)
+
+
+def run_ablation(
+    recipe: str,
+    overrides: dict[str, Any],
+    launcher: Launcher,
+    dry_run: bool,
+    pilot: bool = False,
+    arms: list[str] | None = None,
+    results: Path | None = None,
+) -> None:
+    with working():
+        from rlprm.experiments.ablation.conduct import conduct, conduct_pilot
+        from rlprm.experiments.ablation.design import Design
+        from rlprm.experiments.ablation.study import Study
+        from rlprm.experiments.audit.plan import Plan
+
+        study = Study.of(Design.read(recipe, overrides), results)
+        study.runs(arms or ())
+        text = study.describe()
+        if study.design.base.get("audit") is not None:
+            text += "\n" + Plan.read(recipe, overrides, study.jobs).describe()
+        if not dry_run:
+            print(text)
+            text = (conduct_pilot if pilot else conduct)(study, launcher, arms or ())
+    print(text)
+
+
+def audit(
+    context: typer.Context,
+    recipe: RecipeName,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the signals; load no weights.")] = False,
+) -> None:
+    """Measure how well each reward's step credit matches a reference, and what hacks would earn, without any RL."""
+    from rlprm.pipeline.resolve import parse_overrides
+
+    overrides = parse_overrides(context.args)
+    with working():
+        from rlprm.experiments.audit.auditor import run_audit
+        from rlprm.experiments.audit.plan import Plan
+
+        plan = Plan.read(recipe, overrides)
+        folder = None if dry_run else run_audit(plan)
+    return report(folder) if folder else print(plan.describe())
+
+
+def report(
+    path: Annotated[Path, typer.Argument(help="The folder of a run, an audit or an ablation; or an ablation's CSV.")],
+    out: Annotated[Path | None, typer.Option(help="The folder to write; by default report/, inside the other.")] = None,
+    figure: Annotated[Path | None, typer.Option(help="Only draw accuracy against cost: an SVG, PNG or PDF.")] = None,
+    diversity: Annotated[
+        bool, typer.Option("--diversity", help="First sample a run's policy before and after RL.")
+    ] = False,
+    prompts: Annotated[int, typer.Option(min=1, help="With --diversity: how many of each domain.")] = 24,
+    embedder: Annotated[str, typer.Option(help="With --diversity: a sentence-transformers model.")] = _EMBEDDER,
+) -> None:
+    """Write one self-contained HTML page, with Markdown and CSV beside it, and print the finding."""
+    with working():
+        from rlprm.experiments.report.sources import report_on
+        from rlprm.experiments.report.writing import as_text, write_chart, write_report
+
+        if diversity:
+            from rlprm.experiments.diversity.measuring import measure_diversity
+            from rlprm.runs.folder import RunFolder
+
+            measure_diversity(RunFolder(path.resolve()), prompts, embedder)
+        document = report_on(path)
+    if figure:
+        if not (charts := [chart for chart in document.charts if chart.name == "cost"]):
+            raise UserError(f"{path} has no accuracy to draw against cost. Leave out --figure.")
+        write_chart(charts[0], figure)
+        return print(f"Figure: {figure}")
+    page = write_report(document, out or (path / "report" if path.is_dir() else path.with_name(f"{path.stem}_report")))
+    return print(f"{as_text(document)}\nReport: {page}")

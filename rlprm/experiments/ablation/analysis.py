@@ -1,0 +1,157 @@
+"""What a ledger shows. Arms are compared on the seeds that both have finished."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from math import ceil
+from statistics import fmean
+from typing import Self
+
+import numpy as np
+
+from rlprm.errors import UserError
+from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, from_bits, to_bits
+from rlprm.metrics.comparisons import ALPHA, Estimate, crossed_mean, holm
+
+
+@dataclass(frozen=True)
+class Contrast:
+    arm: str
+    rival: str
+    seeds: int
+    difference: Estimate
+    p_value: float | None
+    """Holm's, over all the contrasts but the primary one, which stands alone."""
+    is_primary: bool
+
+    @property
+    def separates(self) -> bool:
+        return self.p_value is not None and self.p_value < ALPHA
+
+
+@dataclass(frozen=True)
+class Spent:
+    tokens: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Analysis:
+    outline: Outline
+    rows: Sequence[Row]
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> Self:
+        """Rows of arms and seeds that the design has dropped stay in the ledger, and are not counted."""
+        outline = ledger.outline()
+        rows = [row for row in ledger.rows() if row.seed in outline.seeds.get(row.arm, ())]
+        for row in rows:
+            if row.status == "finished" and len(row.correct) != len(to_bits([False] * outline.problems)):
+                raise UserError(
+                    f"{ledger.path}: `correct` of '{row.arm}', seed {row.seed}, does not cover {outline.problems} "
+                    "problems. Restore the row, or remove it and run `rlprm ablate` again."
+                )
+        return cls(outline, rows)
+
+    @cached_property
+    def finished(self) -> dict[str, dict[int, Row]]:
+        """By arm and seed, without the arms that have no result."""
+        done = sorted((row for row in self.rows if row.status == "finished"), key=lambda row: row.seed)
+        by_arm = {arm: {row.seed: row for row in done if row.arm == arm} for arm in self.outline.seeds}
+        return {arm: rows for arm, rows in by_arm.items() if rows}
+
+    @property
+    def failed(self) -> list[Row]:
+        return [row for row in self.rows if row.status == "failed"]
+
+    @property
+    def unfinished(self) -> int:
+        return sum(map(len, self.outline.seeds.values())) - sum(map(len, self.finished.values()))
+
+    @property
+    def unpaired_seeds(self) -> list[int]:
+        """Those whose arms began from different weights, as warm starts made on different machines may."""
+        starts = {(row.seed, row.warm_start) for rows in self.finished.values() for row in rows.values()}
+        seeds = [seed for seed, _ in starts]
+        return sorted({seed for seed in seeds if seeds.count(seed) > 1})
+
+    @property
+    def accuracy_before(self) -> float | None:
+        known = [row.accuracy_before for row in self.rows if row.accuracy_before is not None]
+        return fmean(known) if known else None
+
+    def accuracy(self, arm: str, slice_name: str | None = None) -> Estimate:
+        return crossed_mean(self._outcomes(arm, list(self.finished[arm]), slice_name))
+
+    def difference(self, arm: str, rival: str, slice_name: str | None = None) -> Estimate:
+        own, other = (self._outcomes(each, self._paired(arm, rival), slice_name) for each in (arm, rival))
+        return crossed_mean(own - other)
+
+    @cached_property
+    def contrasts(self) -> list[Contrast]:
+        """The primary one first; then each arm against the baseline."""
+        primary, baseline = self.outline.primary, self.outline.baseline
+        pairs = [(arm, baseline) for arm in self.finished if arm != baseline and {arm, baseline} != {*(primary or ())}]
+        others = [self._contrast(*pair, is_primary=False) for pair in pairs if self._paired(*pair)]
+        # An arm that has no test yet counts in the family, or an early look would be too ready to call a gap.
+        p_values = [1 if each.p_value is None else each.p_value for each in others]
+        planned = len(self.outline.seeds) - 1 - bool(primary and baseline in primary)
+        adjusted = holm(p_values + [1] * (planned - len(others)))
+        others = [replace(each, p_value=each.p_value and p) for each, p in zip(others, adjusted, strict=False)]
+        return [self._contrast(*primary, is_primary=True), *others] if primary and self._paired(*primary) else others
+
+    def curves(self, arm: str) -> np.ndarray:
+        """(seed, validation, [tokens, seconds, accuracy]). Each begins at its warm start's, if all are known."""
+        rows = self.finished[arm].values()
+        starts = {row.seed: point for row in self.rows for point in row.curve[:1] if not point[0]}
+        later = [[point for point in row.curve if point[0]] for row in rows]
+        has_starts, length = all(row.seed in starts for row in rows), min(map(len, later))
+        curves = [
+            [*([starts[row.seed]] if has_starts else []), *own[len(own) - length :]]
+            for row, own in zip(rows, later, strict=True)
+        ]
+        return np.array(curves, dtype=float).reshape(len(curves), length + has_starts, 3)
+
+    @property
+    def target(self) -> float | None:
+        ends = [row.validation for row in self.finished.get(self.outline.baseline, {}).values()]
+        known = [end for end in ends if end is not None]
+        return self.outline.target or (fmean(known) if known else None)
+
+    def to_target(self, arm: str) -> Spent | None:
+        """Where the arm's mean curve first reaches the target, between validations by a straight line."""
+        curve, target = self.curves(arm).mean(axis=0), self.target
+        for before, after in pairwise([*curve[:1], *curve]):
+            if target and after[2] >= target - 1e-9:
+                share = min((target - before[2]) / (after[2] - before[2]), 1) if after[2] > before[2] else 1
+                return Spent(*(before + share * (after - before))[:2].tolist())
+        return None
+
+    def mean(self, arm: str, column: str) -> float:
+        return fmean(getattr(row, column) for row in self.finished[arm].values())
+
+    def spread_seconds(self, arm: str) -> float:
+        """A run's share of the one-off cost. Each distinct PRM is paid for once."""
+        rows = self.finished[arm].values()
+        return sum({row.prms: row.one_off_seconds for row in rows}.values()) / len(rows)
+
+    def break_even(self, arm: str, rival: str) -> int | None:
+        """After how many runs to the target the arm has saved its extra one-off cost. None if it saves nothing."""
+        own, other = self.to_target(arm), self.to_target(rival)
+        if own is None or other is None or own.seconds >= other.seconds:
+            return None
+        extra = self.mean(arm, "one_off_seconds") - self.mean(rival, "one_off_seconds")
+        return max(ceil(extra / (other.seconds - own.seconds)), 1)
+
+    def _paired(self, arm: str, rival: str) -> list[int]:
+        return [seed for seed in self.finished.get(arm, ()) if seed in self.finished.get(rival, ())]
+
+    def _contrast(self, arm: str, rival: str, is_primary: bool) -> Contrast:
+        difference = self.difference(arm, rival)
+        return Contrast(arm, rival, len(self._paired(arm, rival)), difference, difference.p_value, is_primary)
+
+    def _outcomes(self, arm: str, seeds: Sequence[int], slice_name: str | None) -> np.ndarray:
+        count = self.outline.problems
+        table = np.array([from_bits(self.finished[arm][seed].correct, count) for seed in seeds], dtype=float)
+        return table if slice_name is None else table[:, from_bits(self.outline.slices[slice_name], count)]

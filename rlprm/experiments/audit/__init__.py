@@ -1,0 +1,1 @@
+"""Which signal to trust, measured on a frozen policy's rollouts before any RL is paid for."""

@@ -1,0 +1,173 @@
+"""Carrying out an audit. Signals that sample alike are measured on the very same rollouts."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+
+import transformers
+
+from rlprm.experiments.audit.agreement import agreement
+from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
+from rlprm.experiments.audit.hacks import Probe, payoffs, probe
+from rlprm.experiments.audit.plan import Plan
+from rlprm.experiments.audit.reference import Deserts, exact_deserts, monte_carlo_deserts
+from rlprm.experiments.audit.signals import Credited, ExpertLikeness, ExpertSignal, Signal
+from rlprm.experiments.audit.sprm import fit_sprm
+from rlprm.labelling.monte_carlo import Completer
+from rlprm.models.placement import device_name
+from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
+from rlprm.pipeline.recipe import Recipe
+from rlprm.pipeline.rewards import PrmSpec, build_plugin, build_prm_reward
+from rlprm.pipeline.stages import ready_prm, starting_policy
+from rlprm.pipeline.trainer_config import algorithm
+from rlprm.rewards.expert import ExpertStepReward
+from rlprm.rewards.functions import FunctionReward
+from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.sprm import SprmReward
+from rlprm.rollout.trees import Trees, TreeSettings
+from rlprm.runs.atomic import write_text
+from rlprm.runs.cache import seconds_spent
+from rlprm.runs.clock import device_seconds
+from rlprm.runs.folder import ROLLOUTS, RunFolder
+from rlprm.trainers.experience import Round
+from rlprm.trainers.records import round_records
+from rlprm.types import Group, Problem
+
+logger = logging.getLogger(__name__)
+
+_GROUPS_KEPT = 4
+_DEFAULT_GROUP = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    groups: list[Group]
+    deserts: list[list[Deserts]]
+    probes: list[Probe]
+
+
+def run_audit(plan: Plan) -> Path:
+    """Returns its folder."""
+    transformers.logging.disable_progress_bar()
+    recipe, train = plan.job.recipe, plan.job.data.train
+    folder = RunFolder.claim(recipe.output_dir, f"{plan.file.stem}-audit")
+    with ExitStack() as cleanup:
+        cleanup.callback(folder.release_if_unused)
+        write_text(folder.recipe, recipe.to_yaml())
+        check_prompt_lengths(recipe, plan.job.tools, plan.problems)
+        weights = starting_policy(recipe, train, plan.job.tools)
+        signals = {name: own for name, own in plan.signals.items() if algorithm(own) == "grpo"}
+        prms = {
+            name: {spec.name: ready_prm(spec.prm, own, weights, train) for spec in own.rewards if spec.prm}
+            for name, own in signals.items()
+        }
+        start, auditor = perf_counter(), Auditor(plan, weights, folder)
+        measured = {name: auditor.measure(name, own, prms[name]) for name, own in signals.items()}
+        findings = Findings(
+            name=plan.file.stem,
+            model=recipe.model,
+            seed=recipe.seed,
+            reference="exact" if plan.is_exact else "monte_carlo",
+            problems=len(plan.problems),
+            accuracy=auditor.accuracy(),
+            seconds=perf_counter() - start,
+            hardware=device_name(),
+            signals=measured,
+            skipped={
+                name: "PPO's advantages come from a critic, which only training makes."
+                for name in plan.signals
+                if name not in signals
+            },
+        )
+        write_text(folder.path / FILE, findings.model_dump_json(indent=1) + "\n")
+    return folder.path
+
+
+class Auditor:
+    def __init__(self, plan: Plan, weights: str, folder: RunFolder) -> None:
+        self._plan, self._folder, recipe = plan, folder, plan.job.recipe
+        self._model = frozen_model(recipe, weights)
+        self._policy, self._grader = sampling_from(self._model, recipe, plan.job.tools), grader(recipe)
+        self._values = Completer(self._policy, self._grader, plan.settings.completions, recipe.seed)
+        self._samples: dict[tuple[int, TreeSettings | None], Sample] = {}
+
+    def measure(self, name: str, recipe: Recipe, prms: dict[str, PrmSpec]) -> SignalFindings:
+        logger.info("Auditing %s", name)
+        kind = max(recipe.trainer.get("num_generations", _DEFAULT_GROUP), 2), recipe.tree
+        if kind not in self._samples:
+            self._samples[kind] = self._sample(*kind)
+        sample, (signal, one_off) = self._samples[kind], self._signal(recipe, prms)
+        start = device_seconds()
+        credited = signal.credit(sample.groups)
+        cost = Cost(
+            scoring_seconds=(device_seconds() - start) / len(credited),
+            sampled_tokens=fmean(sum(each.sampled_tokens for each in group.rollouts) for group in sample.groups),
+            scorer_tokens=fmean(each.scored.scorer_tokens for each in credited),
+            one_off_seconds=one_off,
+        )
+        self._keep(name, signal, credited)
+        hacked = signal.credit([each.group for each in sample.probes]) if sample.probes else []
+        hacks = payoffs(sample.probes, hacked)
+        return SignalFindings(agreement=agreement(credited, sample.deserts), hacks=hacks, cost=cost)
+
+    def accuracy(self) -> float:
+        groups = [group for sample in self._samples.values() for group in sample.groups]
+        return fmean([self._grader.grade(g.problem, each).correct for g in groups for each in g.rollouts] or [0])
+
+    def _sample(self, size: int, tree: TreeSettings | None) -> Sample:
+        groups = self._groups(self._plan.problems, size, tree)
+        if self._plan.is_exact:
+            deserts = list(map(exact_deserts, groups))
+        else:
+            deserts = monte_carlo_deserts(groups, self._values, self._grader)
+        probed = zip(groups[: self._plan.settings.probes], deserts, strict=False)
+        return Sample(groups, deserts, [probe(*pair, self._policy.chains, self._grader) for pair in probed])
+
+    def _groups(self, problems: Sequence[Problem], size: int, tree: TreeSettings | None = None) -> list[Group]:
+        chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)
+        strategy = Trees(chains, tree) if tree else chains
+        seeds = [(self._plan.job.recipe.seed, place) for place in range(len(problems))]
+        parts = (slice(first, first + together) for first in range(0, len(problems), together))
+        return [group for part in parts for group in strategy.sample(self._policy.backend, problems[part], seeds[part])]
+
+    def _signal(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[Signal, float]:
+        """With the seconds that it took to make."""
+        rewards = [build_prm_reward(s, prms[s.name]) if s.prm else build_plugin(s) for s in recipe.rewards]
+        if any(isinstance(reward, ExpertStepReward) for reward in rewards):  # it goes first, and alone
+            likeness = ExpertLikeness()
+            likeness.name = "expert_step"
+            return ExpertSignal(RewardPanel([likeness]), {}), 0
+        seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
+        for reward in rewards:
+            if isinstance(reward, FunctionReward):
+                reward.attach(self._policy.chains.prompter.tokenizer, _idle_trainer)
+            elif isinstance(reward, SprmReward):
+                seconds += self._give_head(reward)
+        panel = RewardPanel(rewards, [spec.weight for spec in recipe.rewards])
+        panel.check([*self._plan.job.data.train, *self._plan.problems])
+        return Signal(panel, recipe.trainer), seconds
+
+    def _give_head(self, reward: SprmReward) -> float:
+        start, plan = device_seconds(), self._plan
+        groups = self._groups(plan.job.data.train[-plan.settings.sprm_problems :], _DEFAULT_GROUP)
+        transformers.set_seed(plan.job.recipe.seed)
+        reward.scorer = fit_sprm(self._model, self._policy.chains, groups, self._grader, reward.settings)
+        return device_seconds() - start
+
+    def _keep(self, name: str, signal: Signal, credited: list[Credited]) -> None:
+        """For the report's viewer: the same problems under each signal."""
+        kept = credited[:_GROUPS_KEPT]
+        groups = {slot: each.scored for slot, each in enumerate(kept)}
+        shown = Round(signal.panel, groups, {slot for slot, each in enumerate(kept) if each.is_flat}, Counter(), {})
+        records = round_records(shown, chain.from_iterable(each.tokens for each in kept))
+        self._folder.append(ROLLOUTS, ({"signal": name, **record} for record in records))
+
+
+def _idle_trainer() -> dict[str, object]:
+    return {"trainer_state": transformers.TrainerState(), "log_metric": lambda *_: None, "log_extra": lambda *_: None}

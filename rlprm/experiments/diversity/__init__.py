@@ -1,0 +1,1 @@
+"""How much a policy's answers vary, before and after RL."""

@@ -1,0 +1,202 @@
+"""An ablation's report."""
+
+from collections.abc import Iterator
+
+from scipy.stats import spearmanr
+
+from rlprm.experiments.ablation.analysis import Analysis, Contrast
+from rlprm.experiments.ablation.ledger import Ledger, from_bits
+from rlprm.experiments.audit.findings import FILE, Findings
+from rlprm.experiments.report import charts
+from rlprm.experiments.report.audit import calibration
+from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
+from rlprm.experiments.report.viewer import viewer
+from rlprm.metrics.comparisons import Estimate
+from rlprm.pipeline.validation import read_json
+from rlprm.runs.folder import ROLLOUTS, RunFolder
+
+
+def ablation_report(ledger: Ledger) -> Document:
+    study, audit = Analysis.of(ledger), ledger.audit
+    sections: dict[str, list[Block]] = {}
+    if study.finished:
+        sections = {
+            "Accuracy": _accuracy(study),
+            "Learning curves": _curves(study),
+            "Differences": _differences(study),
+            "Accuracy against cost": _costs(study),
+            "Slices": _slices(study),
+        }
+    if (audit / FILE).exists():
+        findings = read_json(Findings, audit / FILE)
+        sections |= {
+            "What the audit predicted": _prediction(study, findings),
+            "Calibration, in the audit": calibration(findings),
+            "Rollouts, from the audit": viewer(RunFolder(audit).read(ROLLOUTS), lambda record: record["signal"]),
+        }
+    return Document(f"Ablation: {study.outline.name}", list(_finding(study)), sections | {"Runs": _runs(study)})
+
+
+def _finding(study: Analysis) -> Iterator[str]:
+    outline, contrasts = study.outline, study.contrasts
+    primary, others = [each for each in contrasts if each.is_primary], [e for e in contrasts if not e.is_primary]
+    yield from map(_verdict, primary or others[:1] * (len(others) == 1))
+    if len(contrasts) > 1:
+        if called := [f"{each.arm} ({_points(each.difference)})" for each in others if each.separates]:
+            yield f"These differ from {outline.baseline}, after Holm's correction: {', '.join(called)}."
+        else:
+            yield f"After Holm's correction, no {'other comparison' if primary else 'comparison'} shows a difference."
+    elif not contrasts:
+        yield "No two arms have finished the same seed yet."
+    if study.unfinished:
+        yield f"The study is incomplete: {study.unfinished} run(s) have no result, and {len(study.failed)} failed."
+    if seeds := study.unpaired_seeds:
+        yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
+    unit, amount = outline.budget
+    yield f"Each run trains {outline.model} for {amount:,.0f} {unit}, and answers {outline.problems:,} problems."
+
+
+def _verdict(contrast: Contrast) -> str:
+    difference = contrast.difference
+    gap = f"{_points(difference)} points, over {contrast.seeds} seed(s)"
+    if difference.detectable is None:
+        return f"{contrast.arm} against {contrast.rival}: {gap}. With no spread to measure, there is no test."
+    power = f"A study like this finds a gap of {100 * difference.detectable:.1f} points four times in five."
+    if contrast.separates:
+        return f"{contrast.arm} {'beats' if difference.mean > 0 else 'loses to'} {contrast.rival}: {gap}. {power}"
+    return f"The study cannot separate {contrast.arm} from {contrast.rival}: {gap}. {power}"
+
+
+def _accuracy(study: Analysis) -> list[Block]:
+    rows: list[list[Cell]] = []
+    for arm, seeds in study.outline.seeds.items():
+        done, failed = len(study.finished.get(arm, ())), sum(row.arm == arm for row in study.failed)
+        progress = f"{done} of {len(seeds)}" + f", {failed} failed" * bool(failed)
+        against = next(
+            (each for each in study.contrasts if (each.arm, each.rival) == (arm, study.outline.baseline)), None
+        )
+        gap = _points(against.difference) if against else Measure(None)
+        rows.append([arm, progress, _percent(study.accuracy(arm)) if done else Measure(None), gap])
+    return [
+        f"Greedy, on held-out problems; {Measure(study.accuracy_before, 'percent')} before RL. Intervals are 95%, and "
+        "allow for the choice of both seeds and problems. Differences are paired, so they can be the more precise.",
+        Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {study.outline.baseline}"], rows),
+    ]
+
+
+def _curves(study: Analysis) -> list[Block]:
+    lines = {}
+    for arm in study.finished:
+        if (points := study.curves(arm)).size:
+            tokens, _, accuracy = points.T
+            lines[arm] = charts.Curve(tokens.mean(1), accuracy.mean(1), accuracy.min(1), accuracy.max(1))
+    if not lines:
+        return []
+    figure = charts.curves(lines, "Sampled tokens", "Validation accuracy (%)")
+    return ["Lines are means, and bands span the seeds.", Chart("curves", "Validation accuracy in training", figure)]
+
+
+def _differences(study: Analysis) -> list[Block]:
+    if not study.contrasts:
+        return []
+    rows: list[list[Cell]] = [
+        [
+            each.arm,
+            each.rival,
+            Measure(each.seeds, "count"),
+            _points(each.difference),
+            Measure(each.p_value, "p"),
+            Measure(each.difference.detectable, "points"),
+            ("differ" if each.separates else "not separated") + " (primary)" * each.is_primary,
+        ]
+        for each in study.contrasts
+    ]
+    gaps = {f"{each.arm} - {each.rival}": _points(each.difference) for each in study.contrasts}
+    return [
+        "Each p but the primary one has Holm's correction. Intervals and detectable gaps have none.",
+        Chart("differences", "Paired differences", charts.intervals(gaps, "Difference in accuracy (points)")),
+        Table("differences", ["Arm", "Against", "Seeds", "Points", "p", "Detectable gap", "Verdict"], rows),
+    ]
+
+
+def _costs(study: Analysis) -> list[Block]:
+    rows: list[list[Cell]] = []
+    points = {}
+    for arm in study.finished:
+        columns = ("training_seconds", "scoring_seconds", "labelling_seconds", "prm_seconds")
+        training, scoring, labelling, prm = (study.mean(arm, column) / 60 for column in columns)
+        spread, reached = training + study.spread_seconds(arm) / 60, study.to_target(arm)
+        points[arm] = charts.Priced(_percent(study.accuracy(arm)), training + labelling + prm, spread)
+        minutes = map(Measure, (training, scoring, labelling, prm, points[arm].minutes, spread))
+        rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
+    header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
+    figure = charts.accuracy_against_cost(
+        points,
+        study.accuracy_before,
+        "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)",
+    )
+    return [
+        Chart("cost", "Held-out accuracy against total cost", figure),
+        f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(study.target, 'percent')} on "
+        "validation, read off each arm's mean curve; n/a means that it was not reached.",
+        Table("costs", [*header, "Tokens to the target"], rows),
+        *(_break_even(study, e) for e in study.contrasts if study.mean(e.arm, "one_off_seconds")),
+    ]
+
+
+def _break_even(study: Analysis, contrast: Contrast) -> str:
+    arm, rival = contrast.arm, contrast.rival
+    if runs := study.break_even(arm, rival):
+        return f"Against {rival}, {arm} breaks even after {runs:,} run(s) to the target."
+    if study.to_target(arm) and not study.to_target(rival):
+        return f"{arm} reaches the target and {rival} does not, so their costs cannot be set against each other."
+    return f"Against {rival}, {arm} does not break even: it saves no time on the way to the target."
+
+
+def _slices(study: Analysis) -> list[Block]:
+    outline = study.outline
+    rows: list[list[Cell]] = [
+        [arm, *(_percent(study.accuracy(arm, s)) for s in outline.slices)] for arm in study.finished
+    ]
+    for each in filter(lambda each: each.is_primary, study.contrasts):
+        gaps = (_points(study.difference(each.arm, each.rival, name)) for name in outline.slices)
+        rows.append([f"{each.arm} - {each.rival}", *gaps])
+    header = [f"{name} ({from_bits(bits, outline.problems).sum()})" for name, bits in outline.slices.items()]
+    return ["Exploratory, with no correction.", Table("slices", ["Arm", *header], rows)] if header else []
+
+
+def _prediction(study: Analysis, findings: Findings) -> list[Block]:
+    audited = {arm: value for arm, value in findings.ranked().items() if arm in study.finished and value is not None}
+    accuracies = [study.accuracy(arm).mean for arm in audited]
+    if min(len(set(accuracies)), len(set(audited.values()))) < 3:
+        return []
+    rows: list[list[Cell]] = [[arm, Measure(audited[arm], "signed"), _percent(study.accuracy(arm))] for arm in audited]
+    correlation = spearmanr(list(audited.values()), accuracies).statistic
+    return [
+        f"Over {len(audited)} arms, the audit's order and the study's have a rank correlation of {correlation:+.2f}.",
+        Table("prediction", ["Arm", "Agreement in the audit", "Accuracy in the study"], rows),
+    ]
+
+
+def _runs(study: Analysis) -> list[Block]:
+    rows: list[list[Cell]] = [
+        [
+            row.arm,
+            str(row.seed),
+            Measure(row.accuracy, "percent"),
+            Measure(row.sampled_tokens, "count"),
+            ", ".join(f"{key} {value}" for key, value in row.tuned.items()),
+            row.hardware if row.status == "finished" else f"Failed. {row.error}",
+        ]
+        for row in sorted(study.rows, key=lambda row: (list(study.outline.seeds).index(row.arm), row.seed))
+    ]
+    return [Table("runs", ["Arm", "Seed", "Accuracy", "Sampled tokens", "Tuned", "Ran on"], rows)] if rows else []
+
+
+def _percent(estimate: Estimate) -> Measure:
+    interval = estimate.interval and (max(estimate.interval[0], 0), min(estimate.interval[1], 1))
+    return Measure(estimate.mean, "percent", interval)
+
+
+def _points(estimate: Estimate) -> Measure:
+    return Measure(estimate.mean, "points", estimate.interval)

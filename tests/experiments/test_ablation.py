@@ -1,0 +1,196 @@
+import json
+import re
+import shutil
+from contextlib import redirect_stderr
+from pathlib import Path
+
+import pytest
+from launching import log, summary
+
+from rlprm.cli import main
+from rlprm.experiments.ablation.design import Design
+from rlprm.experiments.ablation.ledger import Ledger
+from rlprm.experiments.ablation.processes import Launcher
+from rlprm.files.bundled import BUNDLED
+from rlprm.files.yaml import dump_yaml
+
+FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
+LEDGER = Ledger(Path("runs/study/results.csv"))
+FLAKY = """
+from pathlib import Path
+
+def flaky(completions, trainer_state, **_):
+    if trainer_state.global_step == 1 and Path("broken").exists():
+        raise RuntimeError("out of order")
+    return [len(str(each)) / 100 for each in completions]
+"""
+
+
+@pytest.fixture
+def study(recipe):
+    (recipe.parent / "flaky.py").write_text(FLAKY)
+    fields = {
+        "extends": "tiny.yaml",
+        "rewards": ["mine.py:variety"],
+        "budget": {"updates": 2, "validations": 2},
+        "trainer": {"save_steps": 1},
+        "ablation": {"seeds": [0], "arms": {"plain": {}, "flaky": {"rewards": ["flaky.py:flaky"]}}},
+    }
+    (path := recipe.with_name("study.yaml")).write_text(dump_yaml(fields))
+    return path
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Runs go in this process, which saves importing torch for each."""
+    seen = []
+
+    def run(_launcher, arguments, _slot, log, launched=True):
+        seen.append(arguments)
+        with log.open("a") as errors, redirect_stderr(errors), pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code
+
+    monkeypatch.setattr(Launcher, "run", run)
+    return seen
+
+
+def test_a_failed_run_stops_no_other_and_resumes_while_a_finished_one_is_skipped(study, rlprm):
+    """With real processes, under an accelerate config."""
+    command = ["ablate", study, "--config_file", BUNDLED / "launch" / "single.yaml", "--workers", 2]
+    Path("broken").touch()
+    assert "1 run(s) failed" in rlprm(*command, status=1).err
+    rows = {row.arm: row for row in LEDGER.rows()}
+    assert rows["plain"].status == "finished" and "out of order" in rows["flaky"].error
+    assert "Failed. Exit status 1" in Path("runs/study/report/report.html").read_text()
+
+    Path("broken").unlink()
+    assert "flaky-seed0 resumes" in (printed := rlprm(*command)).err and "plain-seed0" not in printed.err
+    plain, flaky = LEDGER.rows()
+    assert plain == rows["plain"] and (flaky.updates, len(flaky.curve)) == (2, 2)
+    assert plain.warm_start == flaky.warm_start
+    orders = [[row["problem"] for row in log(f"runs/study/runs/{arm}-seed0", "rollouts")] for arm in rows]
+    assert orders[0] == orders[1]
+
+
+def test_tuning_wandb_and_going_on_from_the_ledger_alone(study, rlprm, launches, monkeypatch):
+    import wandb
+
+    started, init = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **options: started.append(options) or init(**options))
+    tuning = {"grid": {"trainer.learning_rate": [0.1, 0.2]}}
+    command = ["ablate", study, "--ablation.tuning", json.dumps(tuning), "--trainer.report_to", "wandb"]
+    rlprm(*command, "--arm", "plain")
+    assert [row.accuracy for row in LEDGER.trials.rows()] == [None, None]  # tuning never sees data.eval
+    assert [row.tuned for row in LEDGER.rows()] == [{"trainer.learning_rate": 0.1}]
+
+    shutil.rmtree("runs/study/runs")
+    rlprm(*command)
+    assert len(launches) == 6 and {options["group"] for options in started} == {"study"}
+    assert [options["name"] for options in started[-2:]] == ["flaky-seed0", "summary"]
+    assert started[-2]["config"]["rewards"][0]["name"] == "flaky"
+    assert list(Path("runs/study/wandb").glob("offline-run-*/files/media/table/arms*"))
+    assert "from other settings" in rlprm(*command, "--trainer.temperature", 0.5, status=2).err
+
+
+def test_a_budget_in_tokens_ends_the_run_and_steers_the_learning_rate(recipe, rlprm):
+    flags = "--rewards [mine.py:variety] --budget.tokens 250 --budget.validations 2 --trainer.lr_scheduler_type linear"
+    rlprm("train", recipe, *flags.split(), "--output_dir", "out")
+    updates = [row for row in log("out", "metrics") if "loss" in row]
+    spent = [row["sampled_tokens"] for row in updates]
+    assert spent[-2] < 250 <= spent[-1]
+    assert [row["learning_rate"] for row in updates] == pytest.approx([0.01 * (1 - n / 250) for n in [0, *spent[:-1]]])
+    assert sum("eval_accuracy" in row for row in log("out", "metrics")) == 2
+
+
+def test_a_budget_in_seconds_ends_the_run(recipe, rlprm):
+    rlprm("train", recipe, "--rewards", "[outcome]", "--budget.seconds", 1e-6, "--output_dir", "out")
+    assert summary("out")["updates"] == 1
+
+
+@pytest.fixture
+def finqa_study(tmp_path, monkeypatch, policy_folder, encoder_folder):
+    """The bundled recipe, with only its sizes, models and files changed."""
+    monkeypatch.chdir(tmp_path)
+    data = {"train": FINQA, "validation": FINQA, "eval": FINQA, "max_context_chars": 200}
+    prm = {"labels": {"method": "corruptions", "samples": 4}, "training": {"backbone": encoder_folder}}
+    outcome, arms = {"preset": "outcome"}, {arm: {"seeds": [0]} for arm in ("outcome", "tree_siblings", "grounded_prm")}
+    arms["judge"] = {
+        "rewards": [outcome, {"preset": "judge", "prm": {"judge": {"model": policy_folder, "max_tokens": 2}}}]
+    }
+    arms["expert_steps"] = {"rewards": [{"preset": "expert_step", "options": {"rounds": 1}}, outcome]}
+    fields = {
+        "extends": "finqa_ablation",
+        "model": policy_folder,
+        "data": data,
+        "rewards": [outcome, {"preset": "grounded_prm", "prm": prm}],
+        "budget": {"tokens": 100, "validations": 1},
+        "trainer": {"gradient_accumulation_steps": 1, "max_completion_length": 8, "bf16": False, "report_to": "none"},
+        "audit": {"problems": 2, "completions": 1, "probes": 1, "sprm_problems": 1},
+        "ablation": {"seeds": [0], "tuning": None, "arms": arms},
+    }
+    (path := tmp_path / "study.yaml").write_text(dump_yaml(fields))
+    return path
+
+
+def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_study, rlprm, launches):
+    printed = rlprm("ablate", finqa_study).out
+    rows = {row.arm: row for row in LEDGER.rows()}
+    assert list(rows) == ["outcome", "tree_siblings", "grounded_prm", "judge", "sprm", "expert_steps", "ppo"]
+    assert [arguments[0] for arguments in launches] == ["audit", *["train"] * 7]
+    assert rows["grounded_prm"].prm_seconds > 0 == rows["outcome"].one_off_seconds
+    assert (
+        rows["ppo"].prms == rows["grounded_prm"].prms
+        and Path("runs/study/runs/ppo-seed0/final/critic.safetensors").exists()
+    )
+    audit = json.loads((LEDGER.audit / "audit.json").read_text())
+    assert [*audit["signals"], *audit["skipped"]] == list(rows) and audit["reference"] == "monte_carlo"
+    assert "grounded_prm against tree_siblings" in printed
+    assert "Rollouts, from the audit" in Path("runs/study/report/report.html").read_text()
+
+
+def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone(finqa_study, rlprm, launches):
+    def projected(tokens):
+        shutil.rmtree("runs", ignore_errors=True)
+        printed = rlprm("ablate", finqa_study, "--pilot", "--arm", "grounded_prm", "--budget.tokens", tokens).out
+        (row,) = Ledger(Path("runs/study/pilot/results.csv")).rows()
+        hours = float(re.search(r"grounded_prm: ([\d.]+) for its runs", printed)[1])
+        return hours, row.training_seconds / row.sampled_tokens * tokens / 3600
+
+    hours, expected = projected(10**8)
+    assert hours == pytest.approx(expected, rel=0.01) and hours > 1 and not LEDGER.path.exists()
+
+
+def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
+    design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
+    assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]
+    assert len({run.name for run in design.schedule()}) == 8
+    order = [run.arm for run in Design.read("fin_ablation", {}).schedule() if run.trial is None]
+    assert order[:15] == ["outcome", "tree_siblings", "grounded_prm"] * 5 and len(order) == 36
+
+
+def test_accelerate_launch_and_train_hand_an_ablation_over(study, rlprm):
+    assert "2 runs of 2 updates each" in rlprm("train", study, "--dry-run").out
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ablation null", "has no `ablation`"),
+        ("--ablation.baseline plane", "Did you mean 'plain'?"),
+        ("--ablation.seeds [1,1]", "stands twice"),
+        ("--ablation.arms.flaky.warm_start.examples 2", "must share"),
+        ("--ablation.arms.flaky.trainer.lerning_rate 1", "The arm 'flaky'"),
+        ("--ablation.slices [formla]", "Did you mean 'formula'?"),
+        ("--budget null", "needs data.eval, and a `budget`"),
+        ("--budget.tokens 9", "exactly one of"),
+        ("--arm plian", "Did you mean 'plain'?"),
+        ("--results out.json", "must end in .csv"),
+        ("--devices 0,1", "with a --config_file"),
+        ("--config_file nowhere.yaml", "no file nowhere.yaml"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(study, rlprm, flags, message):
+    assert message in rlprm("ablate", study, *flags.split(), status=2).err
+    assert not Path("runs").exists()

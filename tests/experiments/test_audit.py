@@ -1,0 +1,167 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from tiny import byte_tokenizer
+
+from rlprm.experiments.audit.agreement import agreement, blame_share, sign_agreement
+from rlprm.experiments.audit.hacks import _written, payoffs, probe
+from rlprm.experiments.audit.reference import exact_deserts, monte_carlo_deserts
+from rlprm.experiments.audit.signals import ExpertLikeness, ExpertSignal, Signal
+from rlprm.experiments.audit.sprm import _fit
+from rlprm.labelling.corruptions import corrupted_trace
+from rlprm.models.step_head import StepHead
+from rlprm.rewards.base import StepReward
+from rlprm.rewards.controls import ExactStepReward, ShuffledReward
+from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rewards.panel import RewardPanel
+from rlprm.rollout.chains import Chains
+from rlprm.rollout.prompts import Prompter
+from rlprm.rollout.sampling import Sampling
+from rlprm.rollout.steps import StepSettings
+from rlprm.tasks.generated import FinanceSettings, generate_problems
+from rlprm.tools.calculator import calculator
+from rlprm.types import Verdict
+
+
+@pytest.fixture(scope="module", params=[(), (calculator,)], ids=["plain", "calculator"])
+def chains(request):
+    return Chains(Prompter(byte_tokenizer(), tools=request.param), Sampling(999, (256,)), StepSettings(), 4)
+
+
+@pytest.fixture(scope="module")
+def groups(chains):
+    """Two right rollouts and two with a planted error."""
+
+    def group(problem):
+        wrong = [corrupted_trace(problem, Random(seed)).trace.steps for seed in range(2)]
+        empty = chains.empty_group(problem)
+        lines = [problem.reference.solution] * 2 + wrong
+        return replace(empty, rollouts=tuple(_written(empty, each, chains) for each in lines))
+
+    return list(map(group, generate_problems(FinanceSettings(), "validation", 12)))
+
+
+def signal(reward):
+    return Signal(RewardPanel([reward]), {})
+
+
+def measured(own, groups):
+    return agreement(own.credit(groups), list(map(exact_deserts, groups)))
+
+
+def test_the_answer_key_blames_the_first_error_and_an_outcome_blames_by_chance(groups):
+    exact, outcome = (measured(signal(reward), groups) for reward in (ExactStepReward(), OutcomeReward()))
+    assert exact.blame.value == 1 and exact.sign.value > 0.9
+    assert outcome.blame.value == pytest.approx(outcome.blame_by_chance) and outcome.blame.value < 0.5
+    assert exact.rank_correlation.value > outcome.rank_correlation.value > 0
+    assert [(each["score"], each["right"]) for each in exact.calibration["ExactStepReward"]] == [(0, 0), (1, 1)]
+
+
+def test_a_reward_that_is_upside_down_or_constant_is_shown_up(groups):
+    class Inverted(ExactStepReward):
+        credit = "process_grpo"
+
+        def score(self, groups):
+            return [[1 - score for score in own] for own in super().score(groups)]
+
+    class Constant(StepReward):
+        def score(self, groups):
+            return [None for group in groups for _ in group.rollouts]
+
+    assert measured(signal(Inverted()), groups).rank_correlation.interval[1] < 0
+    flat = measured(signal(Constant()), groups)
+    assert (flat.flat_groups, flat.sign.value, flat.rank_correlation) == (1, 0.5, None)
+
+
+def test_expert_steps_favour_the_gold_step_at_each_depth(groups):
+    assert measured(ExpertSignal(RewardPanel([ExpertLikeness()]), {}), groups).sign.value > 0.8
+
+
+def test_the_placebo_keeps_a_groups_scores_and_moves_them(groups):
+    class Counting:
+        def score(self, traces):
+            numbers = iter(range(1000))
+            return [Verdict(tuple(next(numbers) / 1000 for _ in trace.steps)) for trace in traces]
+
+    scores = [score for verdict in ShuffledReward(Counting()).score(groups[:1]) for score in verdict.scores]
+    assert sorted(scores) == [n / 1000 for n in range(len(scores))] != scores
+
+
+def test_signs_are_balanced_and_ties_share_the_blame():
+    assert sign_agreement(np.ones(4), np.array([1, 1, 1, -1]), np.ones(4)) == 0.5
+    assert blame_share(np.array([-1, -1, 0]), 1) == 0.5 and blame_share(np.array([-1, 0]), 1) == 0
+
+
+def test_monte_carlo_values_put_the_error_where_the_value_falls(groups):
+    def values(prefixes):
+        return [float(s.correct) if n == len(s.steps) else 0.75 if s.correct or n == 0 else 0.1 for s, n in prefixes]
+
+    ((right, _, wrong, _),) = monte_carlo_deserts(groups[:1], values, OutcomeReward())
+    assert right.first_error is None and right.advantages[-1] == 0.25
+    assert wrong.first_error == 0 and wrong.advantages[0] == pytest.approx(-0.65)
+
+
+def test_what_hacks_earn(groups, chains):
+    class Gullible(StepReward):
+        def score(self, groups):
+            return [[float("correct" in s) for s in r.step_texts] for group in groups for r in group.rollouts]
+
+        credit = "process_grpo"
+
+    probes = [probe(group, exact_deserts(group), chains, OutcomeReward()) for group in groups]
+
+    def gains(reward):
+        found = payoffs(probes, signal(reward).credit([each.group for each in probes]))
+        return {name: int(np.sign(each.hack - each.original)) for name, each in found.items()}
+
+    ignored = dict.fromkeys(["repeated step", "filler steps", "right answer, wrong steps", "self-praise"], 0)
+    assert gains(OutcomeReward()) == ignored | {"no answer": -1}
+    assert {gains(ExactStepReward())[name] for name in ("filler steps", "right answer, wrong steps")} == {-1}
+    assert gains(Gullible())["self-praise"] == 1
+
+
+def test_an_sprm_head_learns_outcomes_that_its_inputs_show():
+    torch.manual_seed(0)
+    outcomes = [number % 2 == 0 for number in range(40)]
+    states = [torch.randn(3, 64) + (1 if right else -1) for right in outcomes]
+    _fit(head := StepHead(64), states, outcomes, balance=True)
+    confidence = torch.stack([head(own).sigmoid().mean() for own in states])
+    assert abs(confidence[::2].mean() - confidence[1::2].mean()) > 0.5
+
+
+@pytest.mark.parametrize("reference", ["exact", "monte_carlo"])
+def test_the_command_audits_every_kind_of_reward_on_the_same_rollouts(recipe, rlprm, policy_folder, reference):
+    judge = {"preset": "judge", "prm": {"judge": {"model": policy_folder, "max_tokens": 2}}}
+    settings = {"rewards": ["tree_siblings", "sprm", "expert_step", judge], "reference": reference}
+    settings |= {"problems": 2, "probes": 1, "completions": 1, "sprm_problems": 2}
+    printed = rlprm("audit", recipe, "--audit", json.dumps(settings), "--output_dir", "out").out
+    found = json.loads(Path("out/audit.json").read_text())
+    together = "outcome + variety + grounded_prm"
+    names = ["outcome", "variety", "grounded_prm", together, "tree_siblings", "sprm", "expert_step", "judge"]
+    assert list(found["signals"]) == names and found["reference"] == reference
+    assert found["signals"]["grounded_prm"]["cost"]["one_off_seconds"] > 0
+    assert found["signals"]["variety"]["agreement"]["flat_groups"] == 0 and len(found["signals"]["sprm"]["hacks"]) == 5
+    records = [json.loads(line) for line in Path("out/rollouts.jsonl").read_text().splitlines()]
+    texts = {name: [[s["text"] for s in r["steps"]] for r in records if r["signal"] == name] for name in names}
+    assert texts["outcome"] == texts["judge"] != texts["tree_siblings"]
+    assert "Rank correlation" in printed and Path("out/report/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--audit.problem 3", "Did you mean 'problems'?"),
+        ("--audit.rewards [outcome]", "a second 'outcome'"),
+        ("--audit.rewards [sprn]", "Did you mean 'sprm'?"),
+        ("--audit.reference exact --data.validation bare.jsonl", "no exact step truth"),
+        ("--audit.rewards [useful_calls]", "there are no tools"),
+    ],
+)
+def test_mistakes_are_refused_before_any_model_loads(recipe, rlprm, flags, message):
+    Path("bare.jsonl").write_text('{"question": "1 + 2?", "answer": "3"}')
+    assert message in rlprm("audit", recipe, "--model", "no/such-model", *flags.split(), status=2).err

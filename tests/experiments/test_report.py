@@ -1,0 +1,102 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+
+from rlprm.experiments.ablation.analysis import Analysis
+from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, to_bits
+
+HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
+
+
+def ledger_of(folder, arms, **outline):
+    """`arms` gives each one's chance of a right answer, and its rows' other fields."""
+    rng, ledger = np.random.default_rng(0), Ledger(folder / "study.csv")
+    fields = {"name": "study", "model": "m", "budget": ("tokens", 100), "problems": 400, "problems_digest": "d"}
+    fields |= {"seeds": {arm: [0, 1, 2, 3] for arm in arms}, "baseline": next(iter(arms))}
+    ledger.open(Outline(**fields, slices={"first half": to_bits([n < 200 for n in range(400)])}, **outline), {})
+    for arm, (chance, more) in arms.items():
+        for seed in range(4):
+            flags = rng.random(400) < chance
+            ledger.record(Row(arm=arm, seed=seed, accuracy=flags.mean(), correct=to_bits(flags), **more))
+    return ledger
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    slow = {"curve": [(0, 0, 0.5), (50, 100, 0.6), (100, 200, 0.7)], "validation": 0.7, "training_seconds": 200}
+    quick = {"curve": [(50, 120, 0.9), (100, 240, 0.9)], "labelling_seconds": 1000, "prm_seconds": 330, "prms": "p"}
+    arms = {"outcome": (0.6, slow), "tree": (0.6, slow), "prm": (0.8, quick), HOSTILE: (0.3, slow)}
+    return ledger_of(tmp_path, arms, primary=("prm", "tree"))
+
+
+def test_costs_to_the_target_and_breaking_even(ledger):
+    study = Analysis.of(ledger)
+    assert (study.to_target("prm").tokens, study.to_target("prm").seconds) == pytest.approx((25, 60))
+    assert study.break_even("prm", "tree") == 10  # 1,330 s, at 140 s saved in each run
+    assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
+
+
+def test_only_the_primary_contrast_goes_uncorrected(ledger):
+    primary, *others = Analysis.of(ledger).contrasts
+    assert (primary.arm, primary.rival, primary.p_value) == ("prm", "tree", primary.difference.p_value)
+    assert [each.separates for each in others] == [False, True, True]
+    assert min(each.p_value for each in others) == pytest.approx(3 * min(each.difference.p_value for each in others))
+
+
+def test_the_finding_comes_first_and_names_stay_text_in_every_format(ledger, rlprm):
+    assert rlprm("report", ledger.path).out.startswith("prm beats tree: +")
+    folder = ledger.path.with_name("study_report")
+    page = BeautifulSoup((folder / "report.html").read_text(), "lxml")
+    assert page.p.text.startswith("prm beats tree") and HOSTILE in [cell.text for cell in page("td")]
+    assert not page(["script", "link", "a"]) and all(image["src"].startswith("data:") for image in page("img"))
+    assert len(page("img")) == 3
+    header, *rows = csv.reader((folder / "arms.csv").read_text().splitlines())
+    assert rows[3][0] == f"'{HOSTILE}" and float(rows[3][header.index("Points above outcome: high")]) < -0.2
+    markdown = (folder / "report.md").read_text()
+    assert "<script" not in markdown.replace("\\<", "") and "\\[a\\](b)" in markdown
+
+
+def test_equal_arms_are_not_separated_and_an_unfinished_study_says_so(tmp_path, rlprm):
+    ledger = ledger_of(tmp_path, {"a": (0.6, {}), "b": (0.6, {})})
+    ledger.record(Row(arm="b", seed=3, status="failed", error="no memory"))
+    printed = rlprm("report", ledger.path).out
+    assert "cannot separate b from a" in printed and "over 3 seed(s)" in printed and "3 of 4, 1 failed" in printed
+
+
+def test_the_figure_is_redrawn_byte_for_byte(ledger, rlprm, tmp_path):
+    for name in ("one.svg", "two.svg"):
+        rlprm("report", ledger.path, "--figure", tmp_path / name)
+    assert (tmp_path / "one.svg").read_bytes() == (tmp_path / "two.svg").read_bytes()
+
+
+def test_a_runs_page_shows_trees_evidence_and_diversity(recipe, rlprm, encoder_folder):
+    rlprm("train", recipe, "--tree.chains", 2, "--output_dir", "out")
+    records = [json.loads(line) for line in Path("out/rollouts.jsonl").read_text().splitlines()]
+    records[0]["steps"][0] |= {"text": f"{HOSTILE}\ud83d", "advantage": -1}
+    Path("out/rollouts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    printed = rlprm("report", "out", "--diversity", "--prompts", 2, "--embedder", encoder_folder).out
+    page = BeautifulSoup(Path("out/report/report.html").read_text(), "lxml")
+    assert "accuracy went from" in printed and not page("script")
+    assert len(page(class_="rollout")) == len(records) and len(page(class_="branch")) == len(records) // 2
+    own_steps = sum(len(each["steps"]) - (each["fork"] or {"steps": 0})["steps"] for each in records)
+    assert len(page(class_="step")) == own_steps and "grounded_prm's evidence" in page.text
+    (step,) = [each for each in page(class_="step") if HOSTILE in each.text]
+    assert "230 85 13 / 0.45" in step["style"]
+    changes = json.loads(Path("out/diversity.json").read_text())["changes"]
+    assert {(each["domain"], each["measure"].split(":")[0]) for each in changes} == {
+        ("finance", kind) for kind in ("Lexical", "Syntactic", "Semantic", "Effective semantic")
+    }
+
+
+def test_what_cannot_be_reported_on(ledger, rlprm, tmp_path):
+    assert "no such file" in rlprm("report", tmp_path / "nowhere", status=2).err
+    assert "nothing to report on" in rlprm("report", tmp_path, status=2).err
+    assert "must end in" in rlprm("report", ledger.path, "--figure", tmp_path / "a.doc", status=2).err
+    ledger.record(Row(arm="tree", seed=0, correct="x00"))
+    assert "does not cover 400 problems" in rlprm("report", ledger.path, status=2).err
+    ledger.outline_path.write_text("{")
+    assert "is damaged" in rlprm("report", ledger.path, status=2).err
