@@ -3,6 +3,11 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LESS_MEMORY = (
+    "Lower trainer.per_device_train_batch_size, per_device_eval_batch_size or max_completion_length; cut reports with "
+    "data.max_context_chars; or use LoRA, a smaller model or ZeRO-3. `rlprm train --dry-run` shows what takes the most."
+)
+
 
 class UserError(ValueError):
     """Bad input. The message names the file, row or key, and the remedy; commands print it and exit with 2."""
@@ -18,6 +23,12 @@ class RunError(Exception):
 
 class StoppedError(RunError):
     """Every rank has stopped together, on request."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on GPUs, and only a message on CPUs."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return bool(kinds & {"MemoryError", "OutOfMemoryError"}) or "DefaultCPUAllocator: can't allocate" in str(error)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

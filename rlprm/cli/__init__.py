@@ -9,7 +9,7 @@ import typer
 
 from rlprm.cli import data, experiments, grade, init, prm, search, train
 from rlprm.cli.common import TAKES_OVERRIDES
-from rlprm.errors import RunError, UserError
+from rlprm.errors import LESS_MEMORY, RunError, UserError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings=TAKES_OVERRIDES)(train.train)
@@ -53,6 +53,11 @@ def main(arguments: list[str] | None = None) -> None:
     except RunError as error:
         print(f"Stopped: {error}", file=sys.stderr)
         sys.exit(error.status)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), file=sys.stderr)
+        sys.exit(1)
     finally:
         _flush_stdout()
 

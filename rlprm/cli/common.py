@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 
 RecipeName = Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+class _WarnOnce:
+    """A file may be read for each split, and for each arm of an ablation."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.levelno != logging.WARNING or record.getMessage() not in self._said
+        self._said.add(record.getMessage())
+        return is_new
 
 
 @contextmanager
@@ -19,7 +32,9 @@ def working() -> Iterator[None]:
 
     lift_default_thread_limit()
     logger = logging.getLogger("rlprm")
-    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    handler = logging.StreamHandler()
+    handler.addFilter(_WarnOnce())
+    logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     with redirect_stdout(sys.stderr):
         yield

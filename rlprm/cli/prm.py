@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rlprm.cli.common import TAKES_OVERRIDES, working
+from rlprm.cli.common import TAKES_OVERRIDES, AsJson, working
 from rlprm.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
@@ -18,7 +18,6 @@ Labels = Annotated[Path, typer.Argument(help="Step labels: ours, or ProcessBench
 Prm = Annotated[str, typer.Option(help=_SCORER)]
 Knowledge = Annotated[str | None, typer.Option(help="A knowledge base: a file, or a folder of documents.")]
 Neutral = Annotated[Literal["right", "wrong", "skip"], typer.Option(help="What PRM800K's rating 0 counts as.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _NEUTRAL = {"right": True, "wrong": False, "skip": None}
 
@@ -203,9 +202,9 @@ def serve(
     results = sys.stdout
     with working():
         from rlprm.pipeline.scorers import TOKEN_VARIABLE, scorer_spec
-        from rlprm.pipeline.validation import validate
         from rlprm.serving.app import Limits, make_app
         from rlprm.serving.server import bind, run_server
+        from rlprm.validation import validate
 
         limits, token = (
             validate(Limits, settings.pop("limits", {}), "--limits"),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
+from rlprm.files.limits import NESTING, ROW_CHARACTERS
 from rlprm.files.text import read_text
 
 _EXPECTED_LAYOUT = "Write one JSON object a line, or one array of objects."
@@ -37,13 +38,17 @@ def read_records(path: str | Path) -> list[Record]:
     if opening.startswith("["):
         return _read_array(text, path)
     if opening == "{":  # one indented object
-        return [_record(_parse(text, path), f"{path}, line {lines[0][0]}")]
+        return [checked_record(_parse(text, path), f"{path}, line {lines[0][0]}")]
     # Files joined with `cat` keep their byte-order marks.
-    return [_record(_parse(line.lstrip("\ufeff"), path, number), f"{path}, line {number}") for number, line in lines]
+    return [
+        checked_record(_parse(line.lstrip("\ufeff"), path, number), f"{path}, line {number}") for number, line in lines
+    ]
 
 
 def _read_array(text: str, path: str | Path) -> list[Record]:
-    return [_record(value, f"{path}, record {number}") for number, value in enumerate(_parse(text, path), start=1)]
+    return [
+        checked_record(value, f"{path}, record {number}") for number, value in enumerate(_parse(text, path), start=1)
+    ]
 
 
 def _parse(text: str, path: str | Path, first_line: int = 1) -> Any:
@@ -76,14 +81,25 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _record(value: Any, where: str) -> Record:
+def checked_record(value: Any, where: str) -> Record:
     if not isinstance(value, dict):
         raise UserError(f"{where}: expected an object in braces, not {json.dumps(value)[:40]}. {_EXPECTED_LAYOUT}")
-    pending: list[Any] = [value]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, _RepeatedKeys):
-            raise UserError(f"{where}: the key '{item.key}' is repeated. Keep one of them.")
-        if isinstance(item, dict | list):
-            pending.extend(item.values() if isinstance(item, dict) else item)
-    return Record(value, where)
+    level: list[Any] = [value]
+    size = 0
+    for _ in range(NESTING + 1):
+        if repeated := [item.key for item in level if isinstance(item, _RepeatedKeys)]:
+            raise UserError(f"{where}: the key '{repeated[0]}' is repeated. Keep one of them.")
+        size += sum(len(item) if isinstance(item, str) else 1 for item in level)
+        check_size(size, where)
+        parents = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not (level := [child for parent in parents for child in parent]):
+            return Record(value, where)
+    raise UserError(f"{where}: values are nested over {NESTING} deep. Flatten them.")
+
+
+def check_size(characters: int, where: str) -> None:
+    if characters > ROW_CHARACTERS:
+        raise UserError(
+            f"{where}: the row holds over {ROW_CHARACTERS:,} characters. Split it, or put its documents in a "
+            "knowledge base."
+        )

@@ -1,90 +1,100 @@
-"""CSV and its relatives, as people save them and as spreadsheets will open them."""
+"""A spreadsheet's rows, under the headings that are found in it."""
 
-import csv
-import io
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
-from rlprm.errors import UserError
-from rlprm.files.records import Record
-from rlprm.files.text import read_text
+from rlprm.errors import UserError, suggest
+from rlprm.files.delimited import read_delimited
+from rlprm.files.grids import Grid
+from rlprm.files.records import Record, check_size
+from rlprm.files.workbooks import read_workbook
 
 logger = logging.getLogger(__name__)
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
-_SAMPLE_ROWS = 50
-_FORMULA_STARTS = tuple("=+-@\t\r'")
-_LONGEST_CELL = 2**27
+WORKBOOKS = (".xlsx", ".xlsm")
+TABLES = (".csv", ".tsv", *WORKBOOKS)
+_TITLE_ROWS = 50
+
+IsHeader = Callable[[Sequence[str]], bool]
 
 
-def read_table(path: str | Path) -> tuple[list[Record], list[str]]:
-    """The rows under the header, and any lines of title above it. Cells are stripped, and empty rows are skipped."""
-    text = read_text(path)
-    if text[:4].lower() == "sep=" and text[5:6] == "\n":  # Excel's hint
-        rows = _rows(text[5:], text[4], path)
-    else:
-        rows = _rows(text, "\t" if Path(path).suffix.lower() == ".tsv" and "\t" in text else _delimiter(text), path)
+@dataclass(frozen=True)
+class Table:
+    records: list[Record]
+    """Their fields are text, and stripped. Empty rows are left out."""
+    titles: list[str]
+    """The lines above the header."""
+    delimiter: str | None
+
+
+def read_table(path: str | Path, is_header: IsHeader = lambda _: False, sheet: str | None = None) -> Table:
+    """Of a workbook: the named sheet, or else the only one with a header that `is_header` knows."""
+    grids = _grids(path)
+    if sheet is not None:
+        if sheet not in grids:
+            remedy = suggest(sheet, grids) if Path(path).suffix.lower() in WORKBOOKS else "Leave out `sheet`."
+            raise UserError(f"{path}: there is no sheet '{sheet}'. {remedy}")
+        return _table(grids[sheet], is_header)
+    filled = [name for name, grid in grids.items() if any(any(cells) for _, cells in grid.rows)] or [*grids][:1]
+    fitting = [name for name in filled if _known_header(grids[name], is_header) is not None] or filled
+    if len(fitting) != 1:
+        raise UserError(f"{path}: the workbook has several sheets. Set `sheet` to one of: {', '.join(fitting)}.")
+    if others := [name for name in filled if name not in fitting]:
+        logger.warning("%s: the sheet '%s' is read, and not: %s.", path, fitting[0], ", ".join(others))
+    return _table(grids[fitting[0]], is_header)
+
+
+def read_tables(path: str | Path, is_header: IsHeader) -> list[Table]:
+    """One for each sheet."""
+    return [_table(grid, is_header) for grid in _grids(path).values()]
+
+
+def _grids(path: str | Path) -> dict[str, Grid]:
+    return read_workbook(path) if Path(path).suffix.lower() in WORKBOOKS else {"": read_delimited(path)}
+
+
+def _known_header(grid: Grid, is_header: IsHeader) -> int | None:
+    return next((number for number, cells in grid.rows[:_TITLE_ROWS] if is_header(cells)), None)
+
+
+def _table(grid: Grid, is_header: IsHeader) -> Table:
+    rows = [(number, cells) for number, cells in grid.rows if any(cells)]
     if not rows:
-        return [], []
+        return Table([], [], grid.delimiter)
+    margin = min(next(place for place, cell in enumerate(cells) if cell) for _, cells in rows)
+    rows = [(number, cells[margin:]) for number, cells in rows]
     # A title fills only its first cell. A header may leave that one empty, over a column of row names.
-    start = next((place for place, (_, cells) in enumerate(rows) if any(cells[1:])), 0)
-    (line, header), *body = rows[start:]
-    if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
-        raise UserError(f"{path}, line {line}: two columns are called '{repeated[0]}'. Rename one.")
-    if any(not name and any(any(cells[n : n + 1]) for _, cells in body) for n, name in enumerate(header) if n):
-        logger.warning("%s, line %d: a column has no heading. If the headings take two rows, join them.", path, line)
+    start = _known_header(grid, is_header) or next((number for number, cells in rows if any(cells[1:])), 0)
+    titles = [" ".join(filter(None, cells)) for number, cells in rows if number < start]
+    (start, header), *body = rows[len(titles) :]
+    _check_header(header, body, f"{grid.place} {start}")
     records = []
-    for line, cells in body:
-        if any(cells[len(header) :]):
-            raise UserError(
-                f"{path}, line {line}: there are {len(cells)} cells under {len(header)} headings. Put quotes round a "
-                "cell that holds the delimiter."
-            )
-        named = zip(header, [*cells, *[""] * len(header)], strict=False)
-        fields = {name or f"column {n}": cell for n, (name, cell) in enumerate(named, start=1) if name or cell}
-        records.append(Record(fields, f"{path}, line {line}"))
-    return records, ["".join(cells) for _, cells in rows[:start]]
+    for number, cells in body:
+        where = f"{grid.place} {number}"
+        if cells == header:
+            logger.warning("%s repeats the header, and is left out.", where)
+        else:
+            records.append(_record(header, cells, where, is_delimited=grid.delimiter is not None))
+    return Table(records, titles, grid.delimiter)
 
 
-def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which text that a spreadsheet would run as a formula has an apostrophe before it."""
-    stream = io.StringIO()
-    cells = (
-        ["'" + c if isinstance(c, str) and c.lstrip(" \n").startswith(_FORMULA_STARTS) else c for c in r] for r in rows
-    )
-    csv.writer(stream, lineterminator="\n").writerows([header, *cells])
-    return stream.getvalue()
+def _check_header(header: list[str], body: list[tuple[int, list[str]]], where: str) -> None:
+    if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
+        raise UserError(f"{where}: two columns are called '{repeated[0]}'. Rename one.")
+    if any(not name and any(any(cells[n : n + 1]) for _, cells in body) for n, name in enumerate(header) if n):
+        logger.warning("%s: a column has no heading. If the headings take two rows, join them.", where)
 
 
-def as_written(cell: str) -> str:
-    """A cell of `table_text`, without the apostrophe that it may have gained."""
-    return cell.removeprefix("'")
-
-
-def _delimiter(text: str) -> str:
-    """The one that gives the largest share of the rows the same number of cells, if that is more than one."""
-
-    def regularity(delimiter: str) -> tuple[float, int]:
-        rows = islice(filter(None, csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter)), _SAMPLE_ROWS)
-        widths = Counter(map(len, rows))
-        return max(((count / widths.total(), width) for width, count in widths.items() if width > 1), default=(0, 0))
-
-    best = max(_DELIMITERS, key=regularity)
-    is_one_column = regularity(best)[0] <= 0.5 and best not in text.lstrip().partition("\n")[0]
-    return _NO_DELIMITER if is_one_column else best
-
-
-def _rows(text: str, delimiter: str, path: str | Path) -> list[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
+def _record(header: list[str], cells: list[str], where: str, is_delimited: bool) -> Record:
+    check_size(sum(map(len, cells)), where)
+    if is_delimited and any(cells[len(header) :]):
         raise UserError(
-            f"{path}, line {reader.line_num}: not valid CSV ({error}). Close each quote, and double any inside a cell."
-        ) from None
-    return [(line, cells) for line, cells in rows if any(cells)]
+            f"{where}: there are {len(cells)} cells under {len(header)} headings. Put quotes round a cell that holds "
+            "the delimiter."
+        )
+    named = enumerate(zip_longest(header, cells, fillvalue=""), start=1)
+    return Record({name or f"column {n}": cell for n, (name, cell) in named if name or cell}, where)

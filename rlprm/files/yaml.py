@@ -1,18 +1,24 @@
 """YAML 1.2, in which `1e-5` is a number and `no` is a word."""
 
 import io
+from math import inf
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlprm.errors import UserError
+from rlprm.files.limits import NESTING, YAML_CHARACTERS, YAML_VALUES
 from rlprm.files.text import read_text
 
 # ruamel.yaml lets Python's own errors through for values such as `!!int x`.
 _PARSE_ERRORS = (YAMLError, ValueError, TypeError, LookupError, RecursionError)
+
+
+class _TooLargeError(Exception):
+    pass
 
 
 class _Constructor(SafeConstructor):
@@ -26,7 +32,9 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     """The mapping in a file; a file with nothing but comments gives an empty one."""
     text = read_text(path)
     try:
-        data = _yaml().load(text)
+        data = _load(text)
+    except _TooLargeError as error:
+        raise UserError(f"{path}: {error}") from None
     except _PARSE_ERRORS as error:
         raise UserError(_explain(error, text, path)) from None
     if data is None:
@@ -45,7 +53,9 @@ def parse_yaml_value(text: str) -> Any:
     if not is_structured and (len(text.split()) != 1 or text.startswith(tuple("#&*!|>%@`")) or text in ("---", "...")):
         return text
     try:
-        value = _yaml().load(text)
+        value = _load(text)
+    except _TooLargeError as error:
+        raise UserError(f"Cannot read the value {text:.60}: {error}") from None
     except _PARSE_ERRORS:
         if is_structured:
             raise UserError(
@@ -65,6 +75,32 @@ def dump_yaml(data: Any) -> str:
     stream = io.StringIO()
     yaml.dump(data, stream)
     return stream.getvalue()
+
+
+def _load(text: str) -> Any:
+    if len(text) > YAML_CHARACTERS:
+        raise _TooLargeError(f"it has over {YAML_CHARACTERS:,} characters. Keep data in files of its own.")
+    _check_expansion(text)
+    return _yaml().load(text)
+
+
+def _check_expansion(text: str) -> None:
+    """Counts the values as if aliases were written out, without building any."""
+    count, sizes = 0.0, dict[str | None, float]()
+    parents: list[tuple[str | None, float]] = []
+    for event in _yaml().parse(text):
+        if isinstance(event, events.CollectionStartEvent):
+            parents.append((event.anchor, count))
+            sizes[event.anchor] = inf  # until it ends, an alias of it would hold itself
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, start = parents.pop()
+            sizes[anchor] = count - start
+        count += sizes.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
+        line = event.start_mark.line + 1
+        if len(parents) > NESTING:
+            raise _TooLargeError(f"values are nested over {NESTING} deep at line {line}. Flatten them.")
+        if count > YAML_VALUES:
+            raise _TooLargeError(f"aliases and all, it has over {YAML_VALUES:,} values by line {line}. Use fewer.")
 
 
 def _yaml() -> YAML:

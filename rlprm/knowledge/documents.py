@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
+from rlprm.files.numbers import with_plain_numbers
+from rlprm.files.parquet import read_parquet
 from rlprm.files.records import Record, read_records
-from rlprm.files.tables import read_table
+from rlprm.files.tables import TABLES, Table, read_tables
 from rlprm.files.text import read_bytes, read_text
 from rlprm.knowledge.chunks import chunk, titled
 from rlprm.knowledge.tables import format_table
@@ -27,8 +29,9 @@ _HTML_BLOCKS = ("p", "div", "li", "dt", "dd", "section", "article", "blockquote"
 
 
 def read_entries(file: Path, name: str) -> Found:
-    """JSON Lines, whose entries are passages as they stand; or MedQuAD's documents."""
-    for number, record in enumerate(read_records(file), start=1):
+    """JSON Lines or Parquet, whose entries are passages as they stand; or MedQuAD's documents."""
+    records = read_parquet(file) if file.suffix.lower() == ".parquet" else read_records(file)
+    for number, record in enumerate(records, start=1):
         fields = _fields(record)
         if "qapairs" in fields and "text" not in fields:
             yield from _numbered(f"{name}:{number}.", _medquad_chunks(fields, record.where), record.where)
@@ -38,14 +41,21 @@ def read_entries(file: Path, name: str) -> Found:
 
 def read_rows(file: Path, name: str) -> Found:
     """A row with a `text` column is an entry. Any other is written out with its headings."""
-    records, titles = read_table(file)
-    for number, record in enumerate(records, start=1):
+    tables = read_tables(file, lambda cells: "text" in map(str.lower, cells) and sum(map(bool, cells)) > 1)
+    rows = ((record, table.titles) for table in tables for record in _respelt(table))
+    for number, (record, titles) in enumerate(rows, start=1):
         if "text" in (fields := _fields(record)):
             yield _entry(fields, f"{name}:{number}", record.where), record.where
         else:
             first, *others = ((heading, cell) for heading, cell in record.fields.items() if cell)
             details = "; ".join([*(f"{heading} = {cell}" for heading, cell in others), *titles])
             yield Passage(f"{name}:{number}", ": ".join(filter(None, [first[1], details]))), record.where
+
+
+def _respelt(table: Table) -> list[Record]:
+    """The first column names its row, as a section's number may."""
+    headings = [*table.records[0].fields] if table.records else []
+    return with_plain_numbers(table, text=[*headings[:1], *(each for each in headings if each.lower() == "id")])
 
 
 def read_prose(file: Path, name: str) -> Found:
@@ -112,7 +122,7 @@ def read_pdf(file: Path, name: str) -> Found:
 
 READERS: dict[str, Reader] = {
     **dict.fromkeys([".jsonl", ".ndjson"], read_entries),
-    **dict.fromkeys([".csv", ".tsv"], read_rows),
+    **dict.fromkeys(TABLES, read_rows),
     **dict.fromkeys([".txt", ".md", ".markdown"], read_prose),
     **dict.fromkeys([".html", ".htm"], read_html),
     ".pdf": read_pdf,

@@ -7,26 +7,34 @@ from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
+from rlprm.files.parquet import read_parquet
 from rlprm.files.records import Record, read_records
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text
+from rlprm.files.tables import TABLES
+from rlprm.labelling.spreadsheets import read_label_rows
+from rlprm.tasks.readers.values import as_list, as_mapping, as_text, few_enough
 from rlprm.types import LabelledTrace, Query, Trace
 
 FORMAT = 1
 _OWN_KEYS = {"format", "id", "question", "context", "options", "steps", "labels", "errors", "soft", "critiques"}
 _OWN_KEYS |= {"outcome", "trajectory"}
-_TRUTHS: dict[Any, bool | None] = {True: True, False: False, None: None, "true": True, "false": False}
+TRUTHS: dict[Any, bool | None] = {
+    **dict.fromkeys([True, "true", "right", "correct", "yes", "y", "1"], True),
+    **dict.fromkeys([False, "false", "wrong", "incorrect", "no", "n", "0"], False),
+    **dict.fromkeys([None, "", "?", "unsure"]),
+}
 
 
 def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool = True) -> list[LabelledTrace]:
     """`neutral` is the label of PRM800K's steps that are right but make no progress."""
     traces: dict[str, LabelledTrace] = {}
-    for number, record in enumerate(read_records(path), start=1):
+    for number, record in enumerate(_records(path), start=1):
         fields = {key.strip().lower(): value for key, value in record.fields.items()}
         given = next((fields[key] for key in ("id", "uuid") if fields.get(key) is not None), None)
         name = f"{Path(path).stem}-{number}" if given is None else as_text(given, "id", record.where)
         if not need_labels and isinstance(fields.get("question"), str) and "labels" not in fields:
             fields = _with_blank_labels(fields, record.where)
         for branch, labelled in enumerate(_read(Record(fields, record.where), neutral)):
+            few_enough(labelled.trace.steps, record.where)
             unique = f"{name}.{branch}" if branch else name
             if unique in traces:
                 raise UserError(f"{record.where}: the id '{unique}' is already used. Give each trace its own.")
@@ -44,6 +52,11 @@ def label_line(labelled: LabelledTrace) -> str:
     row = {"format": FORMAT, "id": labelled.id, "question": query.question, "steps": labelled.trace.steps}
     row |= {"labels": labelled.labels, "outcome": labelled.outcome, "trajectory": labelled.trajectory}
     return json.dumps(row | {key: value for key, value in optional.items() if value} | dict(labelled.about)) + "\n"
+
+
+def _records(path: str | Path) -> list[Record]:
+    suffix = Path(path).suffix.lower()
+    return (read_label_rows if suffix in TABLES else read_parquet if suffix == ".parquet" else read_records)(path)
 
 
 def _with_blank_labels(fields: dict[str, Any], where: str) -> dict[str, Any]:
@@ -134,7 +147,7 @@ def _own(record: Record) -> LabelledTrace:
 
 def _truth(value: Any, key: str, where: str) -> bool | None:
     try:
-        return _TRUTHS[value.strip().lower() if isinstance(value, str) else value]
+        return TRUTHS[value.strip().lower() if isinstance(value, str) else value]
     except (KeyError, TypeError):
         raise UserError(f"{where}: '{key}' holds {value!r:.60}. Write true, false or null.") from None
 

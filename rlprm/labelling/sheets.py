@@ -7,15 +7,12 @@ from pathlib import Path
 from random import Random
 
 from rlprm.errors import UserError
-from rlprm.files.tables import read_table, table_text
+from rlprm.files.delimited import table_text
+from rlprm.files.tables import read_table
+from rlprm.labelling.files import TRUTHS
 from rlprm.types import LabelledTrace
 
 _COLUMNS = ("item", "context", "question", "earlier steps", "step", "verdict (right or wrong)", "note")
-_VERDICTS: dict[str, bool | None] = {
-    **dict.fromkeys(["right", "correct", "yes", "y", "true", "1"], True),
-    **dict.fromkeys(["wrong", "incorrect", "no", "n", "false", "0"], False),
-    **dict.fromkeys(["", "?", "unsure"]),
-}
 
 
 def blind_sheet(traces: Sequence[LabelledTrace], size: int, seed: int) -> str:
@@ -33,7 +30,7 @@ def read_sheet(path: str | Path, traces: Sequence[LabelledTrace]) -> list[Labell
     """A trace for each marked step, which ends there. `about["was"]` is the label that the file gave that step."""
     steps = {_code(item, index): (item, index) for item in traces for index in range(len(item.labels))}
     marked: dict[str, LabelledTrace | None] = {}
-    for record in read_table(path)[0]:
+    for record in read_table(path, lambda cells: "item" in map(str.lower, cells)).records:
         cells = {heading.lower().partition(" (")[0]: cell.lower() for heading, cell in record.fields.items()}
         if not cells.keys() >= {"item", "verdict"}:
             raise UserError(f"{path}: the columns 'item' and 'verdict' are needed. Restore their headings.")
@@ -41,9 +38,9 @@ def read_sheet(path: str | Path, traces: Sequence[LabelledTrace]) -> list[Labell
         if code not in steps or code in marked:
             problem = "stands twice. Keep one" if code in marked else "is in none of these traces. Give the sheet's own"
             raise UserError(f"{record.where}: the item '{code}' {problem}.")
-        if word not in _VERDICTS:
+        if word not in TRUTHS:
             raise UserError(f"{record.where}: the verdict is '{word}'. Write right or wrong, or leave it empty.")
-        marked[code] = None if _VERDICTS[word] is None else _marked(*steps[code], bool(_VERDICTS[word]))
+        marked[code] = None if TRUTHS[word] is None else _marked(*steps[code], bool(TRUTHS[word]))
     if not any(marked.values()):
         raise UserError(f"{path}: no step has a verdict yet. Write right or wrong in that column.")
     return list(filter(None, marked.values()))

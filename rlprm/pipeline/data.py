@@ -11,27 +11,25 @@ from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.reports import cut_report
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.validation import validate
 from rlprm.settings import Settings
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.quiz import quiz
-from rlprm.tasks.readers import read_problems
+from rlprm.tasks.readers import Reading, read_source
 from rlprm.tasks.splits import hold_out, mix
 from rlprm.types import Problem
+from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
 
 _GENERATED_SIZES = {"train": 4000, "validation": 96, "eval": 240}
 
 
-class Source(Settings):
+class Source(Reading):
     source: str
     """A file, a Hugging Face dataset, or a domain of generated problems: finance, medicine or maths."""
     name: str | None = None
     """An evaluation set's name in the results; by default the file's."""
-    split: str | None = None
-    subset: str | None = None
     size: int | None = Field(default=None, gt=0)
     """Take only this many problems, from the start."""
     weight: float | None = Field(default=None, gt=0)
@@ -129,6 +127,8 @@ def _is_generated(name: str) -> bool:
 def load_source(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
     if source.generator and not _is_generated(source.source):
         raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
+    if (source.quiz or _is_generated(source.source)) and (source.columns or source.sheet or source.decimal):
+        raise UserError(f"data.{split}: `columns`, `sheet` and `decimal` are for files of questions. Remove them.")
     if source.quiz:
         problems = quiz(load_knowledge(source.source), split)[: source.size]
     elif _is_generated(source.source):
@@ -140,7 +140,7 @@ def load_source(source: Source, split: Split, settings: DataSettings) -> list[Pr
         own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
         problems = generate_problems(own, split, source.size or _GENERATED_SIZES[split])
     else:
-        problems = read_problems(source.source, split=source.split, subset=source.subset)[: source.size]
+        problems = read_source(source.source, source)[: source.size]
     if limit := settings.max_context_chars:
         queries = [replace(p.query, context=cut_report(p.query.question, p.query.context, limit)) for p in problems]
         problems = [replace(problem, query=query) for problem, query in zip(problems, queries, strict=True)]

@@ -41,3 +41,8 @@ class Places:
         for recipe in self.recipes:
             yield from (recipe.parent / kind, recipe.parent.parent / kind, recipe.parent)
         yield from (Path.cwd(), BUNDLED / kind)
+
+
+def is_recipe(source: str) -> bool:
+    is_bundled = not Path(source).exists() and Places().find_yaml(source, "recipes") is not None
+    return source.endswith((".yaml", ".yml")) or is_bundled

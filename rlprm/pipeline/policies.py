@@ -1,5 +1,6 @@
 """A recipe's policy, for sampling outside a training run."""
 
+import logging
 from collections.abc import Sequence
 
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -15,10 +16,12 @@ from rlprm.rollout.backend import frozen_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.endpoint import EndpointBackend
 from rlprm.rollout.policy import FrozenPolicy
-from rlprm.rollout.prompts import Prompter
+from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
+
+logger = logging.getLogger(__name__)
 
 _COMPLETION_TOKENS, _BATCH = 256, 96
 
@@ -32,7 +35,10 @@ def check_prompt_lengths(
     recipe: Recipe, tools: Sequence[Tool], problems: Sequence[Problem], completion_tokens: int | None = None
 ) -> None:
     config = load_config(recipe.model, model_options(recipe)["trust_remote_code"])
-    make_prompter(recipe, tools).check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
+    prompter = make_prompter(recipe, tools)
+    prompter.check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
+    if prompter.tokenizer.chat_template is None:
+        logger.warning("%s has no chat template, so it is prompted in plain text. %s", recipe.model, ADD_A_TEMPLATE)
 
 
 def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:

@@ -15,12 +15,13 @@ from rlprm.pipeline.resolve import nest
 from rlprm.pipeline.rewards import AgentSpec
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import read_subject
-from rlprm.pipeline.validation import validate
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
+from rlprm.scorers.cards import write_prm_card
 from rlprm.trainers.judge import JudgeTraining, train_judge
 from rlprm.trainers.prm import ClassifierTraining, train_prm
+from rlprm.validation import validate
 
 
 def label(source: str, out: Path, split: str, knowledge: str | None, overrides: Mapping[str, Any]) -> str:
@@ -51,7 +52,8 @@ def train(
     agent = None
     if kind == "agent":
         agent = validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent").located(Places())
-    settings = validate(JudgeTraining if kind == "judge" else ClassifierTraining, fields, "rlprm prm train")
+    section: type[JudgeTraining | ClassifierTraining] = JudgeTraining if kind == "judge" else ClassifierTraining
+    settings = validate(section, fields, "rlprm prm train")
     if agent and isinstance(settings, ClassifierTraining):
         agent.check(settings, bool(knowledge))
     traces = [item for file in files for item in read_labels(file, neutral, need_labels=not (agent and agent.teacher))]
@@ -61,12 +63,13 @@ def train(
     with watching_other_ranks():
         if isinstance(settings, JudgeTraining):
             train_judge(traces, passages, settings, staging(out))
-        elif isinstance(settings, ClassifierTraining):
+        else:
             prm = (agent.train if agent else train_prm)(traces, passages, settings)
             if is_main:
                 prm.save(staging(out))
     if not is_main:
         return None
+    write_prm_card(staging(out), settings.backbone, traces)
     publish(out)
     return f"Saved in {out}. Next: rlprm prm eval HELD_OUT_LABELS --prm {out}"
 

@@ -14,7 +14,6 @@ from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.rewards import RewardSpec
 from rlprm.pipeline.search_spec import SearchSpec
 from rlprm.pipeline.tools import ToolsSpec
-from rlprm.pipeline.validation import validate
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.trees import TreeSettings
@@ -24,6 +23,7 @@ from rlprm.settings import Settings
 from rlprm.trainers.budget import Budget
 from rlprm.trainers.rlag import RlagSettings
 from rlprm.trainers.sft import WarmStartSettings
+from rlprm.validation import validate
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
 _EXPERIMENTS = ("ablation", "audit")

@@ -17,6 +17,7 @@ from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.loading import load_policy, unsharded
+from rlprm.pipeline.cards import write_policy_cards
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
 from rlprm.pipeline.recipe import Recipe, RlagSpec
 from rlprm.pipeline.results import describe_results, held_out_results
@@ -110,7 +111,9 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
         summary = next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0})
         about = {"updates": len(rounds), "world_size": ranks.num_processes, "seconds": perf_counter() - start}
         versions = {name: version(name) for name in ("rlprm", "torch", "transformers", "peft")}
-        folder.write_summary({**summary, "eval_sets": results, **about, "versions": versions})
+        summary = {**summary, "eval_sets": results, **about, "versions": versions}
+        write_policy_cards(folder.path, recipe, summary)
+        folder.write_summary(summary)
         return "\n".join([*describe_results(results, "closed-book"), f"Results: {folder.path}"])
 
 

@@ -14,12 +14,13 @@ import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from trl.generation import vllm_generation
 
 from rlprm.errors import RunError, UserError
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.models.placement import device_name
+from rlprm.pipeline.cards import write_policy_cards
 from rlprm.pipeline.job import Job
+from rlprm.pipeline.machine import check_machine
 from rlprm.pipeline.policies import check_prompt_lengths
 from rlprm.pipeline.results import HeldOut, describe_results, held_out_results
 from rlprm.pipeline.rewards import PrmSpec
@@ -57,7 +58,7 @@ def _run(job: Job, resume: bool) -> str | None:
     start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
-    _check_machine(job)
+    check_machine(job)
     folder, checkpoint = on_main(lambda: _open_folder(job, resume))
     with ExitStack() as cleanup:
         if is_main:
@@ -116,6 +117,7 @@ def _run(job: Job, resume: bool) -> str | None:
             "prm_seconds": {name: seconds_spent(prm.path) for name, prm in prms.items() if prm.path},
             "versions": {name: version(name) for name in _LIBRARIES},
         }
+        write_policy_cards(folder.path, recipe, summary)
         folder.write_summary(summary)
         if wandb_run is not None:
             wandb_run.summary.update(summary)
@@ -166,15 +168,6 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
     folder.rewind(update)
     (folder.path / STOP_FILE).unlink(missing_ok=True)
     return folder, str(checkpoint)
-
-
-def _check_machine(job: Job) -> None:
-    """What a dry run elsewhere cannot check, and would otherwise fail only after the stages."""
-    if job.args.use_vllm and not vllm_generation.is_vllm_available():
-        raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
-    for spec in job.recipe.rewards:
-        if spec.prm:
-            spec.prm.placement.check()
 
 
 def _check_cache_is_shared(folders: list[str]) -> None:

@@ -13,7 +13,6 @@ from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.placement import Placement
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.validation import validate
 from rlprm.runs.cache import fingerprint
 from rlprm.scorers import StepScorer, sprm
 from rlprm.scorers.agent import Agent
@@ -24,6 +23,7 @@ from rlprm.scorers.public import PublicPRM, PublicSettings
 from rlprm.scorers.remote import RemoteScorer, RemoteSettings
 from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
+from rlprm.validation import validate
 
 TOKEN_VARIABLE = "RLPRM_TOKEN"
 _SOURCES = ("path", "server", "judge", "public")

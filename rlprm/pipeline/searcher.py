@@ -19,13 +19,13 @@ from rlprm.pipeline.scorers import load_scorer
 from rlprm.pipeline.search_spec import SearchSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.subjects import NO_DATA, Subject
-from rlprm.pipeline.validation import validate
 from rlprm.runs.cache import fingerprint
 from rlprm.scorers import StepScorer
 from rlprm.search.branches import SearchResult
 from rlprm.search.engine import Engine, check_methods
 from rlprm.search.settings import STEPWISE, UNSCORED, Method, SearchSettings
 from rlprm.types import Problem, Query, Reference
+from rlprm.validation import validate
 
 _METHODS: tuple[Method, ...] = get_args(Method)
 

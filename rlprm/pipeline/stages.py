@@ -27,6 +27,7 @@ from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
+from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool
 from rlprm.trainers.prm import train_prm
 from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
@@ -103,6 +104,7 @@ def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
 
 def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmSpec, folder: Path) -> None:
     (spec.agent.train if spec.agent else train_prm)(traces, knowledge, spec.training).save(folder)
+    write_prm_card(folder, spec.training.backbone, traces)
 
 
 def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None], source: Path | None = None) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rlprm.errors import UserError, suggest
 from rlprm.pipeline.data import Datasets, load_datasets
-from rlprm.pipeline.places import Places
+from rlprm.pipeline.places import Places, is_recipe
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import finish_recipe, read_recipe
 from rlprm.pipeline.tools import build_tools
@@ -50,7 +50,7 @@ class Subject:
 
 def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool = True) -> Subject:
     """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the training data."""
-    if _is_recipe(source):
+    if is_recipe(source):
         return Subject.of(*read_recipe(source, overrides), source)
     fields = {"data": {"train": source}} | ({} if needs_policy else {"model": "-"})
     return Subject.of(finish_recipe(fields, overrides, Places()), Places(), source)
@@ -59,7 +59,7 @@ def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool =
 def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Path]:
     """`source` is a recipe, a run's folder or one with weights inside it, or a model. Also returns what names it."""
     path = Path(source).expanduser()
-    if _is_recipe(source):
+    if is_recipe(source):
         fields, places = read_recipe(source, overrides)
         return Subject.of({**fields, "rlag": None}, places, source), places.recipes[0]
     run = next((folder for folder in (path, path.resolve().parent) if _is_run(folder)), None)
@@ -78,8 +78,3 @@ def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Pat
 
 def _is_run(folder: Path) -> bool:
     return (folder / "recipe.yaml").is_file() and any((folder / log).is_file() for log in (METRICS, ANSWERS))
-
-
-def _is_recipe(source: str) -> bool:
-    is_bundled = not Path(source).exists() and Places().find_yaml(source, "recipes") is not None
-    return source.endswith((".yaml", ".yml")) or is_bundled

@@ -87,6 +87,9 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
     start_deepspeed_on_cpu()
     try:
         return trainer_class(recipe).config_class(output_dir=output_dir, **arguments)
+    except ImportError as error:
+        remedy = "Install rlprm[deepspeed]." if "deepspeed" in str(error).lower() else "Install it."
+        raise UserError(f"trainer: {str(error).strip().rstrip('.')}. {remedy}") from None
     except ValueError as error:
         raise UserError(f"trainer: {error}") from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from heapq import nlargest
+from itertools import islice
 from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -15,6 +16,7 @@ from rlprm.tools.base import AnyTool
 from rlprm.types import Problem, Prompt, Query
 
 SYSTEM_PROMPT = 'Work one step per line, then end with "Answer: " and the answer.'
+ADD_A_TEMPLATE = "Use its instruct variant, or put a chat_template.jinja in a local copy of the model."
 
 
 class Prompter:
@@ -59,6 +61,8 @@ class Prompter:
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, str):
             return tuple(self.tokenizer(prompt).input_ids)
+        if self.tokenizer.chat_template is None:
+            raise UserError(f"The data holds conversations, and the model has no chat template. {ADD_A_TEMPLATE}")
         options = {"add_generation_prompt": True, "return_dict": False, **self.template_options}
         return tuple(self.tokenizer.apply_chat_template(prompt, **options))
 
@@ -74,7 +78,9 @@ class Prompter:
         """Refuse now a prompt that would overrun the model later. Only the longest texts are worth tokenising."""
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         completion_tokens += self.toolbox.most_added_tokens if self.toolbox else 0
-        for problem in nlargest(32, problems, key=lambda p: len(p.query.context) + len(p.query.question)):
+        longest = nlargest(32, problems, key=lambda p: len(str(p.columns.get("prompt") or _describe(p.query, True))))
+        conversations = (problem for problem in problems if isinstance(problem.columns.get("prompt"), list))
+        for problem in [*longest, *islice(conversations, 1)]:
             length = len(self.encode(self.prompt(problem)))
             if limit and length + completion_tokens > limit:
                 raise UserError(

@@ -101,7 +101,9 @@ def test_monte_carlo_values_put_the_error_where_the_value_falls(groups):
     def values(prefixes):
         return [float(s.correct) if n == len(s.steps) else 0.75 if s.correct or n == 0 else 0.1 for s, n in prefixes]
 
-    ((right, _, wrong, _),) = monte_carlo_deserts(groups[:1], values, OutcomeReward())
+    grader = OutcomeReward()
+    group = next(each for each in groups if not grader.grade(each.problem, each.rollouts[2]).correct)
+    ((right, _, wrong, _),) = monte_carlo_deserts([group], values, grader)
     assert right.first_error is None and right.advantages[-1] == 0.25
     assert wrong.first_error == 0 and wrong.advantages[0] == pytest.approx(-0.65)
 

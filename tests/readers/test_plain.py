@@ -35,7 +35,7 @@ def test_one_user_message_is_a_question():
         ({"instruction": "q", "input": "more", "answer": "a"}, "both 'instruction' and 'input' could be the question"),
         ({"question": "q", "options": ["x", "y"], "answer": 1}, "the answer 1 could count the options from 0"),
         ({"question": "q", "answer": "a", "steps": [1]}, "'steps' is .*a list of strings"),
-        ({"prompt": [{"role": "system"}, {"role": "user"}], "answer": "a"}, "the question is a conversation"),
+        ({"prompt": [{"role": "user"}, {"role": "assistant"}], "answer": "a"}, ".*the last must be the user's"),
     ],
 )
 def test_a_bad_row_is_named_with_its_remedy(row, message):

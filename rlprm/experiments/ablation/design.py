@@ -16,8 +16,8 @@ from rlprm.pipeline.job import Job, prepare
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import Fields, read_recipe
-from rlprm.pipeline.validation import validate
 from rlprm.settings import Settings
+from rlprm.validation import validate
 
 _SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
 _SHARED_BY_TRAINERS = ("data_seed", "shuffle_dataset", "bf16", "fp16", "chat_template_kwargs", "model_init_kwargs")

@@ -12,10 +12,11 @@ from filelock import FileLock
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from rlprm.errors import UserError
-from rlprm.files.tables import as_written, read_table, table_text
-from rlprm.pipeline.validation import read_json, validate
+from rlprm.files.delimited import as_written, table_text
+from rlprm.files.tables import read_table
 from rlprm.runs.atomic import write_text
 from rlprm.settings import Settings
+from rlprm.validation import read_json, validate
 
 RESULTS = "results.csv"
 
@@ -104,7 +105,7 @@ class Ledger:
         return self.path.with_name(f"{self.path.stem}_audit")
 
     def rows(self) -> list[Row]:
-        records = read_table(self.path)[0] if self.path.exists() else []
+        records = read_table(self.path).records if self.path.exists() else []
         return [validate(Row, {k: as_written(cell) for k, cell in r.fields.items() if cell}, r.where) for r in records]
 
     def record(self, row: Row, by_tuning: bool = False) -> None:

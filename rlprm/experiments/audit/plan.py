@@ -15,7 +15,6 @@ from rlprm.pipeline.job import Job, check_prm, prepare
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin, build_prm_reward
-from rlprm.pipeline.validation import validate
 from rlprm.rewards.base import CallReward
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.panel import RewardPanel
@@ -24,6 +23,7 @@ from rlprm.settings import Settings
 from rlprm.tasks.generated.case import Case, is_generated
 from rlprm.trainers.combinations import check_problems
 from rlprm.types import Problem
+from rlprm.validation import validate
 
 
 class AuditSettings(Settings):
@@ -53,6 +53,8 @@ class Plan:
     """Of the policy that every signal is measured on."""
     signals: dict[str, Recipe]
     """An ablation's arms; or else the recipe's rewards, alone and together."""
+    output_dir: str | None
+    """Only a flag sets it: the recipe's own is for its training."""
 
     @classmethod
     def read(cls, source: str, flags: Mapping[str, Any], arms: Mapping[str, Job] | None = None) -> Self:
@@ -75,7 +77,7 @@ class Plan:
                 if spec.name in signals:
                     raise UserError(f"{file}: audit.rewards has a second '{spec.name}'. Give it its own `name`.")
                 signals[spec.name] = _alone(spec, job)
-        plan = cls(file, settings, job, signals)
+        plan = cls(file, settings, job, signals, str(flags.get("output_dir") or "") or None)
         OutcomeReward().check(plan.problems)
         for problem in plan.problems if settings.reference == "exact" else ():
             Case.of(problem)

@@ -12,8 +12,8 @@ from rlprm.experiments.report.audit import calibration
 from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
 from rlprm.experiments.report.viewer import viewer
 from rlprm.metrics.comparisons import Estimate
-from rlprm.pipeline.validation import read_json
 from rlprm.runs.folder import ROLLOUTS, RunFolder
+from rlprm.validation import read_json
 
 
 def ablation_report(ledger: Ledger) -> Document:

@@ -7,8 +7,8 @@ from rlprm.experiments.audit.findings import FILE, Figure, Findings, Payoff
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Style, Table
 from rlprm.experiments.report.viewer import viewer
-from rlprm.pipeline.validation import read_json
 from rlprm.runs.folder import ROLLOUTS, RunFolder
+from rlprm.validation import read_json
 
 _REFERENCES = {"exact": "exact step truth", "monte_carlo": "Monte-Carlo step values"}
 _FEW_STEPS = 50

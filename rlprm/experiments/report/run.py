@@ -13,8 +13,8 @@ from rlprm.experiments.report.document import Block, Cell, Chart, Document, Meas
 from rlprm.experiments.report.viewer import viewer
 from rlprm.metrics.intervals import mean_interval, wilson_interval
 from rlprm.metrics.probabilities import Forecasts
-from rlprm.pipeline.validation import read_json
 from rlprm.runs.folder import METRICS, PREDICTIONS, ROLLOUTS, RunFolder
+from rlprm.validation import read_json
 
 _WINDOWS = 20
 

@@ -1,6 +1,6 @@
 """Tells a record's format from its fields, and hands it to that format's reader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlprm.errors import UserError
@@ -11,18 +11,33 @@ from rlprm.tasks.readers.gsm8k import unpack_solution
 from rlprm.tasks.readers.medical import is_pubmedqa, read_medqa, read_pubmedqa
 from rlprm.tasks.readers.multihop import read_hotpotqa, read_musique
 from rlprm.tasks.readers.plain import problem_from_row
-from rlprm.tasks.readers.sources import load_records
+from rlprm.tasks.readers.sources import Reading, load_records
 from rlprm.tasks.readers.tatqa import read_tatqa
 from rlprm.types import Problem
+from rlprm.validation import validate
 
 
-def read_problems(source: str, *, split: str | None = None, subset: str | None = None) -> list[Problem]:
-    """Every problem in a JSON or JSON Lines file, or in a Hugging Face dataset given by name or folder."""
-    name = "-".join(filter(None, [Path(source).stem, subset, split]))
+def read_problems(
+    source: str | Path,
+    *,
+    split: str | None = None,
+    subset: str | None = None,
+    columns: Mapping[str, str | None] | None = None,
+    sheet: str | None = None,
+    decimal: str | None = None,
+) -> list[Problem]:
+    """Every problem in a spreadsheet, a JSON, JSON Lines or Parquet file, or a Hugging Face dataset."""
+    settings = {"split": split, "subset": subset, "columns": columns or {}, "sheet": sheet, "decimal": decimal}
+    return read_source(str(source), validate(Reading, settings, source))
+
+
+def read_source(source: str, reading: Reading) -> list[Problem]:
+    name = "-".join(filter(None, [Path(source).stem, reading.subset, reading.split, reading.sheet]))
+    has_answers = reading.columns.get("answer", "") is not None
     problems = []
     first_use: dict[str, str] = {}
-    for number, record in enumerate(load_records(source, split, subset), start=1):
-        for problem in _read_record(record, default_id=f"{name}-{number}"):
+    for number, record in enumerate(load_records(source, reading), start=1):
+        for problem in _read_record(record, f"{name}-{number}", has_answers):
             if problem.id in first_use:
                 raise UserError(
                     f"{record.where}: the id '{problem.id}' is already used at {first_use[problem.id]}. "
@@ -31,11 +46,11 @@ def read_problems(source: str, *, split: str | None = None, subset: str | None =
             first_use[problem.id] = record.where
             problems.append(problem)
     if not problems:
-        raise UserError(f'{source}: no problems found. Write lines such as {{"question": "...", "answer": "..."}}.')
+        raise UserError(f"{source}: no problems found. Give it rows that hold a `question` and an `answer`.")
     return problems
 
 
-def _read_record(record: Record, default_id: str) -> Iterator[Problem]:
+def _read_record(record: Record, default_id: str, has_answers: bool) -> Iterator[Problem]:
     keys = record.fields.keys()
     if keys >= {"pre_text", "table", "annotation"}:
         yield from read_convfinqa(record, default_id)
@@ -54,4 +69,6 @@ def _read_record(record: Record, default_id: str) -> Iterator[Problem]:
     elif keys >= {"context", "supporting_facts"}:
         yield read_hotpotqa(record, default_id)
     else:
-        yield unpack_solution(problem_from_row(record.fields, record.where, default_id=default_id))
+        yield unpack_solution(
+            problem_from_row(record.fields, record.where, default_id=default_id, has_answer=has_answers)
+        )

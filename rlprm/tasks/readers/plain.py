@@ -1,56 +1,51 @@
 """Plain rows, with a question and an answer. This is also the format that `rlprm data convert` writes."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlprm.errors import UserError
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
+from rlprm.tasks.readers.columns import SYNONYMS, find_key, how_to_map, normalise
+from rlprm.tasks.readers.values import as_list, as_mapping, as_text, few_enough, is_blank
 from rlprm.types import Answer, GoldCall, Problem, Query, Reference
 
-_SYNONYMS = {
-    "id": ("uid", "_id", "question_id"),
-    "question": ("prompt", "problem", "query", "input", "instruction"),
-    "context": ("passage",),
-    "options": ("choices",),
-    "answer": ("final_answer", "gold_answer", "ground_truth", "target", "output", "solution"),
-    "steps": (),
-    "truth": (),
-    "answer_aliases": (),
-    "gold_calls": (),
-}
 
-
-def problem_from_row(fields: Mapping[str, Any], where: str, *, default_id: str | None = None) -> Problem:
+def problem_from_row(
+    fields: Mapping[str, Any], where: str, *, default_id: str | None = None, has_answer: bool = True
+) -> Problem:
     """`where` names the row in messages, and is its id when neither the row nor `default_id` gives one."""
-    keys = {role: key for role in _SYNONYMS if (key := _find_key(fields, role, where)) is not None}
+    roles = [role for role in SYNONYMS if has_answer or role != "answer"]
+    keys = {role: key for role in roles if (key := find_key(fields, role, where)) is not None}
     for role in ("question", "answer"):
-        if role not in keys:
+        if role in roles and role not in keys:
             raise UserError(
-                f"{where}: the {role} is missing or empty. Put it under '{role}' "
-                f"(this row has: {', '.join(map(str, fields)) or 'no keys'})."
+                f"{where}: the {role} is missing or empty (this row has: {', '.join(map(str, fields)) or 'no keys'}). "
+                + how_to_map(role)
+                + " If there are no answers, set it to null." * (role == "answer")
             )
     row = {role: fields[key] for role, key in keys.items() if not is_blank(fields[key])}
-    options = _options(row.get("options", {}), where)
+    options, asked = _options(row.get("options", {}), where), row.get("question")
+    columns = {key: value for key, value in fields.items() if key not in keys.values()}
+    if _is_chat(asked) and len(asked) > 1:
+        columns["prompt"] = asked  # which the policy is given as it stands
     return Problem(
         id=as_text(row.get("id", default_id or where), "id", where),
-        query=Query(_question(row.get("question"), where), _context(row.get("context", ""), where), options),
+        query=Query(_question(asked, where), _context(row.get("context", ""), where), options),
         reference=Reference(
-            answer=_answer(row.get("answer"), options, where),
+            answer=_answer(row.get("answer"), options, where) if has_answer else "",
             steps=_steps(row.get("steps", ()), where),
             truth=as_mapping(row.get("truth", {}), "truth", where),
             aliases=_aliases(row.get("answer_aliases", ()), where),
             calls=_calls(row.get("gold_calls", ()), where),
         ),
-        columns={key: value for key, value in fields.items() if key not in keys.values()},
+        columns=columns,
     )
 
 
 def problem_to_row(problem: Problem) -> dict[str, Any]:
     """The row that `problem_from_row` reads back as this problem."""
-    if clashes := [key for key in problem.columns if _normalise(key) in _SYNONYMS]:
+    if clashes := [key for key in problem.columns if normalise(key) in SYNONYMS]:
         raise UserError(f"Problem {problem.id}: the column '{clashes[0]}' has a reserved name. Rename it.")
     query, reference = problem.query, problem.reference
     optional: dict[str, Any] = {
@@ -69,25 +64,16 @@ def problem_to_row(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _normalise(key: str) -> str:
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
-
-
-def _find_key(fields: Mapping[str, Any], role: str, where: str) -> str | None:
-    """The key that plays a role: one with the role's own name, or failing that a synonym that holds something."""
-    keys = [key for key in fields if _normalise(key) == role] or [
-        key for key in fields if _normalise(key) in _SYNONYMS[role] and not is_blank(fields[key])
-    ]
-    if len(keys) > 1:
-        raise UserError(f"{where}: both '{keys[0]}' and '{keys[1]}' could be the {role}. Name exactly one '{role}'.")
-    return keys[0] if keys else None
+def _is_chat(value: Any) -> TypeGuard[list[Mapping[str, Any]]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(message, Mapping) for message in value)
 
 
 def _question(value: Any, where: str) -> str:
-    if isinstance(value, list) and all(isinstance(message, Mapping) for message in value):
-        if [message.get("role") for message in value] != ["user"]:
-            raise UserError(f"{where}: the question is a conversation. Give it as text, or as one user message.")
-        value = value[0].get("content")
+    """Of a conversation, the user's last message."""
+    if _is_chat(value):
+        if value[-1].get("role") != "user" or not all(isinstance(each.get("role"), str) for each in value):
+            raise UserError(f"{where}: each message of a conversation needs a `role`, and the last must be the user's.")
+        value = [as_text(message.get("content"), "content", where) for message in value][-1]
     return as_text(value, "question", where)
 
 
@@ -107,16 +93,20 @@ def _options(value: Any, where: str) -> dict[str, str]:
 
 
 def _answer(value: Any, options: Mapping[str, str], where: str) -> Answer:
+    if _is_chat(value) and [message.get("role") for message in value] == ["assistant"]:
+        value = value[0].get("content")
     if isinstance(value, list | tuple):
         return tuple(as_text(span, "answer", where) for span in value)
-    if options and type(value) is int and 0 <= value <= len(options) and str(value) not in options:
+    # In a spreadsheet all is text, and there a number that is an option's own text means that option.
+    is_place = type(value) is int or (isinstance(value, str) and value not in options.values())
+    if options and is_place and str(value) in map(str, range(len(options) + 1)) and str(value) not in options:
         raise UserError(f"{where}: the answer {value} could count the options from 0 or from 1. Give its letter.")
     return as_text(value, "answer", where)
 
 
 def _steps(value: Any, where: str) -> tuple[str, ...]:
     lines = value.split("\n") if isinstance(value, str) else as_list(value, "steps", where, of=str)
-    return tuple(line.strip() for line in lines if line.strip())
+    return few_enough(tuple(line.strip() for line in lines if line.strip()), where)
 
 
 def _aliases(value: Any, where: str) -> tuple[str, ...]:

@@ -3,47 +3,60 @@
 import re
 from pathlib import Path
 
+from pydantic import Field
+
 from rlprm.errors import UserError
+from rlprm.files.numbers import DecimalMark
+from rlprm.files.parquet import read_parquet
 from rlprm.files.records import Record, read_records
+from rlprm.files.tables import TABLES
+from rlprm.settings import Settings
+from rlprm.tasks.readers.columns import Role, mapped
+from rlprm.tasks.readers.hub import read_dataset
+from rlprm.tasks.readers.spreadsheets import read_spreadsheet
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_UNSUPPORTED_SUFFIXES = {".arrow", ".csv", ".gz", ".parquet", ".pdf", ".tsv", ".xls", ".xlsx", ".zip"}
+_UNSUPPORTED = (".arrow", ".docx", ".gz", ".numbers", ".ods", ".pdf", ".xls", ".zip")
 
 
-def load_records(source: str, split: str | None, subset: str | None) -> list[Record]:
+class Reading(Settings):
+    """What a dataset cannot say for itself."""
+
+    split: str | None = None
+    subset: str | None = None
+    """This and `split` are of a Hugging Face dataset."""
+    columns: dict[Role, str | None] = {}
+    """The column that plays each role, where its name is not a common one. `answer: null` is for prompts alone."""
+    sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
+    """Of a workbook that has several with questions."""
+    decimal: DecimalMark | None = None
+    """A spreadsheet's decimal mark, where its numbers do not show it."""
+
+
+def load_records(source: str, reading: Reading) -> list[Record]:
+    """With their columns mapped."""
     path = Path(source).expanduser()
+    suffix = path.suffix.lower()
     if not str(source).strip():
         raise UserError("The dataset's name is empty. Give a file, a folder or a Hugging Face dataset (owner/name).")
-    if path.is_dir() or _is_hub_name(str(source)):
-        return _load_dataset(str(path), split, subset)
-    if path.exists() and path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
-        raise UserError(f"{source}: {path.suffix} files are not supported. Export it as JSON Lines.")
-    if path.exists() and (split or subset):
+    is_dataset = path.is_dir() or _is_hub_name(str(source))
+    if path.is_file() and suffix in _UNSUPPORTED:
+        raise UserError(f"{source}: {suffix} files are not read. Save the questions as xlsx, CSV or JSON Lines.")
+    if path.is_file() and (reading.split or reading.subset):
         raise UserError(f"{source}: a file has no splits or subsets. Leave out `split` and `subset`.")
-    return read_records(path)
+    if suffix in TABLES and not is_dataset:
+        return read_spreadsheet(path, reading.columns, reading.sheet, reading.decimal)
+    if reading.sheet or reading.decimal:
+        raise UserError(f"{source}: `sheet` and `decimal` are for CSV, TSV and xlsx files. Leave them out.")
+    if is_dataset:
+        records = read_dataset(str(path), reading.split, reading.subset)
+    else:
+        records = read_parquet(path) if suffix == ".parquet" else read_records(path)
+    return [Record(mapped(each.fields, reading.columns, each.where), each.where) for each in records]
 
 
 def _is_hub_name(source: str) -> bool:
     """True for `owner/name`, unless a data file's suffix or a local folder shows it to be a mistyped path."""
     path = Path(source)
-    suffix = path.suffix.lower()
-    is_data_file = suffix in _UNSUPPORTED_SUFFIXES or suffix.startswith((".js", ".ndjson", ".txt"))
+    is_data_file = path.suffix.lower().startswith((*_UNSUPPORTED, *TABLES, ".parquet", ".js", ".ndjson", ".txt"))
     return bool(_HUB_NAME.fullmatch(source)) and not is_data_file and not path.parent.is_dir()
-
-
-def _load_dataset(source: str, split: str | None, subset: str | None) -> list[Record]:
-    import datasets  # slow to import, and files do not need it
-
-    try:
-        dataset = datasets.load_dataset(source, name=subset, split=split)
-    except Exception as error:  # the hub's client, Arrow and each file format have unrelated error types
-        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
-        raise UserError(
-            f"{source}: cannot load this as a Hugging Face dataset ({cause}). "
-            "Check its name, split and subset and your connection, or give the path of a JSON Lines file."
-        ) from error
-    if split is None:
-        if len(dataset) != 1:
-            raise UserError(f"{source}: the dataset has several splits. Set `split` to one of: {', '.join(dataset)}.")
-        [(split, dataset)] = dataset.items()
-    return [Record(row, f"{source} ({split}), row {number}") for number, row in enumerate(dataset, start=1)]

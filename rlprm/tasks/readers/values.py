@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
 from rlprm.errors import UserError
+from rlprm.files.limits import STEPS
 
 _JSON_NAMES: dict[type, str] = {object: "values", str: "strings", list: "lists", dict: "objects"}
 
@@ -33,6 +35,8 @@ def as_text(value: Any, key: str, where: str) -> str:
         return "yes" if value else "no"
     if isinstance(value, int | float | Decimal) and Decimal(value).is_finite():
         return format_number(value)
+    if isinstance(value, date):
+        return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, str):
         raise _wrong_type(value, key, where, "text or a number")
     return value.strip()
@@ -48,6 +52,12 @@ def as_mapping(value: Any, key: str, where: str) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise _wrong_type(value, key, where, "an object in braces")
     return dict(value)
+
+
+def few_enough(steps: tuple[str, ...], where: str) -> tuple[str, ...]:
+    if len(steps) > STEPS:
+        raise UserError(f"{where}: there are {len(steps):,} steps, and the limit is {STEPS:,}. Join them into fewer.")
+    return steps
 
 
 def _wrong_type(value: Any, key: str, where: str, expected: str) -> UserError:

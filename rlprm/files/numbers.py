@@ -1,0 +1,101 @@
+"""A table's numbers in one spelling, whatever its locale: 1.234,5 and 1,234.5 both become 1234.5."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator
+from typing import Literal
+
+from rlprm.errors import UserError
+from rlprm.files.grids import Typed
+from rlprm.files.records import Record
+from rlprm.files.tables import Table
+
+logger = logging.getLogger(__name__)
+
+DecimalMark = Literal[".", ","]
+
+_SPACES = "'’ \u00a0\u2009\u202f"  # noqa: RUF001
+_AMOUNT = re.compile(
+    rf"((?:[-+(\u2212$€£¥₹]|[A-Z]{{3}}\s|\s){{0,4}})(\d(?:[\d.,{_SPACES}]{{0,60}}\d)?)((?:[\s%)€$£]\D{{0,20}})?)"
+)
+_SPELLINGS = {
+    ".": re.compile(rf"([1-9]\d{{0,2}}(?:[,{_SPACES}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+)(?:\.(\d+))?"),
+    ",": re.compile(rf"([1-9]\d{{0,2}}(?:[.{_SPACES}]\d{{3}})+|\d+)(?:,(\d+))?"),
+}
+_REMEDY = "Set `decimal` to '.' or ',' (--decimal on the command line)."
+
+
+def with_plain_numbers(
+    table: Table, exact: Collection[str] = (), text: Collection[str] = (), mark: DecimalMark | None = None
+) -> list[Record]:
+    """Columns that hold nothing but numbers are respelt, unless they are `text`.
+
+    The `exact` columns are respelt cell by cell, and a number there that can be read in two ways is an error.
+    """
+    headings = dict.fromkeys(heading for record in table.records for heading in record.fields)
+    numeric = [name for name in headings if name not in {*exact, *text} and _is_numeric(table, name)]
+    mark = mark or _decimal_mark(table, exact, numeric)
+    if mark is None:
+        return table.records
+    respelt = {*exact, *(name for name in numeric if _is_numeric(table, name, mark))}
+    return [
+        Record({k: _readings(cell).get(mark, cell) if k in respelt else cell for k, cell in r.fields.items()}, r.where)
+        for r in table.records
+    ]
+
+
+def _readings(cell: str) -> dict[str, str]:
+    """Its plain spelling, under each decimal mark that suits it."""
+    if isinstance(cell, Typed) or cell.isdecimal():
+        return dict.fromkeys(_SPELLINGS, str(cell))
+    if not (amount := _AMOUNT.fullmatch(cell)):
+        return {}
+    before, digits, after = amount.groups()
+    after = re.sub(r"^\s%", "%", after)
+    found = {mark: spelling.fullmatch(digits) for mark, spelling in _SPELLINGS.items()}
+    return {
+        mark: before + re.sub(r"\D", "", parts[1]) + (f".{parts[2]}" if parts[2] else "") + after
+        for mark, parts in found.items()
+        if parts
+    }
+
+
+def _cells(table: Table, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Those that are filled, each with its place."""
+    return ((cell, each.where) for each in table.records for name in columns if (cell := each.fields.get(name)))
+
+
+def _is_numeric(table: Table, column: str, mark: str | None = None) -> bool:
+    return all(mark in _readings(cell) if mark else _readings(cell) for cell, _ in _cells(table, [column]))
+
+
+def _witnesses(table: Table, columns: Collection[str]) -> dict[str, tuple[str, str]]:
+    """For each decimal mark, the first cell that suits no other."""
+    found: dict[str, tuple[str, str]] = {}
+    for cell, where in _cells(table, columns):
+        if len(readings := _readings(cell)) == 1:
+            found.setdefault(next(iter(readings)), (cell, where))
+    return found
+
+
+def _decimal_mark(table: Table, exact: Collection[str], numeric: Collection[str]) -> DecimalMark | None:
+    """None if the table does not tell, and no exact cell depends on it."""
+    witnesses = _witnesses(table, exact)
+    if len(witnesses) > 1:
+        (point, there), (comma, here) = witnesses["."], witnesses[","]
+        raise UserError(f"{here}: '{comma}' has a decimal comma, but '{point}' ({there}) has a point. {_REMEDY}")
+    witnesses = witnesses or _witnesses(table, numeric)
+    if [*witnesses] == [","]:
+        cell, where = witnesses[","]
+        if table.delimiter != ";":  # which says so itself
+            logger.warning(
+                "%s: '%s' is taken to have a decimal comma. If it has not, set `decimal` to '.'.", where, cell
+            )
+        return ","
+    if [*witnesses] == ["."] or table.delimiter in (",", None):
+        return "."
+    for cell, where in _cells(table, exact):
+        readings = _readings(cell)
+        if len(set(readings.values())) > 1 and (table.delimiter == ";" or "," in cell):
+            raise UserError(f"{where}: '{cell}' could be {readings['.']} or {readings[',']}. {_REMEDY}")
+    return "." if exact else None

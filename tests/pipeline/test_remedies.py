@@ -1,0 +1,58 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+
+from rlprm.pipeline import machine
+from rlprm.trainers.grpo import GRPOTrainer
+
+PLAIN = ["--rewards", "[mine.py:variety]", "--warm_start", "null"]
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fee?"}]
+
+
+@pytest.fixture
+def base_model(policy_folder, tmp_path):
+    return shutil.copytree(policy_folder, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template*"))
+
+
+def test_prompts_without_answers_train_and_need_a_chat_template_if_they_are_conversations(recipe, rlprm, base_model):
+    Path("chats.jsonl").write_text(json.dumps({"prompt": CHAT}))
+    data = ["--data", "{train: {source: chats.jsonl, columns: {answer: null}}}"]
+    assert "Results:" in rlprm("train", recipe, *PLAIN, *data).out
+    assert "has no gold answer" in rlprm("train", recipe, *PLAIN, *data, "--rewards", "[outcome]", status=2).err
+    assert "chat_template.jinja" in rlprm("train", recipe, *PLAIN, *data, "--model", base_model, status=2).err
+    assert "prompted in plain text" in rlprm("train", recipe, *PLAIN, "--model", base_model).err
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_load(recipe, rlprm, monkeypatch):
+    monkeypatch.setattr(machine, "_capacity", lambda: 1000)
+    assert "Choose a smaller model" in rlprm("train", recipe, *PLAIN, status=2).err
+
+
+def test_running_out_of_memory_names_what_to_lower(recipe, rlprm, monkeypatch):
+    monkeypatch.setattr(GRPOTrainer, "training_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "out of memory. Lower trainer.per_device" in rlprm("train", recipe, *PLAIN, status=1).err
+
+
+def test_a_missing_model_or_extra_names_its_remedy(recipe, rlprm, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "hf auth login" in rlprm("train", recipe, *PLAIN, "--model", "no/such-model", status=2).err
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    dense = ["--rewards.grounded_prm.prm.training.evidence.retrieval", "dense", "--warm_start", "null"]
+    assert "Install rlprm[dense]" in rlprm("train", recipe, *dense, status=2).err
+
+
+def test_policies_and_prms_have_cards_and_no_pickles(recipe, rlprm, tmp_path):
+    rlprm("train", recipe, "--output_dir", "out", "--system_prompt", "Be <b>brief</b> [now](x)")
+    summary = json.loads(Path("out/summary.json").read_text())
+    folders = [Path("out/final"), Path("out/best"), Path(summary["prms"]["grounded_prm"])]
+    cards = [ModelCard.load(folder / "README.md") for folder in folders]
+    assert all(card.data.tags == ["rlprm"] and str(tmp_path.parent) not in card.content for card in cards)
+    assert f"finance, {summary['accuracy_after']:.1%} of 5" in cards[0].text and "<b>" not in cards[0].text
+    assert "Validation accuracy" in cards[1].text and "8 traces" in cards[2].text
+    for folder in folders:
+        assert [*folder.glob("*.safetensors")] and not {file.suffix for file in folder.rglob("*")} & {".bin", ".pt"}
