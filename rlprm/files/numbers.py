@@ -16,7 +16,8 @@ DecimalMark = Literal[".", ","]
 
 _SPACES = "'’ \u00a0\u2009\u202f"  # noqa: RUF001
 _AMOUNT = re.compile(
-    rf"((?:[-+(\u2212$€£¥₹]|[A-Z]{{3}}\s|\s){{0,4}})(\d(?:[\d.,{_SPACES}]{{0,60}}\d)?)((?:[\s%)€$£]\D{{0,20}})?)"
+    rf"((?:[-+(\u2212$€£¥₹]|[A-Z]{{3}}\s|\s){{0,4}})(\d(?:[\d.,{_SPACES}]{{0,60}}\d)?)"
+    r"((?:[eE][-+]?\d+)?(?:[\s%)€$£]\D{0,20}|-)?)"
 )
 _SPELLINGS = {
     ".": re.compile(rf"([1-9]\d{{0,2}}(?:[,{_SPACES}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+)(?:\.(\d+))?"),
@@ -51,6 +52,7 @@ def _readings(cell: str) -> dict[str, str]:
     if not (amount := _AMOUNT.fullmatch(cell)):
         return {}
     before, digits, after = amount.groups()
+    before, after = ("-" + before, "") if after == "-" else (before, after)  # as ledgers write it
     after = re.sub(r"^\s%", "%", after)
     found = {mark: spelling.fullmatch(digits) for mark, spelling in _SPELLINGS.items()}
     return {

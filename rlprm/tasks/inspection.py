@@ -111,7 +111,9 @@ def _why_unreadable(gold: Answer, options: tuple[tuple[str, str], ...]) -> str |
     if not gold:
         return None
     if options and isinstance(gold, str):
-        return None if gold_letter(plain(gold), dict(options)) in dict(options) else f"{gold!r:.60} is none of its options"
+        return (
+            None if gold_letter(plain(gold), dict(options)) in dict(options) else f"{gold!r:.60} is none of its options"
+        )
     spans = [extract_answer(span) or span for span in spans]
     if not grade(f"Answer: {'; '.join(spans)}", gold).correct:
         return f"{gold!r:.60} is marked wrong against itself"

@@ -85,6 +85,7 @@ def test_numbers_read_back_in_any_locale(tmp_path_factory, numbers, marks):
 def test_a_number_that_reads_two_ways_is_decided_by_its_column_or_by_the_setting(read):
     assert answers(read("question;answer\na;1,234\nb;0,5")) == ["1.234", "0.5"]
     assert answers(read("question;answer\na;1,234\nb;0.5")) == ["1234", "0.5"]
+    assert answers(read("question;answer\na;1,5E+03\nb;3.400-\nc;2,5 kg")) == ["1.5E+03", "-3400", "2.5 kg"]
     assert answers(read("question;answer\na;1.234", decimal=",")) == ["1234"]
     assert answers(read('question,answer\na,"1,3"\nb,12.3', decimal=".")) == ["1,3", "12.3"]
     (problem,) = read("id;question;answer;section;weight\n1.100;2,5;0,5;12.3;0,25")
@@ -103,6 +104,7 @@ def test_a_number_that_reads_two_ways_is_decided_by_its_column_or_by_the_setting
         ("question,answer\na,1,234", "line 2: there are 3 cells under 2 headings"),
         ('question,answer\n"a,1\nb,2', "line 2: not valid CSV"),
         ("question,answer\na,1\nb,", "line 3: 'answer' is missing or empty"),
+        ("question,answer\na,1\nTotal,1", "line 3: this looks like a row of totals"),
         ("question,answer\na,#DIV/0!", "line 2: a cell holds the error #DIV/0!"),
         ("Frage,Antwort\na,1", "this row has: Frage, Antwort.*--column question=NAME"),
         ("question,answer,options\na,B,['x' 'y']", "no commas between its items"),

@@ -130,6 +130,7 @@ def _costs(study: Analysis) -> list[Block]:
         minutes = map(Measure, (training, scoring, labelling, prm, points[arm].minutes, spread))
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
+    hardware = {row.hardware for own in study.finished.values() for row in own.values()}
     figure = charts.accuracy_against_cost(
         points,
         study.accuracy_before,
@@ -140,6 +141,7 @@ def _costs(study: Analysis) -> list[Block]:
         f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(study.target, 'percent')} on "
         "validation, read off each arm's mean curve; n/a means that it was not reached.",
         Table("costs", [*header, "Tokens to the target"], rows),
+        *["The runs were on different hardware, so their minutes do not compare exactly."] * (len(hardware) > 1),
         *(_break_even(study, e) for e in study.contrasts if study.mean(e.arm, "one_off_seconds")),
     ]
 

@@ -16,6 +16,7 @@ from rlprm.tasks.readers.columns import ColumnMap, has_headings, mapped, names_o
 _OPTION_HEADING = re.compile(r"(?:option_?|choice_?|answer_)?([a-j])")
 _LETTERED_LINE = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)")
 _FAILED_FORMULAS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"}
+_FOOTERS = ("total", "totals", "grand total", "sum", "average")
 _DOCUMENT_HEADINGS = ("document", "source_document")
 
 
@@ -40,6 +41,8 @@ def read_spreadsheet(path: Path, columns: ColumnMap, sheet: str | None, decimal:
         cells, where = record.fields, record.where
         if failed := _FAILED_FORMULAS.intersection(cells[heading] for heading in [*texts, *options]):
             raise UserError(f"{where}: a cell holds the error {failed.pop()}. Correct its formula, or remove the row.")
+        if any(cells[heading].lower().rstrip(":") in _FOOTERS for heading in texts[:1]):
+            raise UserError(f"{where}: this looks like a row of totals, and not a question. Remove it.")
         row = {"document" if k in documents[:1] else k: str(cell) for k, cell in cells.items() if k not in options}
         row |= {heading: structure_in(cells[heading], where, of_text=True) for heading in texts}
         row |= {heading: structure_in(cells[heading], where) for heading in structures}
