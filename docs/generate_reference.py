@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic.fields import FieldInfo
 from typer.main import get_command
 
@@ -16,16 +16,21 @@ from rlprm.cli import app
 from rlprm.experiments.ablation.settings import AblationSettings
 from rlprm.experiments.audit.plan import AuditSettings
 from rlprm.pipeline.recipe import Recipe
+from rlprm.pipeline.rewards import RewardSpec
 
 PAGE = Path(__file__).with_name("reference.md")
 _WORDS = {str: "text", int: "integer", float: "number", bool: "boolean", NoneType: "null", Any: "any"}
 _INTRODUCTION = """# Reference
 
-[Commands](#commands), [recipe keys](#recipe-keys) and the [Python API](#python-api). `python docs/generate_reference.py`
-writes this page from the code."""
+[Commands](#commands), [recipe keys](#recipe-keys) and the [Python API](#python-api).
+`python docs/generate_reference.py` writes this page from the code."""
 
 
 class WholeRecipe(Recipe):
+    rewards: list[RewardSpec] = Field(default=["outcome"])
+    """Each is a preset's name, a plug-in, or a mapping, which may start from a `preset`."""
+    trainer: dict[str, Any] = {"preset": "grpo"}
+    """Arguments of TRL's `GRPOConfig`, over those of a `preset` in trainers/: grpo or ppo."""
     extends: str | None = None
     """A recipe's file or bundled name, which this one changes."""
     ablation: AblationSettings | None = None
@@ -50,7 +55,8 @@ def parameter_row(parameter: Any) -> list[str]:
     name = parameter.opts[0] if parameter.opts[0].startswith("--") else parameter.name.upper()
     has_default = not (parameter.default is None or parameter.default is False or parameter.default == "")
     default = "required" if parameter.required else f"`{parameter.default}`" * has_default
-    choices = ", ".join(f"`{choice}`" for choice in getattr(parameter.type, "choices", ()))
+    annotation = parameter.type_descriptor.annotation
+    choices = ", ".join(f"`{choice}`" for choice in get_args(annotation)) if get_origin(annotation) is Literal else ""
     return [f"`{name}`", default, f"{parameter.help or ''} {choices and f'One of {choices}.'}"]
 
 
@@ -76,7 +82,7 @@ def sections() -> Iterator[str]:
             keys[annotation] = key + tag
             pending.append(annotation)
         anchor = "".join(c for c in keys[annotation].replace(" ", "-") if c not in ".()")
-        return f"[{keys[annotation].rpartition('.')[2]}](#{anchor})"
+        return f"[{keys[annotation]}](#{anchor})"
 
     for section in pending:
         prefix = "" if section is WholeRecipe else f"{keys[section].partition(' ')[0]}."
@@ -92,7 +98,8 @@ def default_of(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     value = field.get_default(call_default_factory=True)
-    value = value.model_dump(exclude_defaults=True) if isinstance(value, BaseModel) else value
+    if isinstance(value, BaseModel) and not (value := value.model_dump(exclude_defaults=True)):
+        return "its defaults"
     return "" if value in (None, "", [], {}) else f"`{json.dumps(value)}`"
 
 

@@ -61,6 +61,8 @@ class Reference:
 
 @dataclass(frozen=True)
 class Problem:
+    """A question, and what is known of its answer."""
+
     id: str
     query: Query
     reference: Reference

@@ -119,5 +119,7 @@ def _explain(error: Exception, text: str, path: str | Path) -> str:
         return f"{where}: the key '{key}' is repeated. Keep one of them."
     if text[mark.index : mark.index + 1] == "\t":
         return f"{where}: YAML does not allow a tab here. Use spaces."
+    if "\u00a0" in "".join(text.split("\n")[max(mark.line - 1, 0) : mark.line + 1]):
+        return f"{where}: not valid YAML, perhaps for a no-break space on this line or the one before. Retype it."
     problem = ", ".join(filter(None, [error.context, error.problem]))
     return f"{where}: not valid YAML ({problem}). Check the indentation, brackets and quotes up to this line."

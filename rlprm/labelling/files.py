@@ -25,7 +25,10 @@ TRUTHS: dict[Any, bool | None] = {
 
 
 def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool = True) -> list[LabelledTrace]:
-    """`neutral` is the label of PRM800K's steps that are right but make no progress."""
+    """The traces in a file of step labels.
+
+    `neutral` is the label of PRM800K's steps that are right but make no progress.
+    """
     traces: dict[str, LabelledTrace] = {}
     for number, record in enumerate(_records(path), start=1):
         fields = {key.strip().lower(): value for key, value in record.fields.items()}

@@ -58,8 +58,9 @@ SourcesOrShare = Annotated[
 
 class DataSettings(Settings):
     train: Sources
+    """One source or several; a name alone is short for `source`. With weights, smaller ones repeat."""
     validation: SourcesOrShare | None = None
-    """For every choice, such as best/ and early stopping. A number holds out that share of the training data."""
+    """For every choice, such as best/ and early stopping. A number holds out that share, by document."""
     eval: Sources | None = None
     """Only for reporting. The first set gives the headline figures."""
     eval_before: bool = True
@@ -67,6 +68,7 @@ class DataSettings(Settings):
     max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
     finance: FinanceSettings = FinanceSettings()
+    """This and the next two set the generator. Its problems do not depend on `seed`."""
     medicine: MedicineSettings = MedicineSettings()
     maths: MathsSettings = MathsSettings()
 

@@ -42,25 +42,33 @@ class Recipe(Settings):
     model: str = Field(min_length=1)
     """A hub name, a model's folder, or a LoRA adapter's."""
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """For the warm start's examples, LoRA's start, the order of problems, and sampling."""
     output_dir: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
-    """By default a new folder under runs/."""
+    """A new or empty folder; by default runs/NAME-TIME."""
     lora: LoraSettings | None = LoraSettings()
-    """null trains all weights."""
+    """null trains all weights. An adapter keeps its own."""
     data: DataSettings
     system_prompt: str | None = SYSTEM_PROMPT
+    """null for none."""
     steps: StepSettings = StepSettings()
+    """How completions are cut into steps."""
     tools: ToolsSpec | None = None
+    """That the policy may call."""
     tree: TreeSettings | None = None
+    """Sample each group as trees."""
     warm_start: WarmStartSettings | None = None
+    """Supervised training on gold steps, before RL."""
     rewards: list[RewardSpec] = Field(min_length=1)
     trainer: dict[str, Any]
     """`algorithm` (grpo or ppo), and the arguments of its config."""
     budget: Budget | None = None
     """In place of trainer.max_steps, num_train_epochs and eval_steps."""
     resample_flat: int = Field(default=0, ge=0, le=100)
+    """How many times a group that no reward tells apart is replaced by one for another problem."""
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""
     share_prefixes: bool = True
+    """Compute each group's prompt, and each trunk, once."""
     wandb: WandbSettings = WandbSettings()
     search: SearchSpec | None = None
     """With this, the policy is steered and not trained."""

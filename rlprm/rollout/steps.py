@@ -25,6 +25,8 @@ _STEP_NUMBER = re.compile(r"^[ \t#*]*Step \d+[:.)* ]*", re.IGNORECASE)
 
 
 class StepSettings(Settings):
+    """How completions are cut into steps."""
+
     split: Literal["line", "blank_line", "numbered"] = "line"
     """Where a step ends: at a line break, at a blank line, or before a line that starts "Step N"."""
     min_tokens: int = Field(default=3, gt=0)

@@ -26,6 +26,8 @@ _CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut befo
 
 
 class ToolSettings(Settings):
+    """How tools are called, and how much of their output the policy sees."""
+
     format: Literal["auto", "native", "inline"] = "auto"
     """The chat template's own calls, or inline tags; by default the former if the template has them."""
     max_turns: int = Field(default=4, gt=0)

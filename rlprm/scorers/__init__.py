@@ -7,5 +7,7 @@ from rlprm.types import Trace, Verdict
 
 
 class StepScorer(Protocol):
+    """Anything that gives a verdict on each trace."""
+
     def score(self, traces: Sequence[Trace]) -> Sequence[Verdict | None]:
         """A verdict for each trace, in order; None where there is none to give."""

@@ -26,7 +26,7 @@ class StepWindows:
 
 
 class GroundedPRM(Classifier):
-    """A step scores as its best window does: support in any part of the evidence is support."""
+    """An encoder that reads each step beside its evidence. If that takes several windows, the best counts."""
 
     kind, loader = "encoder", AutoModelForSequenceClassification
 

@@ -59,6 +59,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class SearchResult:
+    """One question's answer by one method, with what it cost."""
+
     chosen: Branch
     pruned: tuple[Branch, ...]
     """The other samples, or the branches that were dropped on the way."""

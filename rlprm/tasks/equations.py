@@ -10,6 +10,7 @@ from rlprm.tasks.generated.arithmetic import OPERATORS, decimal_places, rounded,
 # A minus that follows a number or a word is an operator or a hyphen, not a sign.
 _NUMBER = re.compile(r"((?:(?<![\w)%])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+))")
 _SIGN = re.compile(r"\s*([-+*/=x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}])\s*\$?")
+_NAME = re.compile(r"[^=]*[^\W\d_]{2}\s*=\s*\$?")  # as in "Late fee = 2 * 3 = 6"; one letter would be algebra
 _CHECKED_DECIMALS = 2
 _SYNONYMS = {"x": "*", "\N{MULTIPLICATION SIGN}": "*", "\N{DIVISION SIGN}": "/"}
 
@@ -78,7 +79,8 @@ class Line:
         Brackets, units and algebra would otherwise be misread as plain arithmetic on part of an expression.
         """
         found = [equation for equation in self._runs() if self._holds(equation)]
-        return found if len(found) == "".join(self.gaps).count("=") else []
+        is_named = bool(found) and found[0].first == 0 and bool(_NAME.fullmatch(self.gaps[0]))
+        return found if len(found) + is_named == "".join(self.gaps).count("=") else []
 
     def checks(self) -> Iterator[str]:
         """A calculator's word on each plain equation in the line."""

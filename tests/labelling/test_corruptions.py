@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlprm.errors import UserError
-from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.labelling.corruptions import corrupted_traces, is_corruptible
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
 from rlprm.tasks.generated.catalogue import load_catalogue
 from rlprm.tasks.generated.checker import ERROR_TYPES
@@ -153,3 +153,11 @@ def test_problems_that_cannot_be_corrupted_are_passed_over():
 def test_having_nothing_to_corrupt_is_refused(problems):
     with pytest.raises(UserError, match="gold steps"):
         corrupted_traces(problems, 10, seed=0)
+
+
+def test_steps_that_name_their_results_can_be_corrupted_and_algebra_cannot():
+    def problem(*steps):
+        return Problem("p", Query("5 days late, with 3 of grace?"), Reference("6", steps))
+
+    assert is_corruptible(problem("Days in default = 5 - 3 = 2", "Late fee = 2 * 3 = 6"))
+    assert not is_corruptible(problem("2x = 2 * 3 = 6"))
