@@ -57,7 +57,7 @@ ablation:
       rewards.grounded_prm.prm:
         {labels: null, warm_start_seed: null, knowledge: null, problems: {source: maths}, training: {traces: 1440}}
     prm_without_evidence:
-      rewards.grounded_prm.prm.knowledge: null
+      rewards.grounded_prm.prm: {knowledge: null, training: {evidence: {report: 0, named_cells: false}}}
     tool_calls:
       rewards: [outcome, useful_calls]
     prm_with_trees:

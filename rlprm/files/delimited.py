@@ -5,12 +5,12 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.grids import Grid, clean
-from rlprm.files.limits import ROW_CHARACTERS
+from rlprm.files.grids import Grid, Rows, clean
 from rlprm.files.text import read_text
 
 _DELIMITERS = ",;\t|"
@@ -32,16 +32,17 @@ def read_delimited(path: str | Path) -> Grid:
 def table_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """CSV in which text that a spreadsheet would run as a formula has an apostrophe before it."""
     stream = io.StringIO()
-    cells = (
-        ["'" + c if isinstance(c, str) and c.lstrip(" \n").startswith(_FORMULA_STARTS) else c for c in r] for r in rows
-    )
-    csv.writer(stream, lineterminator="\n").writerows([header, *cells])
+    csv.writer(stream, lineterminator="\n").writerows(map(_defused, row) for row in chain([header], rows))
     return stream.getvalue()
 
 
 def as_written(cell: str) -> str:
     """A cell of `table_text`, without the apostrophe that it may have gained."""
     return cell.removeprefix("'")
+
+
+def _defused(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" \n").startswith(_FORMULA_STARTS) else cell
 
 
 def _delimiter(text: str) -> str:
@@ -58,9 +59,21 @@ def _delimiter(text: str) -> str:
     return _NO_DELIMITER if is_one_column else best
 
 
-def _rows(text: str, delimiter: str, path: str | Path) -> list[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _rows(text: str, delimiter: str, path: str | Path) -> Rows:
+    """Where the standard's reading fails, two common departures from it are tried."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # a row's size is checked where it can be named
+    tabs = {line.count("\t") for line in text.split("\n") if line.strip()}
+    # Many TSV files know no quoting, and there a quote that opens a cell would swallow the rows below.
+    unquoted = delimiter == "\t" and len(tabs) == 1 and _parse(text, delimiter, path, csv.QUOTE_NONE)
+    try:
+        rows = _parse(text, delimiter, path)
+    except UserError:
+        return unquoted or _parse(re.sub(rf'" +(?={re.escape(delimiter)}|\n|\Z)', '"', text), delimiter, path)
+    return unquoted if unquoted and len(unquoted) != len(rows) else rows
+
+
+def _parse(text: str, delimiter: str, path: str | Path, quoting: Any = csv.QUOTE_MINIMAL) -> Rows:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
     rows, line = [], 1
     try:
         for cells in reader:

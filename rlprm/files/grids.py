@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+Rows = list[tuple[int, list[str]]]
+"""Each with its number in the file."""
+
 
 class Typed(str):
     """The text of a cell that the file itself marks as a number or a date, so that no locale applies to it."""
@@ -11,7 +14,7 @@ class Typed(str):
 class Grid:
     place: str
     """For messages, with a row's number to follow: "f.csv, line"."""
-    rows: list[tuple[int, list[str]]]
+    rows: Rows
     delimiter: str | None = None
     """None in a workbook."""
 

@@ -17,7 +17,7 @@ DecimalMark = Literal[".", ","]
 _SPACES = "'’ \u00a0\u2009\u202f"  # noqa: RUF001
 _AMOUNT = re.compile(
     rf"((?:[-+(\u2212$€£¥₹]|[A-Z]{{3}}\s|\s){{0,4}})(\d(?:[\d.,{_SPACES}]{{0,60}}\d)?)"
-    r"((?:[eE][-+]?\d+)?(?:[\s%)€$£]\D{0,20}|-)?)"
+    r"((?:[eE][-+]?\d+)?(?:[\s%)€$£][^\d\s]{0,12}|-)?)"
 )
 _SPELLINGS = {
     ".": re.compile(rf"([1-9]\d{{0,2}}(?:[,{_SPACES}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+)(?:\.(\d+))?"),
@@ -38,7 +38,9 @@ def with_plain_numbers(
     mark = mark or _decimal_mark(table, exact, numeric)
     if mark is None:
         return table.records
-    respelt = {*exact, *(name for name in numeric if _is_numeric(table, name, mark))}
+    # Among decimal commas, a column of nothing but the likes of 4.100 may well be of sections.
+    telling = (name for name in numeric if mark == "." or _witnesses(table, [name]))
+    respelt = {*exact, *(name for name in telling if _is_numeric(table, name, mark))}
     return [
         Record({k: _readings(cell).get(mark, cell) if k in respelt else cell for k, cell in r.fields.items()}, r.where)
         for r in table.records
@@ -86,7 +88,8 @@ def _decimal_mark(table: Table, exact: Collection[str], numeric: Collection[str]
     if len(witnesses) > 1:
         (point, there), (comma, here) = witnesses["."], witnesses[","]
         raise UserError(f"{here}: '{comma}' has a decimal comma, but '{point}' ({there}) has a point. {_REMEDY}")
-    witnesses = witnesses or _witnesses(table, numeric)
+    if not witnesses and table.delimiter not in (",", None):
+        witnesses = _witnesses(table, numeric)
     if [*witnesses] == [","]:
         cell, where = witnesses[","]
         if table.delimiter != ";":  # which says so itself

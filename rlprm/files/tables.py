@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rlprm.errors import UserError, suggest
 from rlprm.files.delimited import read_delimited
-from rlprm.files.grids import Grid
+from rlprm.files.grids import Grid, Rows
 from rlprm.files.records import Record, check_size
 from rlprm.files.workbooks import read_workbook
 
@@ -72,17 +72,30 @@ def _table(grid: Grid, is_header: IsHeader) -> Table:
     titles = [" ".join(filter(None, cells)) for number, cells in rows if number < start]
     (start, header), *body = rows[len(titles) :]
     _check_header(header, body, f"{grid.place} {start}")
-    records = []
+    if any(sum(map(bool, cells)) > 1 for _, cells in rows[: len(titles)]):
+        logger.warning(
+            "%s %d is taken for the header, and the %d row(s) above for titles.", grid.place, start, len(titles)
+        )
+    if grid.delimiter and len(widths := {len(cells): number for number, cells in reversed(body)}) > 1:
+        logger.warning(
+            "%s %d has more cells than line %d. If one of them holds the delimiter, put it in quotes.",
+            *(grid.place, widths[max(widths)], widths[min(widths)]),
+        )
+    records, headings = [], _words(header)
     for number, cells in body:
         where = f"{grid.place} {number}"
-        if cells == header:
+        if _words(cells) == headings:
             logger.warning("%s repeats the header, and is left out.", where)
         else:
             records.append(_record(header, cells, where, is_delimited=grid.delimiter is not None))
     return Table(records, titles, grid.delimiter)
 
 
-def _check_header(header: list[str], body: list[tuple[int, list[str]]], where: str) -> None:
+def _words(cells: list[str]) -> list[str]:
+    return [cell.lower() for cell in cells if cell]
+
+
+def _check_header(header: list[str], body: Rows, where: str) -> None:
     if repeated := [name for name, count in Counter(map(str.lower, header)).items() if name and count > 1]:
         raise UserError(f"{where}: two columns are called '{repeated[0]}'. Rename one.")
     if any(not name and any(any(cells[n : n + 1]) for _, cells in body) for n, name in enumerate(header) if n):

@@ -11,7 +11,7 @@ from typing import Any
 from zipfile import ZipFile
 
 from rlprm.errors import UserError
-from rlprm.files.grids import Grid, Typed, clean
+from rlprm.files.grids import Grid, Rows, Typed, clean
 from rlprm.files.limits import WORKBOOK_BYTES
 from rlprm.files.text import read_bytes
 
@@ -65,7 +65,7 @@ def _check_results(sheet: Any, formulas: Any, place: str) -> None:
             )
 
 
-def _rows(sheet: Any) -> list[tuple[int, list[str]]]:
+def _rows(sheet: Any) -> Rows:
     rows: dict[int, dict[int, str]] = defaultdict(dict)
     for cell in _cells(sheet):
         if cell.value is not None:
@@ -91,5 +91,7 @@ def _number(value: float, number_format: str) -> str:
     """All 15 digits that Excel keeps, however few it shows."""
     number, shape = Decimal(value if isinstance(value, int) else f"{value:.15g}"), _LITERAL.sub("", number_format)
     digits = f"{(number * 100 if '%' in shape else number).normalize():f}"
-    padded = digits.zfill(len(shape)) if re.fullmatch("0+", shape) else digits
-    return padded + "%" * ("%" in number_format)
+    mask = number_format.replace("\\", "")
+    if re.fullmatch(r"0[-0 ]*", mask) and digits.isdecimal() and len(digits) <= mask.count("0"):  # a code
+        return mask.replace("0", "{}").format(*digits.zfill(mask.count("0")))
+    return digits + "%" * ("%" in number_format)

@@ -24,18 +24,25 @@ def load_knowledge(path: str | Path) -> list[Passage]:
     path = Path(path).expanduser()
     files = _files(path)
     if all(_reader(file) is read_entries for file in files.values()):  # as quick to read as the cache is
-        return _read(path, files)
+        return _read(path, files)[0]
+    if any(_reader(file) is read_entries for file in files.values()):
+        others = [name for name, file in files.items() if _reader(file) is not read_entries]
+        logger.warning("%s: beside its JSON Lines, %d other files are read, such as %s.", path, len(others), others[0])
 
     def build(folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(list(map(astuple, _read(path, files)))))
+        passages, faults = _read(path, files)
+        (folder / _FILE).write_text(json.dumps({"passages": list(map(astuple, passages)), "faults": faults}))
 
     contents = [(name, file.suffix, sha256(read_bytes(file)).hexdigest()) for name, file in files.items()]
-    folder = cached("knowledge", [version("rlprm"), contents], build, quiet=True)
-    return [Passage(*fields) for fields in json.loads((folder / _FILE).read_text())]
+    saved = json.loads((cached("passages", [version("rlprm"), contents], build, quiet=True) / _FILE).read_text())
+    for fault in saved["faults"]:
+        logger.warning("%s It is left out.", fault)
+    return [Passage(*fields) for fields in saved["passages"]]
 
 
-def _read(path: Path, files: dict[str, Path]) -> list[Passage]:
-    passages = []
+def _read(path: Path, files: dict[str, Path]) -> tuple[list[Passage], list[str]]:
+    """With what is wrong with any documents that are left out."""
+    passages, faults = [], []
     first_use: dict[str, str] = {}
     has_entries = any(_reader(file) is read_entries for file in files.values())
     for name, file in sorted(files.items(), key=lambda item: _reader(item[1]) is not read_entries):
@@ -45,12 +52,12 @@ def _read(path: Path, files: dict[str, Path]) -> list[Passage]:
         except UserError as error:
             if _reader(file) is read_entries or not has_entries:
                 raise
-            logger.warning("%s It is left out.", error)  # JSON Lines open whatever lies beside them
+            faults.append(str(error))  # JSON Lines open whatever lies beside them
         else:
             passages += [passage for passage, _ in found]
     if not passages:
         raise UserError(f"{path}: no entries found. Put text in files of these kinds: {', '.join(READERS)}.")
-    return passages
+    return passages, faults
 
 
 def _new_ids(found: list[tuple[Passage, str]], taken: dict[str, str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,10 @@ def read_entries(file: Path, name: str) -> Found:
 
 def read_rows(file: Path, name: str) -> Found:
     """A row with a `text` column is an entry. Any other is written out with its headings."""
-    tables = read_tables(file, lambda cells: "text" in map(str.lower, cells) and sum(map(bool, cells)) > 1)
+    tables = read_tables(file, _heads_entries)
+    for table in tables:
+        if len(headings := _headings(table)) == 1 and " " in headings[0]:  # a list of sentences may have no heading
+            yield Passage(f"{name}:0.{tables.index(table)}", headings[0]), str(file)
     rows = ((record, table.titles) for table in tables for record in _respelt(table))
     for number, (record, titles) in enumerate(rows, start=1):
         if "text" in (fields := _fields(record)):
@@ -52,9 +55,18 @@ def read_rows(file: Path, name: str) -> Found:
             yield Passage(f"{name}:{number}", ": ".join(filter(None, [first[1], details]))), record.where
 
 
+def _heads_entries(cells: Sequence[str]) -> bool:
+    headings = {cell.lower() for cell in cells if cell}
+    return {"text"} < headings <= {"id", "title", "text"}
+
+
+def _headings(table: Table) -> list[str]:
+    return [*table.records[0].fields] if table.records else []
+
+
 def _respelt(table: Table) -> list[Record]:
     """The first column names its row, as a section's number may."""
-    headings = [*table.records[0].fields] if table.records else []
+    headings = _headings(table)
     return with_plain_numbers(table, text=[*headings[:1], *(each for each in headings if each.lower() == "id")])
 
 

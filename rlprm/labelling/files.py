@@ -18,8 +18,8 @@ FORMAT = 1
 _OWN_KEYS = {"format", "id", "question", "context", "options", "steps", "labels", "errors", "soft", "critiques"}
 _OWN_KEYS |= {"outcome", "trajectory"}
 TRUTHS: dict[Any, bool | None] = {
-    **dict.fromkeys([True, "true", "right", "correct", "yes", "y", "1"], True),
-    **dict.fromkeys([False, "false", "wrong", "incorrect", "no", "n", "0"], False),
+    **dict.fromkeys([True, "true", "right", "correct", "yes", "y", "1", "1.0"], True),
+    **dict.fromkeys([False, "false", "wrong", "incorrect", "no", "n", "0", "0.0"], False),
     **dict.fromkeys([None, "", "?", "unsure"]),
 }
 

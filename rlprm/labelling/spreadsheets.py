@@ -22,6 +22,8 @@ def read_label_rows(path: str | Path) -> list[Record]:
         for each in read_table(path, _is_header).records
     ]
     if rows and rows[0].fields.keys() >= {"step", "label"}:
+        if all(row.fields["step"].isdecimal() for row in rows):
+            raise UserError(f"{path}: the column `step` holds only numbers. Give that name to the steps' text.")
         return [_trace([*steps]) for _, steps in groupby(_filled_down(rows), _trace_of)]
     return list(map(_with_lists, rows))
 
@@ -57,6 +59,8 @@ def _trace(rows: list[Record]) -> Record:
     for before, row in pairwise(rows):
         if not row.fields.get("id") and before.fields["step"].lower().startswith("answer:"):
             raise UserError(f"{row.where}: a second trace of this question seems to start. Give each its own `id`.")
+    if len({row.fields.get("outcome", "").lower() for row in rows} - {""}) > 1:
+        raise UserError(f"{rows[0].where}: this trace's rows give different outcomes. Keep one.")
     by_step = {key: [row.fields.get(heading) or None for row in rows] for heading, key in _OF_A_STEP.items()}
     lists = {key: values for key, values in by_step.items() if key == "labels" or any(values)}
     others = {k: cell for row in reversed(rows) for k, cell in row.fields.items() if cell and k not in _OF_A_STEP}

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import sqrt
+from math import exp, sqrt
 
 import numpy as np
-from scipy.stats import t
+from scipy.optimize import brentq
+from scipy.special import stdtrit
 
 from rlprm.metrics.intervals import Interval
 
 ALPHA, POWER = 0.05, 0.8
+_LEAST_LOG_P = -50
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ def crossed_mean(table: np.ndarray, alpha: float = ALPHA) -> Estimate:
     """`table` is (seeds, problems): one arm's outcomes, or the differences between two arms'.
 
     A two-way random-effects analysis. The variance is that of the seeds' means, plus the part due to the choice of
-    problems, which more seeds cannot reduce. The degrees of freedom are Satterthwaite's.
+    problems, which more seeds cannot reduce. Their t quantiles are averaged, after Cochran and Cox: with
+    Satterthwaite's degrees of freedom, three seeds that agree by luck give a p far too small.
     """
     (seeds, problems), table = table.shape, table.astype(float)
     mean = float(table.mean())
@@ -41,10 +44,17 @@ def crossed_mean(table: np.ndarray, alpha: float = ALPHA) -> Estimate:
     of_seeds = max(by_seed.var(ddof=1) / seeds, noise)
     of_problems = max(by_problem.var(ddof=1) / problems - noise, 0)
     error = sqrt(of_seeds + of_problems)
-    freedom = error**4 / (of_seeds**2 / (seeds - 1) + of_problems**2 / (problems - 1))
-    margin = float(t.ppf(1 - alpha / 2, freedom)) * error
-    p_value = 2 * float(t.sf(abs(mean) / error, freedom))
-    return Estimate(mean, (mean - margin, mean + margin), p_value, margin + float(t.ppf(POWER, freedom)) * error)
+
+    def quantile(tail: float) -> float:
+        parts = of_seeds * stdtrit(seeds - 1, tail) + of_problems * stdtrit(problems - 1, tail)
+        return -float(parts) / error**2
+
+    def excess(log_p: float) -> float:
+        return quantile(exp(log_p) / 2) - abs(mean) / error
+
+    p_value = exp(brentq(excess, _LEAST_LOG_P, 0)) if excess(_LEAST_LOG_P) > 0 > excess(0) else float(excess(0) >= 0)
+    margin = quantile(alpha / 2) * error
+    return Estimate(mean, (mean - margin, mean + margin), p_value, margin + quantile(1 - POWER) * error)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

@@ -19,7 +19,7 @@ class OutcomeReward(Reward):
     def __init__(self, truncated: float | None = 0.0, credit: Any = None, **checker: Any) -> None:
         self.name, self.credit = "outcome", credit
         self._truncated = truncated
-        self._checker = CheckerSettings(**checker)
+        self.checker = CheckerSettings(**checker)
 
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
@@ -39,7 +39,7 @@ class OutcomeReward(Reward):
         if rollout.truncated:  # "Answer: 1" may be the start of "Answer: 15"
             return Grade(correct=False, answer=None, timed_out=False)
         golds, options = (problem.reference.answer, *problem.reference.aliases), tuple(problem.query.options.items())
-        return max((_grade(rollout.response, gold, options, self._checker) for gold in golds), key=lambda g: g.correct)
+        return max((_grade(rollout.response, gold, options, self.checker) for gold in golds), key=lambda g: g.correct)
 
 
 @lru_cache(maxsize=4096)  # the reward and the logs ask about the same rollouts, and a symbolic check can be slow

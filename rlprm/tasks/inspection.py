@@ -10,6 +10,8 @@ from statistics import median_low
 from rlprm.tasks.answers import extract_answer, grade
 from rlprm.tasks.answers.choices import gold_letter
 from rlprm.tasks.answers.markup import plain
+from rlprm.tasks.readers.columns import normalise
+from rlprm.tasks.readers.values import is_blank
 from rlprm.types import Answer, Problem
 
 _MOST_WORDS = 15  # a longer answer is right only word for word, which no policy will manage
@@ -83,11 +85,12 @@ def _question(problem: Problem) -> Hashable:
     """The same words on another report are another question; with its options in another order, they are not."""
     query = problem.query
     options = frozenset(map(_folded, query.options.values()))
-    return _folded(_conversation(problem) or query.question), _folded(query.context), options
+    return _folded(_given_prompt(problem) or query.question), _folded(query.context), options
 
 
 def _document(problem: Problem) -> str:
-    return _folded(str(problem.columns.get("document") or problem.query.context))
+    named = (value for key, value in problem.columns.items() if normalise(key) == "document" and not is_blank(value))
+    return _folded(str(next(named, problem.query.context)))
 
 
 def _gold(problem: Problem) -> str:
@@ -95,14 +98,16 @@ def _gold(problem: Problem) -> str:
     return _folded(problem.query.options.get(answer, answer) if isinstance(answer, str) else "; ".join(sorted(answer)))
 
 
-def _conversation(problem: Problem) -> str:
+def _given_prompt(problem: Problem) -> str:
     prompt = problem.columns.get("prompt")
+    if isinstance(prompt, str):
+        return prompt
     messages = prompt if isinstance(prompt, list) else ()
     return "\n".join(str(message.get("content")) for message in messages if isinstance(message, Mapping))
 
 
 def _prompt_text(problem: Problem) -> str:
-    return _conversation(problem) or "\n\n".join(filter(None, [problem.query.context, problem.query.asked]))
+    return _given_prompt(problem) or "\n\n".join(filter(None, [problem.query.context, problem.query.asked]))
 
 
 @lru_cache(maxsize=4096)

@@ -151,7 +151,6 @@ def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_st
 
 def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone(finqa_study, rlprm, launches):
     def projected(tokens):
-        shutil.rmtree("runs", ignore_errors=True)
         printed = rlprm("ablate", finqa_study, "--pilot", "--arm", "grounded_prm", "--budget.tokens", tokens).out
         (row,) = Ledger(Path("runs/study/pilot/results.csv")).rows()
         hours = float(re.search(r"grounded_prm: ([\d.]+) for its runs", printed)[1])
@@ -159,6 +158,7 @@ def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone
 
     hours, expected = projected(10**8)
     assert hours == pytest.approx(expected, rel=0.01) and hours > 1 and not LEDGER.path.exists()
+    assert projected(2 * 10**8)[0] == pytest.approx(2 * hours, rel=0.01) and len(launches) == 1
 
 
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
@@ -182,6 +182,7 @@ def test_accelerate_launch_and_train_hand_an_ablation_over(study, rlprm):
         ("--ablation.seeds [1,1]", "stands twice"),
         ("--ablation.arms.flaky.warm_start.examples 2", "must share"),
         ("--ablation.arms.flaky.trainer.lerning_rate 1", "The arm 'flaky'"),
+        ('--ablation.arms.flaky.rewards [{"preset":"outcome","options":{"optional_scale":true}}]', "graded"),
         ("--ablation.slices [formla]", "Did you mean 'formula'?"),
         ("--budget null", "needs data.eval, and a `budget`"),
         ("--budget.tokens 9", "exactly one of"),

@@ -34,6 +34,18 @@ def test_identical_arms_are_called_different_in_about_one_study_in_twenty_at_mos
     assert called <= 0.065
 
 
+def test_among_nine_identical_arms_any_is_called_in_one_study_in_twenty_at_most():
+    rng = np.random.default_rng(0)
+
+    def any_called():
+        world = {"seeds": 3, "problems": 1000, "arm_by_problem": 1}
+        return min(holm([crossed_mean(simulated(rng, **world)).p_value for _ in range(9)])) < 0.05
+
+    called = np.mean([any_called() for _ in range(500)])
+    print(f"any of nine: {called:.1%}")
+    assert called <= 0.05
+
+
 def test_ignoring_seeds_would_call_far_more():
     rng = np.random.default_rng(0)
     assert np.mean([ttest_1samp(simulated(rng, 5).mean(0), 0).pvalue < 0.05 for _ in range(300)]) > 0.2

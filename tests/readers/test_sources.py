@@ -14,7 +14,8 @@ def hub(monkeypatch):
         requests.append((source, name, split))
         if source != "owner/sums-v1.5":
             raise FileNotFoundError("Dataset not found.")
-        splits = {part: [{"question": part, "answer": "1 + 1 = 2\n#### 2"}] for part in ("train", "test")}
+        rows = {part: [{"question": part, "answer": "1 + 1 = 2\n#### 2"}] for part in ("train", "test")}
+        splits = {part: datasets.Dataset.from_list(own) for part, own in rows.items()}
         return splits[split] if split else splits
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)

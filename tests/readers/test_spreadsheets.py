@@ -105,6 +105,9 @@ def test_a_number_that_reads_two_ways_is_decided_by_its_column_or_by_the_setting
         ('question,answer\n"a,1\nb,2', "line 2: not valid CSV"),
         ("question,answer\na,1\nb,", "line 3: 'answer' is missing or empty"),
         ("question,answer\na,1\nTotal,1", "line 3: this looks like a row of totals"),
+        ("id,question,answer\n1,a,1\nTotal,1,1", "line 3: this looks like a row of totals"),
+        ("Question,Correct Answer,Solution\na,5,2 + 3", "both 'Correct Answer' and 'Solution' could be the answer"),
+        ('question,answer,steps\na,1,"[""\\frac{1}{2}""]"', "would be read as an escape"),
         ("question,answer\na,#DIV/0!", "line 2: a cell holds the error #DIV/0!"),
         ("Frage,Antwort\na,1", "this row has: Frage, Antwort.*--column question=NAME"),
         ("question,answer,options\na,B,['x' 'y']", "no commas between its items"),
@@ -183,15 +186,54 @@ def test_single_precision_keeps_its_digits(tmp_path):
     assert answers(read_problems(tmp_path / "q.parquet")) == ["0.1"]
 
 
-def test_datasets_keep_codes_in_csv_and_name_their_classes(tmp_path, monkeypatch):
+def test_datasets_keep_codes_in_csv_and_name_their_classes(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "codes").mkdir()
-    (tmp_path / "codes" / "train.csv").write_text("question,answer\na,007\nb,N/A\n")
-    assert answers(read_problems(tmp_path / "codes")) == ["007", "N/A"]
-    dataset = datasets.Dataset.from_list([{"question": "q", "choices": ["x", "y"], "answer": 1}])
-    dataset.cast_column("answer", datasets.ClassLabel(names=["A", "B"])).save_to_disk(tmp_path / "saved")
-    assert answers(read_problems(tmp_path / "saved")) == ["B"]
+    (tmp_path / "codes" / "train.csv").write_text("question,answer,level\na,007,1\nb,N/A,2\n")
+    (tmp_path / "codes" / "more.csv").write_text("question,answer,level\nc,1,3\n")
+    problems = read_problems(tmp_path / "codes")
+    assert answers(problems) == ["007", "N/A"] and problems[0].columns == {"level": 1}
+    assert "are not read: more.csv" in caplog.text
+    dataset = datasets.Dataset.from_list([{"question": "q", "choices": ["x", "y"], "label": 1, "share": 0.1}])
+    dataset = dataset.cast_column("label", datasets.ClassLabel(names=["A", "B"]))
+    dataset.cast_column("share", datasets.Value("float32")).save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "q.parquet")
+    assert answers(read_problems(tmp_path / "saved")) == answers(read_problems(tmp_path / "q.parquet")) == ["B"]
+    assert answers(read_problems(tmp_path / "saved", columns={"answer": "share"})) == ["0.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "questions", "expected"),
+    [
+        ("q.tsv", 'question\tanswer\n"Act of God?\tx\nIs it 5"\ty', ['"Act of God?', 'Is it 5"'], ["x", "y"]),
+        ("q.txt", 'question\tanswer\n"Tort" means?\tx', ['"Tort" means?'], ["x"]),
+        ("q.csv", 'question,answer\n"a" ,"1" \nQuestion,Answer,', ["a"], ["1"]),
+        ("q.csv", 'question,answer,pages\nSum,"1,250","3,4"\nb,2.125,5', ["Sum", "b"], ["1250", "2.125"]),
+        ("q.csv", 'question;options;answer\na;"1,5\n2,5";1,5\nb;;2,5', ["a", "b"], ["1,5", "2.5"]),
+        ("q.jsonl", '{"question": "a", "options": ["x", "y"], "answer": "1", "answer_idx": 0}', ["a"], ["1"]),
+    ],
+)
+def test_untidy_rows_keep_their_meaning(read, name, content, questions, expected):
+    problems = read(content, name)
+    assert [each.query.question for each in problems] == questions and answers(problems) == expected
+
+
+def test_other_columns_are_not_mistaken_for_roles_or_amounts(read):
+    (problem,) = read("Issue;Answer;a;b;prompt;Section\nq;5,5;1;2;v2;4.100", columns={"question": "Issue"})
+    assert problem.columns == {"a": "1", "b": "2", "original_prompt": "v2", "Section": "4.100"}
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("Frage,Urteil\na,1\nquestion,answer\nb,2", "line 3 is taken for the header"),
+        ("question,answer,notes\nWho pays, A or B?,A\nFee?,1", "line 2 has more cells than line 3"),
+        ('question,answer\na,"1,2"', "taken to have a decimal comma"),
+    ],
+)
+def test_a_doubtful_reading_is_not_silent(read, caplog, content, warning):
+    assert read(content) and warning in caplog.text
 
 
 def test_a_knowledge_base_gives_the_same_passages_from_any_spreadsheet(tmp_path):

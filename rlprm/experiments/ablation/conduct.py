@@ -3,8 +3,9 @@
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from rlprm.errors import RunError
 from rlprm.experiments.ablation.analysis import Analysis
@@ -17,10 +18,13 @@ from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Document
 from rlprm.experiments.report.writing import as_text, write_report
 from rlprm.pipeline.trainer_config import trackers
+from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import log_table, start_wandb
 
 logger = logging.getLogger(__name__)
+
+_AUDITED = "design.json"
 
 
 def conduct(study: Study, launcher: Launcher, arms: Sequence[str] = ()) -> str:
@@ -51,16 +55,19 @@ def conduct_pilot(study: Study, launcher: Launcher, arms: Sequence[str] = ()) ->
 
 
 def _audit(study: Study, launcher: Launcher) -> None:
-    """If it fails, the study goes on without it."""
+    """One worker makes it, while any others go on to runs. If it fails, the study goes on without it."""
     folder, design = study.ledger.audit.resolve(), study.design
-    with FileLock(study.folder / ".audit.lock"), launcher.forwarding_signals():
-        if (folder / findings.FILE).exists():
+    audited = json.dumps([design.base["audit"], *map(design.digest, design.arms)], sort_keys=True)
+    with suppress(Timeout), FileLock(study.folder / ".audit.lock", timeout=0), launcher.forwarding_signals():
+        if (stamp := folder / _AUDITED).exists() and stamp.read_text(encoding="utf-8") == audited:
             return
         set_aside(folder)
         flags = [f"--{key}={json.dumps(value)}" for key, value in (design.flags | {"output_dir": str(folder)}).items()]
         logger.info("The audit starts; its log is %s", log := study.folder / "audit.log")
         if launcher.run(["audit", design.source, *flags], launcher.slots[0], log, launched=False):
             logger.warning("The audit did not finish: %s", last_error(log))
+        elif (folder / findings.FILE).exists():
+            write_text(stamp, audited)
 
 
 def _to_wandb(study: Study, document: Document) -> None:

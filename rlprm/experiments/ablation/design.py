@@ -8,19 +8,28 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from math import ceil
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.settings import AblationSettings, Overrides, points
 from rlprm.pipeline.job import Job, prepare
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.policies import grader
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import Fields, read_recipe
 from rlprm.settings import Settings
 from rlprm.validation import validate
 
 _SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
-_SHARED_BY_TRAINERS = ("data_seed", "shuffle_dataset", "bf16", "fp16", "chat_template_kwargs", "model_init_kwargs")
+_SHARED_BY_TRAINERS = (
+    "data_seed",
+    "shuffle_dataset",
+    "bf16",
+    "fp16",
+    "chat_template_kwargs",
+    "model_init_kwargs",
+    "max_completion_length",
+)
 _NOT_OF_A_RUN = ("ablation", "audit", "output_dir")
 
 
@@ -50,6 +59,8 @@ class Design:
     settings: AblationSettings
     places: Places
     base: Fields = field(repr=False)
+    immaterial: ClassVar[tuple[str, ...]] = ("wandb",)
+    """Sections that change no result."""
 
     @classmethod
     def read(cls, source: str, flags: Mapping[str, Any]) -> Self:
@@ -102,7 +113,7 @@ class Design:
 
     def digest(self, arm: str) -> str:
         """Of all that the arm's results depend on, with paths as they are written, so that it holds on any machine."""
-        fields = {key: value for key, value in self.fields(arm).items() if key != "wandb"}
+        fields = {key: value for key, value in self.fields(arm).items() if key not in self.immaterial}
         tuning = self.settings.tuning and self.settings.tuning.model_dump()
         return sha256(json.dumps([fields, tuning], sort_keys=True, default=str).encode()).hexdigest()[:10]
 
@@ -147,6 +158,8 @@ def _check_is_fair(recipe: Recipe, first: Recipe) -> None:
         raise UserError("an ablation compares runs of GRPO or PPO. Remove `search` and `rlag`.")
     differing = [key for key in _SHARED if getattr(recipe, key) != getattr(first, key)]
     differing += [f"trainer.{key}" for key in _SHARED_BY_TRAINERS if recipe.trainer.get(key) != first.trainer.get(key)]
+    if grader(recipe).checker != grader(first).checker:
+        raise UserError("its answers would be graded by other settings. Give every arm's outcome the same `options`.")
     if differing:
         raise UserError(
             f"it has its own `{differing[0]}`, and arms must share their warm start, problems and budget. "

@@ -20,6 +20,8 @@ _UPDATES, _PROBLEMS = 2, 32
 
 @dataclass(frozen=True)
 class PilotDesign(Design):
+    immaterial = ("wandb", "budget")
+
     @classmethod
     def of(cls, design: Design) -> Self:
         return cls(**{field.name: getattr(design, field.name) for field in fields(design)})
@@ -68,7 +70,7 @@ def projection(study: Study, pilot: Study) -> str:
         lines.append(f"  {row.arm}: {runs / 3600:.2f} for its runs and trials, {prms / 3600:.2f} for its PRMs")
     hardware = ", ".join({row.hardware for row in pilot.ledger.rows() if row.hardware})
     heading = f"Projected device-hours on {hardware or 'no machine'}: {sum(totals) / 3600:.2f}"
-    return "\n".join([heading, *lines, "This is rough: it scales up a few updates, and rollouts change in length."])
+    return "\n".join([heading, *lines, "This is rough: it scales up a few updates, and leaves out the audit."])
 
 
 def _running_seconds(study: Study, row: Row, summary: dict[str, Any]) -> float:
@@ -93,7 +95,9 @@ def _prm_seconds(study: Study, arm: str, summary: dict[str, Any]) -> float:
         if (prm := spec.prm) and not prm.is_ready_made:
             available = len(prm.problems_to_label(job.recipe.data, job.data.train))
             scale = _size(prm, available) / _size(_cut_prm(prm), available)
-            for_each_seed = isinstance(prm.labels, LabelSettings) and prm.warm_start_seed is None
+            for_each_seed = (
+                job.recipe.warm_start and isinstance(prm.labels, LabelSettings) and prm.warm_start_seed is None
+            )
             total += sum(summary["prm_seconds"][spec.name].values()) * scale * (len(seeds) if for_each_seed else 1)
     return total
 

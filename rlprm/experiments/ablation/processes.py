@@ -53,6 +53,8 @@ class Launcher:
             command = [sys.executable, *launcher, "-m", "rlprm", *arguments]
             child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         self._children.add(child)
+        if self.stopped_with:  # the request came while this worker waited for a lock
+            child.terminate()
         try:
             return child.wait()
         finally:

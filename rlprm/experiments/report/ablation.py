@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from scipy.stats import spearmanr
 
 from rlprm.experiments.ablation.analysis import Analysis, Contrast
-from rlprm.experiments.ablation.ledger import Ledger, from_bits
+from rlprm.experiments.ablation.ledger import Ledger, Row, from_bits
 from rlprm.experiments.audit.findings import FILE, Findings
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.audit import calibration
@@ -34,7 +34,12 @@ def ablation_report(ledger: Ledger) -> Document:
             "Calibration, in the audit": calibration(findings),
             "Rollouts, from the audit": viewer(RunFolder(audit).read(ROLLOUTS), lambda record: record["signal"]),
         }
-    return Document(f"Ablation: {study.outline.name}", list(_finding(study)), sections | {"Runs": _runs(study)})
+    finding, trials = list(_finding(study)), ledger.trials.rows()
+    if uneven := sorted({row.arm for row in trials if row.status == "failed"}):
+        finding.append(f"These had less tuning than the rest, since a trial failed: {', '.join(uneven)}.")
+    return Document(
+        f"Ablation: {study.outline.name}", finding, sections | {"Runs": _runs(study), "Tuning": _tuning(trials)}
+    )
 
 
 def _finding(study: Analysis) -> Iterator[str]:
@@ -42,10 +47,16 @@ def _finding(study: Analysis) -> Iterator[str]:
     primary, others = [each for each in contrasts if each.is_primary], [e for e in contrasts if not e.is_primary]
     yield from map(_verdict, primary or others[:1] * (len(others) == 1))
     if len(contrasts) > 1:
+        gaps = [each.difference.detectable for each in others if each.difference.detectable]
         if called := [f"{each.arm} ({_points(each.difference)})" for each in others if each.separates]:
             yield f"These differ from {outline.baseline}, after Holm's correction: {', '.join(called)}."
+        elif gaps:
+            yield (
+                f"After Holm's correction, no arm is separated from {outline.baseline}. Even without it, a gap under "
+                f"{100 * min(gaps):.1f} points would often be missed."
+            )
         else:
-            yield f"After Holm's correction, no {'other comparison' if primary else 'comparison'} shows a difference."
+            yield f"No arm has been tested against {outline.baseline}: that takes two seeds, and some spread."
     elif not contrasts:
         yield "No two arms have finished the same seed yet."
     if study.unfinished:
@@ -142,12 +153,19 @@ def _costs(study: Analysis) -> list[Block]:
         "validation, read off each arm's mean curve; n/a means that it was not reached.",
         Table("costs", [*header, "Tokens to the target"], rows),
         *["The runs were on different hardware, so their minutes do not compare exactly."] * (len(hardware) > 1),
-        *(_break_even(study, e) for e in study.contrasts if study.mean(e.arm, "one_off_seconds")),
+        *(
+            _break_even(study, e)
+            for e in study.contrasts
+            if any(study.mean(a, "one_off_seconds") for a in (e.arm, e.rival))
+        ),
     ]
 
 
 def _break_even(study: Analysis, contrast: Contrast) -> str:
-    arm, rival = contrast.arm, contrast.rival
+    rival, arm = sorted((contrast.rival, contrast.arm), key=lambda each: study.mean(each, "one_off_seconds"))
+    spent = [study.to_target(each) for each in (arm, rival)]
+    if not any(each and each.tokens for each in spent):
+        return f"When {arm} breaks even against {rival} cannot be computed: it needs a target that RL climbs to."
     if runs := study.break_even(arm, rival):
         return f"Against {rival}, {arm} breaks even after {runs:,} run(s) to the target."
     if study.to_target(arm) and not study.to_target(rival):
@@ -187,12 +205,21 @@ def _runs(study: Analysis) -> list[Block]:
             str(row.seed),
             Measure(row.accuracy, "percent"),
             Measure(row.sampled_tokens, "count"),
-            ", ".join(f"{key} {value}" for key, value in row.tuned.items()),
+            _tuned(row),
             row.hardware if row.status == "finished" else f"Failed. {row.error}",
         ]
         for row in sorted(study.rows, key=lambda row: (list(study.outline.seeds).index(row.arm), row.seed))
     ]
     return [Table("runs", ["Arm", "Seed", "Accuracy", "Sampled tokens", "Tuned", "Ran on"], rows)] if rows else []
+
+
+def _tuning(trials: list[Row]) -> list[Block]:
+    rows: list[list[Cell]] = [[row.arm, _tuned(row), Measure(row.validation, "percent"), row.error] for row in trials]
+    return [Table("tuning", ["Arm", "Tried", "Validation accuracy", "Error"], rows)] if rows else []
+
+
+def _tuned(row: Row) -> str:
+    return ", ".join(f"{key} {value}" for key, value in row.tuned.items())
 
 
 def _percent(estimate: Estimate) -> Measure:

@@ -52,6 +52,13 @@ def find_key(fields: Mapping[str, Any], role: str, where: str) -> str | None:
     return keys[0] if keys else None
 
 
+def answer_key(fields: Mapping[str, Any], columns: ColumnMap, where: str) -> str | None:
+    """In a row that is not mapped yet."""
+    if "answer" not in columns:
+        return find_key(fields, "answer", where)
+    return next((key for key in fields if normalise(key) == normalise(columns["answer"] or "")), None)
+
+
 def how_to_map(role: str) -> str:
     return f"Name exactly one column '{role}', or set `columns.{role}` (--column {role}=NAME on the command line)."
 
@@ -74,8 +81,13 @@ def mapped(fields: Mapping[str, Any], columns: ColumnMap, where: str) -> dict[st
         return dict(fields)
     values: dict[str, Any] = {role: _look_up(fields, name, role, where) for role, name in columns.items() if name}
     moved = {normalise(name) for name in columns.values() if name}
+    displaced: set[str] = {
+        *columns,
+        *(name for role in columns if not columns[role] and role != "answer" for name in names_of(role)),
+    }
+    displaced |= {"prompt"} if "question" in columns else set()  # which the policy would be given in its place
     others = {key: value for key, value in fields.items() if normalise(key) not in moved}
-    return {**{f"original_{k}" if normalise(k) in columns else k: value for k, value in others.items()}, **values}
+    return {**{f"original_{k}" if normalise(k) in displaced else k: value for k, value in others.items()}, **values}
 
 
 def _look_up(fields: Mapping[str, Any], name: str, role: str, where: str) -> Any:

@@ -13,6 +13,7 @@ from rlprm.tasks.readers.multihop import read_hotpotqa, read_musique
 from rlprm.tasks.readers.plain import problem_from_row
 from rlprm.tasks.readers.sources import Reading, load_records
 from rlprm.tasks.readers.tatqa import read_tatqa
+from rlprm.tasks.readers.values import few_enough
 from rlprm.types import Problem
 from rlprm.validation import validate
 
@@ -43,6 +44,7 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
                     f"{record.where}: the id '{problem.id}' is already used at {first_use[problem.id]}. "
                     "Give each problem its own id, or remove the ids."
                 )
+            few_enough(problem.reference.steps, record.where)
             first_use[problem.id] = record.where
             problems.append(problem)
     if not problems:
@@ -54,9 +56,9 @@ def _read_record(record: Record, default_id: str, has_answers: bool) -> Iterator
     keys = record.fields.keys()
     if keys >= {"pre_text", "table", "annotation"}:
         yield from read_convfinqa(record, default_id)
-    elif keys >= {"questions", "programs"}:
+    elif keys >= {"questions", "programs"} and "question" not in keys:
         yield from read_convfinqa_pot(record, default_id)
-    elif keys >= {"options", "answer_idx"}:
+    elif "options" in keys and isinstance(record.fields.get("answer_idx"), str):
         yield read_medqa(record, default_id)
     elif is_pubmedqa(record.fields):
         yield from read_pubmedqa(record)

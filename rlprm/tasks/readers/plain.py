@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from rlprm.errors import UserError
 from rlprm.tasks.readers.columns import SYNONYMS, find_key, how_to_map, normalise
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text, few_enough, is_blank
+from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
 from rlprm.types import Answer, GoldCall, Problem, Query, Reference
 
 
@@ -97,16 +97,14 @@ def _answer(value: Any, options: Mapping[str, str], where: str) -> Answer:
         value = value[0].get("content")
     if isinstance(value, list | tuple):
         return tuple(as_text(span, "answer", where) for span in value)
-    # In a spreadsheet all is text, and there a number that is an option's own text means that option.
-    is_place = type(value) is int or (isinstance(value, str) and value not in options.values())
-    if options and is_place and str(value) in map(str, range(len(options) + 1)) and str(value) not in options:
+    if options and type(value) is int and 0 <= value <= len(options) and str(value) not in options:
         raise UserError(f"{where}: the answer {value} could count the options from 0 or from 1. Give its letter.")
     return as_text(value, "answer", where)
 
 
 def _steps(value: Any, where: str) -> tuple[str, ...]:
     lines = value.split("\n") if isinstance(value, str) else as_list(value, "steps", where, of=str)
-    return few_enough(tuple(line.strip() for line in lines if line.strip()), where)
+    return tuple(line.strip() for line in lines if line.strip())
 
 
 def _aliases(value: Any, where: str) -> tuple[str, ...]:

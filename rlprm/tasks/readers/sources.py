@@ -7,12 +7,13 @@ from pydantic import Field
 
 from rlprm.errors import UserError
 from rlprm.files.numbers import DecimalMark
-from rlprm.files.parquet import read_parquet
+from rlprm.files.parquet import class_names, read_parquet
 from rlprm.files.records import Record, read_records
 from rlprm.files.tables import TABLES
+from rlprm.files.text import read_text
 from rlprm.settings import Settings
 from rlprm.tasks.readers.columns import Role, mapped
-from rlprm.tasks.readers.hub import read_dataset
+from rlprm.tasks.readers.hub import read_dataset, with_class_names
 from rlprm.tasks.readers.spreadsheets import read_spreadsheet
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -44,14 +45,16 @@ def load_records(source: str, reading: Reading) -> list[Record]:
         raise UserError(f"{source}: {suffix} files are not read. Save the questions as xlsx, CSV or JSON Lines.")
     if path.is_file() and (reading.split or reading.subset):
         raise UserError(f"{source}: a file has no splits or subsets. Leave out `split` and `subset`.")
-    if suffix in TABLES and not is_dataset:
+    if not is_dataset and (suffix in TABLES or (suffix == ".txt" and read_text(path).lstrip()[:1] not in "[{")):
         return read_spreadsheet(path, reading.columns, reading.sheet, reading.decimal)
     if reading.sheet or reading.decimal:
         raise UserError(f"{source}: `sheet` and `decimal` are for CSV, TSV and xlsx files. Leave them out.")
     if is_dataset:
-        records = read_dataset(str(path), reading.split, reading.subset)
+        records = read_dataset(str(path), reading.split, reading.subset, reading.columns)
+    elif suffix == ".parquet":
+        records = with_class_names(read_parquet(path), class_names(path), reading.columns)
     else:
-        records = read_parquet(path) if suffix == ".parquet" else read_records(path)
+        records = read_records(path)
     return [Record(mapped(each.fields, reading.columns, each.where), each.where) for each in records]
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -10,58 +11,83 @@ from rlprm.errors import UserError
 from rlprm.files.cells import structure_in
 from rlprm.files.numbers import DecimalMark, with_plain_numbers
 from rlprm.files.records import Record
-from rlprm.files.tables import Table, read_table
-from rlprm.tasks.readers.columns import ColumnMap, has_headings, mapped, names_of, normalise
+from rlprm.files.tables import read_table
+from rlprm.tasks.readers.columns import ColumnMap, has_headings, how_to_map, mapped, names_of, normalise
 
 _OPTION_HEADING = re.compile(r"(?:option_?|choice_?|answer_)?([a-j])")
 _LETTERED_LINE = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)")
 _FAILED_FORMULAS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"}
 _FOOTERS = ("total", "totals", "grand total", "sum", "average")
-_DOCUMENT_HEADINGS = ("document", "source_document")
 
 
 def read_spreadsheet(path: Path, columns: ColumnMap, sheet: str | None, decimal: DecimalMark | None) -> list[Record]:
     table = read_table(path, lambda cells: has_headings(cells, columns), sheet)
-    records = [Record(mapped(each.fields, columns, each.where), each.where) for each in table.records]
-    headings = [*records[0].fields] if records else []
+    written = [Record(mapped(each.fields, columns, each.where), each.where) for each in table.records]
+    if not written:
+        return []
+    layout = _Layout(written, may_have_options="options" not in columns)
+    if any(cell.lower().rstrip(":") in _FOOTERS for cell in layout.labels(written[-1])):
+        raise UserError(f"{written[-1].where}: this looks like a row of totals, and not a question. Remove it.")
+    respelt = with_plain_numbers(replace(table, records=written), layout.exact, layout.words, decimal)
+    return list(map(layout.plain_row, respelt, written))
 
-    def playing(*roles: str) -> list[str]:
+
+class _Layout:
+    """What each column holds, by its heading."""
+
+    def __init__(self, records: list[Record], may_have_options: bool) -> None:
+        self._headings = headings = [*records[0].fields]
+        self._questions, self._answers = (self._only(role, records[0].where) for role in ("question", "answer"))
+        self._choices = self._playing("options")
+        self._options = self._option_columns(records) if may_have_options and not self._choices else {}
+        self._documents = (self._playing("document") or _named(headings, ["source_document"]))[:1]
+        self._texts = [*self._questions, *self._answers, *_named(headings, ["prompt"])]
+        self._lists, self._objects = self._playing("steps", "answer_aliases"), self._playing("truth", "gold_calls")
+        self.exact = [*self._answers, *self._options]
+        self.words = [*self._playing("id", "question", "context", "steps"), *self._documents]
+
+    def labels(self, record: Record) -> list[str]:
+        """The cells in which a row would say what it is."""
+        return [record.fields.get(heading, "") for heading in [*self._headings[:1], *self._questions]]
+
+    def plain_row(self, record: Record, written: Record) -> Record:
+        cells, where = record.fields, record.where
+        if failed := _FAILED_FORMULAS.intersection(cells[heading] for heading in [*self.exact, *self.words]):
+            raise UserError(f"{where}: a cell holds the error {failed.pop()}. Correct its formula, or remove the row.")
+        if any(cells[heading] for heading in self._choices):  # these are not respelt, so neither is their answer
+            cells = cells | {heading: written.fields[heading] for heading in self._answers}
+        row: dict[str, Any] = {"document" if k in self._documents else k: str(cell) for k, cell in cells.items()}
+        row |= {heading: structure_in(row[heading], where, of_text=True) for heading in self._texts}
+        row |= {heading: structure_in(row[heading], where) for heading in self._objects}
+        row |= {heading: _items(row[heading], where) for heading in self._lists}
+        row |= {heading: _options(_items(row[heading], where), where) for heading in self._choices}
+        if lettered := {letter: text for heading, letter in self._options.items() if (text := row.pop(heading))}:
+            row["options"] = lettered
+        for options in filter(None, [lettered, *(row[heading] for heading in self._choices)]):
+            row |= {heading: _as_place(row[heading], options) for heading in self._answers}
+        return Record(row, where)
+
+    def _playing(self, *roles: str) -> list[str]:
         """A role's own name leaves its synonyms free to be other columns."""
-        named = ([h for h in headings if normalise(h) == role] or _named(headings, names_of(role)) for role in roles)
+        named = (_named(self._headings, [role]) or _named(self._headings, names_of(role)) for role in roles)
         return [heading for own in named for heading in own]
 
-    answers, options = playing("answer"), {} if playing("options") else _option_columns(headings)
-    documents = playing("document") or _named(headings, _DOCUMENT_HEADINGS)
-    words = [*playing("id", "question", "context", "steps"), *documents]
-    records = with_plain_numbers(Table(records, table.titles, table.delimiter), [*answers, *options], words, decimal)
-    texts, lists = [*playing("question"), *answers, *_named(headings, ["prompt"])], playing("steps", "answer_aliases")
-    structures, choices = playing("truth", "gold_calls"), playing("options")
+    def _only(self, role: str, where: str) -> list[str]:
+        if len(found := self._playing(role)) > 1:
+            raise UserError(f"{where}: both '{found[0]}' and '{found[1]}' could be the {role}. {how_to_map(role)}")
+        return found
 
-    def plain_row(record: Record) -> dict[str, Any]:
-        cells, where = record.fields, record.where
-        if failed := _FAILED_FORMULAS.intersection(cells[heading] for heading in [*texts, *options]):
-            raise UserError(f"{where}: a cell holds the error {failed.pop()}. Correct its formula, or remove the row.")
-        if any(cells[heading].lower().rstrip(":") in _FOOTERS for heading in texts[:1]):
-            raise UserError(f"{where}: this looks like a row of totals, and not a question. Remove it.")
-        row = {"document" if k in documents[:1] else k: str(cell) for k, cell in cells.items() if k not in options}
-        row |= {heading: structure_in(cells[heading], where, of_text=True) for heading in texts}
-        row |= {heading: structure_in(cells[heading], where) for heading in structures}
-        row |= {heading: _items(cells[heading], where) for heading in lists}
-        row |= {heading: _options(_items(cells[heading], where), where) for heading in choices}
-        lettered = {letter: cells[heading] for heading, letter in options.items() if cells[heading]}
-        return row | ({"options": lettered} if lettered else {})
-
-    return [Record(plain_row(record), record.where) for record in records]
+    def _option_columns(self, records: list[Record]) -> dict[str, str]:
+        """Each one's letter, if there are at least two and they run on from A. A bare `a` may be a quantity."""
+        found = {heading: _OPTION_HEADING.fullmatch(normalise(heading)) for heading in self._headings}
+        letters = {heading: match[1].upper() for heading, match in found.items() if match}
+        if "a" in letters and not all(each.fields[h].isalpha() for each in records for h in self._answers):
+            return {}
+        return letters if len(letters) > 1 and sorted(letters.values()) == [*ascii_uppercase[: len(letters)]] else {}
 
 
 def _named(headings: list[str], names: Collection[str]) -> list[str]:
     return [heading for heading in headings if normalise(heading) in names]
-
-
-def _option_columns(headings: list[str]) -> dict[str, str]:
-    """Each one's letter, if there are at least two and they run on from A."""
-    letters = {h: found[1].upper() for h in headings if (found := _OPTION_HEADING.fullmatch(normalise(h)))}
-    return letters if len(letters) > 1 and sorted(letters.values()) == [*ascii_uppercase[: len(letters)]] else {}
 
 
 def _items(cell: str, where: str) -> Any:
@@ -77,3 +103,9 @@ def _options(items: Any, where: str) -> Any:
         raise UserError(f"{where}: there is only one option. Write one a line, or a column for each: A, B, C.")
     lettered = {found[1].upper(): found[2] for item in items if (found := _LETTERED_LINE.fullmatch(str(item)))}
     return lettered if [*lettered] == [*ascii_uppercase[: len(items)]] else items
+
+
+def _as_place(answer: Any, options: Any) -> Any:
+    """A digit that is no option's text counts the options, and is refused as a number in JSON would be."""
+    texts = map(str, options.values() if isinstance(options, dict) else options)
+    return int(answer) if answer in [*"0123456789"] and answer not in texts else answer
