@@ -90,11 +90,12 @@ def evaluate(
         from rlprm.labelling.sheets import read_sheet
         from rlprm.metrics import steps
         from rlprm.pipeline import prm_reports as reports
+        from rlprm.pipeline import prm_scoring as scoring
 
         traces = read_labels(labels, _NEUTRAL[neutral], need_labels=sheet is None)
         traces = read_sheet(sheet, traces) if sheet else traces
         if scores:
-            scored = reports.given_scores(scores, traces, partial=sheet is not None)
+            scored = scoring.given_scores(scores, traces, partial=sheet is not None)
         else:
             from rlprm.pipeline.scorers import scorer_spec
 
@@ -102,10 +103,10 @@ def evaluate(
             others = calibrate_on and read_labels(calibrate_on, _NEUTRAL[neutral])
             scorer = spec.open()
             if others:
-                reports.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
-            scored = reports.scored_by(scorer, traces)
+                scoring.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
+            scored = scoring.scored_by(scorer, traces)
         figures = steps.evaluate(scored, threshold, whole_traces=not sheet) | (
-            reports.agreement(traces) if sheet else {}
+            scoring.agreement(traces) if sheet else {}
         )
     print(json.dumps(figures) if as_json else reports.describe_figures(figures))
     if plot:
@@ -130,7 +131,8 @@ def score(
     results = sys.stdout
     with working():
         from rlprm.labelling.files import read_labels
-        from rlprm.pipeline.prm_reports import describe_verdict, verdicts_of
+        from rlprm.pipeline.prm_reports import describe_verdict
+        from rlprm.pipeline.prm_scoring import verdicts_of
         from rlprm.pipeline.scorers import load_scorer
         from rlprm.scorers.remote import verdict_json
         from rlprm.types import Query, Trace

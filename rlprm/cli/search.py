@@ -43,8 +43,8 @@ def search(
         raise UserError(f"--context: there is no file {report}.")
     overrides, report = parse_overrides(flags), read_text(report).strip() if os.path.isfile(report) else report  # noqa: PTH113
     with working():
+        from rlprm.pipeline.search_job import SearchJob
         from rlprm.pipeline.search_run import answer_question
-        from rlprm.pipeline.searcher import SearchJob
         from rlprm.pipeline.subjects import read_policy
         from rlprm.types import Query
 
@@ -75,7 +75,7 @@ def evaluate(
 def run_search(source: str, data: str | None, overrides: dict[str, Any], resume: bool) -> None:
     with working():
         from rlprm.pipeline import search_run
-        from rlprm.pipeline.searcher import SearchJob
+        from rlprm.pipeline.search_job import SearchJob
         from rlprm.pipeline.subjects import read_policy
 
         subject, file = read_policy(source, ({"data.eval": data} if data else {}) | overrides)

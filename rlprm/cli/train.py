@@ -55,8 +55,8 @@ def train(
 
 def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resume: bool) -> str | None:
     from rlprm.pipeline.rlag import RlagJob, run_rlag
+    from rlprm.pipeline.search_job import SearchJob
     from rlprm.pipeline.search_run import run_search
-    from rlprm.pipeline.searcher import SearchJob
     from rlprm.pipeline.subjects import Subject
 
     subject = Subject.of(fields, places, file := places.recipes[0])

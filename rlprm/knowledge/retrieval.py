@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from importlib.metadata import version
 from pathlib import Path
 
 import bm25s
@@ -47,7 +48,7 @@ class Index:
         if len(self.passages) < _CACHED_FROM:
             self._build()
         else:
-            inputs = [bm25s.__version__, _TOKEN.pattern, [passage.text for passage in self.passages]]
+            inputs = [bm25s.__version__, version("rlprm"), [passage.text for passage in self.passages]]
             self._bm25 = bm25s.BM25.load(cached("bm25", inputs, self._save, quiet=True), show_progress=False)
             self._vocabulary: dict[str, int] = self._bm25.vocab_dict
 

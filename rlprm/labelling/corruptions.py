@@ -40,7 +40,7 @@ def is_corruptible(problem: Problem) -> bool:
 
 
 def _clean(problem: Problem) -> LabelledTrace:
-    steps = (*problem.reference.steps, f"Answer: {problem.reference.answer}")
+    steps = problem.reference.solution
     return LabelledTrace(
         Trace(problem.query, steps),
         (True,) * len(steps),

@@ -38,7 +38,6 @@ class Completer:
     def __init__(self, policy: FrozenPolicy, grader: OutcomeReward, completions: int, seed: int) -> None:
         self._policy, self._grader, self._completions, self._seed = policy, grader, completions, seed
         self._known: dict[tuple[str, str, tuple[str, ...]], float] = {}
-        self.tokens = 0
 
     def __call__(self, prefixes: Sequence[Prefix]) -> list[float]:
         """A whole solution's value is its outcome."""
@@ -50,7 +49,6 @@ class Completer:
         }
         for key, group in zip(new, self._policy.complete(list(new.values()), self._completions), strict=True):
             self._known[key] = fmean(self._grader.grade(group.problem, rollout).correct for rollout in group.rollouts)
-            self.tokens += sum(rollout.sampled_tokens for rollout in group.rollouts)
         return [
             float(solution.correct) if length == len(solution.steps) else self._known[key]
             for key, (solution, length) in zip(keys, prefixes, strict=True)

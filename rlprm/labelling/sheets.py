@@ -9,7 +9,7 @@ from random import Random
 from rlprm.errors import UserError
 from rlprm.files.delimited import table_text
 from rlprm.files.tables import read_table
-from rlprm.labelling.files import TRUTHS
+from rlprm.tasks.readers.values import TRUTHS
 from rlprm.types import LabelledTrace
 
 _COLUMNS = ("item", "context", "question", "earlier steps", "step", "verdict (right or wrong)", "note")

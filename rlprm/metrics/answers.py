@@ -5,7 +5,7 @@ from math import comb
 
 import numpy as np
 
-from rlprm.metrics.intervals import Interval, cluster_interval
+from rlprm.metrics.intervals import Interval, mean_interval
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -17,4 +17,4 @@ def pass_at(k: int, samples: int, right: int) -> float:
 def mean_with_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
     """Of one value for each problem."""
     each = np.asarray(values, dtype=float)
-    return float(each.mean()), cluster_interval(lambda counts: np.average(each, weights=counts), range(len(each)))
+    return float(each.mean()), mean_interval(each)

@@ -26,7 +26,7 @@ class Estimate:
     """The smallest true mean that a study like this would tell from 0 four times in five."""
 
 
-def crossed_mean(table: np.ndarray, alpha: float = ALPHA) -> Estimate:
+def crossed_mean(table: np.ndarray) -> Estimate:
     """`table` is (seeds, problems): one arm's outcomes, or the differences between two arms'.
 
     A two-way random-effects analysis. The variance is that of the seeds' means, plus the part due to the choice of
@@ -53,7 +53,7 @@ def crossed_mean(table: np.ndarray, alpha: float = ALPHA) -> Estimate:
         return quantile(exp(log_p) / 2) - abs(mean) / error
 
     p_value = exp(brentq(excess, _LEAST_LOG_P, 0)) if excess(_LEAST_LOG_P) > 0 > excess(0) else float(excess(0) >= 0)
-    margin = quantile(alpha / 2) * error
+    margin = quantile(ALPHA / 2) * error
     return Estimate(mean, (mean - margin, mean + margin), p_value, margin + quantile(1 - POWER) * error)
 
 

@@ -29,6 +29,12 @@ class Layout(Protocol):
         """From (1, heads, tokens, dim) each to (1, tokens, heads, dim)."""
 
 
+def share_if_possible(model: PreTrainedModel) -> bool:
+    if is_possible := obstacle_to_sharing(model) is None:
+        enable_sharing(model)
+    return is_possible
+
+
 def obstacle_to_sharing(model: PreTrainedModel) -> str | None:
     """Why prefixes cannot be shared exactly in this model; None if they can."""
     config = model.config

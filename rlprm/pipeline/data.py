@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -92,6 +93,10 @@ class Datasets:
     train: list[Problem]
     validation: list[Problem]
     eval: dict[str, list[Problem]]
+
+    @property
+    def all(self) -> list[Problem]:
+        return [*self.train, *self.validation, *chain(*self.eval.values())]
 
 
 def load_datasets(settings: DataSettings, with_training: bool = True) -> Datasets:

@@ -1,9 +1,8 @@
 """Everything that can be checked before any weights load."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,13 @@ from trl import GRPOConfig
 
 from rlprm.errors import UserError
 from rlprm.files.text import printable
-from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.files import read_labels
 from rlprm.pipeline.data import Datasets, load_datasets
 from rlprm.pipeline.layout import Layout
 from rlprm.pipeline.memory import Estimate, Estimator
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.prm_spec import PrmSpec, check_prm
 from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.rewards import PrmSpec, build_plugin, build_prm_reward
+from rlprm.pipeline.rewards import build_plugin, build_prm_reward
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import make_config
 from rlprm.rewards.base import BaseReward
@@ -26,7 +24,6 @@ from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
 from rlprm.trainers.sft import choose_demonstrations
-from rlprm.types import Problem
 
 _CHARACTERS_A_TOKEN = 3
 
@@ -73,8 +70,7 @@ class Job:
         return "".join(f"# {note}\n" for note in notes) + self.recipe.to_yaml().rstrip()
 
     def memory(self, layout: Layout) -> Estimate:
-        problems = [*self.data.train, *self.data.validation, *chain(*self.data.eval.values())]
-        longest = max(len(problem.query.context) + len(problem.query.asked) for problem in problems)
+        longest = max(len(problem.query.context) + len(problem.query.asked) for problem in self.data.all)
         prompt_tokens = (longest + len(self.recipe.system_prompt or "")) // _CHARACTERS_A_TOKEN
         return Estimator(self.recipe, self.args, layout, prompt_tokens).estimate(self.plugins)
 
@@ -110,26 +106,6 @@ def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], 
         if recipe.warm_start:
             choose_demonstrations(data.train, 1, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)
-
-
-def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
-    prm.check()
-    if prm.is_ready_made:
-        return
-    if prm.agent:
-        prm.agent.check(prm.training, bool(prm.knowledge))
-    if isinstance(prm.labels, str):
-        read_labels(prm.labels, need_labels=not prm.has_teacher)
-        return
-    if not problems:
-        raise UserError("There are no problems to train a PRM on. Set data.train, or name a PRM by its `path`.")
-    if prm.labels:
-        prm.labels.check(problems)
-        return
-    try:
-        corrupted_traces(problems, 1, prm.training.seed)
-    except UserError as error:
-        raise UserError(f"no PRM can be trained on data.train. {error} Or set `prm.labels` or `prm.path`.") from None
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
-from rlprm.labelling.files import label_line, read_labels
+from rlprm.labelling.files import FORMAT, label_line, read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.pipeline.policies import frozen_policy, grader, is_outcome
 from rlprm.pipeline.recipe import Recipe
@@ -23,7 +23,7 @@ from rlprm.types import Passage, Problem
 
 logger = logging.getLogger(__name__)
 
-_ROW_START = b'{"format": 1, "id"'
+_ROW_START = b'{"format": %d, "id"' % FORMAT
 
 
 def labelling_inputs(

@@ -10,8 +10,8 @@ from rlprm.models.logprobs import KEPT_LOGITS
 from rlprm.models.placement import Placement
 from rlprm.models.shapes import Shape
 from rlprm.pipeline.layout import Layout
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import PrmSpec
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.ranking import RankerReward
 from rlprm.rewards.sprm import SprmReward

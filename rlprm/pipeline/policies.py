@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from rlprm.client import EndpointSettings
 from rlprm.models.loading import load_config, load_tokenizer
 from rlprm.models.placement import Placement
+from rlprm.pipeline.plugins import load_plugin
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
@@ -44,7 +45,11 @@ def check_prompt_lengths(
 def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:
     """Rollouts are prompted, sampled and cut into steps as in training."""
     prompter, own_ends = make_prompter(recipe, tools), model and model.generation_config.eos_token_id
-    ends = {prompter.end_token, prompter.tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else ())}
+    ends = {
+        prompter.end_token,
+        prompter.tokenizer.eos_token_id,
+        *(own_ends if isinstance(own_ends, list) else [own_ends]),
+    } - {None}
     given = trainer_arguments(recipe)
     filters = {name: given[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in given}
     return Chains(prompter, Sampling(_completion_tokens(recipe), tuple(sorted(ends)), **filters), recipe.steps, size=1)
@@ -77,7 +82,8 @@ def grader(recipe: Recipe) -> OutcomeReward:
 
 
 def is_outcome(spec: RewardSpec) -> bool:
-    return str(spec.use).endswith(":OutcomeReward")
+    target = spec.use and load_plugin(spec.use)
+    return issubclass(target if isinstance(target, type) else type(target), OutcomeReward)
 
 
 def _completion_tokens(recipe: Recipe) -> int:

@@ -11,8 +11,8 @@ from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.labels import describe_labels, write_labels
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.prm_spec import AgentSpec
 from rlprm.pipeline.resolve import nest
-from rlprm.pipeline.rewards import AgentSpec
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import read_subject
 from rlprm.runs.atomic import publish, staging

@@ -1,93 +1,12 @@
-"""What `rlprm prm eval` and `rlprm prm score` gather, and how they show it."""
+"""How `rlprm prm eval` and `rlprm prm score` show their results."""
 
-import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
-from rlprm.files.records import read_records
 from rlprm.files.text import printable
-from rlprm.metrics.steps import Figures, Scored, counted_steps
-from rlprm.runs.cache import cache_root
-from rlprm.scorers import StepScorer
-from rlprm.scorers.calibration import Calibration, Method
-from rlprm.scorers.saved import SavedPrm
-from rlprm.tasks.readers.values import as_list, as_text
-from rlprm.types import LabelledTrace, Trace, Verdict
-
-logger = logging.getLogger(__name__)
-
-_BATCH = 64
-
-
-def verdicts_of(scorer: StepScorer, traces: Sequence[Trace]) -> Iterator[Verdict | None]:
-    with tqdm(desc="Scoring", total=len(traces), unit="trace", delay=2) as progress:
-        for start in range(0, len(traces), _BATCH):
-            yield from scorer.score(traces[start : start + _BATCH])
-            progress.update(len(traces[start : start + _BATCH]))
-
-
-def scored_by(scorer: StepScorer, traces: Sequence[LabelledTrace]) -> list[Scored]:
-    """Steps after the first error count in no figure, so a scorer that looks only backwards is spared them."""
-    spared = getattr(scorer, "prefix_only", False)
-    ends = [item.first_error + 1 if spared and item.first_error is not None else None for item in traces]
-    verdicts = verdicts_of(
-        scorer, [replace(i.trace, steps=i.trace.steps[:n]) for i, n in zip(traces, ends, strict=True)]
-    )
-    return [(item, _padded(v.scores if v else (), item)) for item, v in zip(traces, verdicts, strict=True)]
-
-
-def given_scores(path: Path, traces: Sequence[LabelledTrace], partial: bool = False) -> list[Scored]:
-    """Rows of `id` and `scores`, one for each trace. With `partial`, the traces are some, and may be cut short."""
-    rows: dict[str, list[float | None]] = {}
-    wanted = {item.id: item for item in traces}
-    for record in read_records(path):
-        where, fields = record.where, {key.strip().lower(): value for key, value in record.fields.items()}
-        name = as_text(fields.get("id"), "id", where)
-        if name in rows or not (partial or name in wanted):
-            problem = "is repeated" if name in rows else f"is not among the labels', such as '{traces[0].id}'"
-            raise UserError(f"{where}: the id '{name}' {problem}. Give one row for each trace.")
-        given = fields.get("scores", "")
-        rows[name] = [] if given is None else [_probability(each, where) for each in as_list(given, "scores", where)]
-        if given is not None and not partial and len(rows[name]) != (steps := len(wanted[name].labels)):
-            raise UserError(
-                f"{where}: there are {len(rows[name])} scores for {steps} steps. Give one for each, or null."
-            )
-    if missing := [name for name in wanted if name not in rows]:
-        raise UserError(f"{path}: {len(missing)} traces have no scores, such as '{missing[0]}'. Give one row for each.")
-    return [(item, _padded(rows[item.id], item)) for item in traces]
-
-
-def calibrate(
-    scorer: Any,
-    folder: str | None,
-    method: Method,
-    traces: Sequence[LabelledTrace],
-    measured_on: Sequence[LabelledTrace],
-) -> None:
-    """Fits a calibration to the scorer's raw scores, and saves it in the scorer's folder."""
-    if folder is None or not hasattr(scorer, "calibration"):
-        raise UserError("Only a folder from `rlprm prm train` can keep a calibration. Leave out --calibrate-on.")
-    if Path(folder).resolve().is_relative_to(cache_root()):
-        raise UserError(f"{folder} is in the cache, and runs rely on it as it is. Calibrate a copy.")
-    measured = {(item.trace.query.question, item.trace.query.context) for item in measured_on}
-    if shared := sum((item.trace.query.question, item.trace.query.context) in measured for item in traces):
-        logger.warning("%d calibration traces are on questions that are measured too, which flatters ECE.", shared)
-    scorer.calibration = Calibration()
-    steps = [step for step in counted_steps(scored_by(scorer, traces)) if step.score is not None]
-    scorer.calibration = Calibration.fit(method, [step.score or 0.0 for step in steps], [step.label for step in steps])
-    replace(SavedPrm.read(folder), calibration=scorer.calibration).write()
-
-
-def agreement(marked: Sequence[LabelledTrace]) -> Figures:
-    """Between analysts' marks and the labels that the file had."""
-    same = [item.labels[-1] == item.about["was"] for item in marked if item.about["was"] is not None]
-    return {"compared_with_labels": len(same), "agreement_with_labels": sum(same) / len(same) if same else None}
+from rlprm.metrics.steps import Figures
+from rlprm.types import Trace, Verdict
 
 
 def describe_figures(figures: Figures) -> str:
@@ -143,17 +62,3 @@ def _figure(figures: Figures, name: str) -> str:
         return "undefined"
     interval = figures[f"{name}_interval"]
     return f"{figures[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
-
-
-def _probability(value: Any, where: str) -> float | None:
-    try:
-        number = math.nan if value is None else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.inf
-    if not (0 <= number <= 1 or math.isnan(number)):
-        raise UserError(f"{where}: the score {value!r:.40} is no probability. Write a number from 0 to 1, or null.")
-    return None if math.isnan(number) else number
-
-
-def _padded(scores: Sequence[float | None], item: LabelledTrace) -> list[float | None]:
-    return [*scores, *[None] * len(item.labels)][: len(item.labels)]

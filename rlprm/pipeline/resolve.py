@@ -84,9 +84,14 @@ def _merge(base: Fields, changes: Fields) -> Fields:
     """Mappings merge key by key; anything else, a list included, is replaced."""
     merged = dict(base)
     for key, value in changes.items():
-        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_mappings else value
+        before = _spelt_out(key, base.get(key))
+        merged[key] = _merge(before, value) if isinstance(value, dict) and isinstance(before, dict) else value
     return merged
+
+
+def _spelt_out(key: Any, value: Any) -> Any:
+    is_short = key in _SHORTHANDS and (isinstance(value, str) or (key == "tools" and isinstance(value, list)))
+    return {_SHORTHANDS[key]: value} if is_short else value
 
 
 def _expand(section: Fields, kind: str, places: Places) -> Fields:
@@ -112,9 +117,7 @@ def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
     if len(path) == 1:
         node[key] = value
         return
-    child = node[key] if isinstance(node, list) else node.get(key)
-    if key in _SHORTHANDS and (isinstance(child, str) or (key == "tools" and isinstance(child, list))):
-        child = {_SHORTHANDS[key]: child}
+    child = _spelt_out(key, node[key] if isinstance(node, list) else node.get(key))
     if not isinstance(child, dict | list | None):
         raise UserError(f"{flag}: '{path[0]}' is a single value, with no keys under it. Set it whole.")
     node[key] = {} if child is None else child

@@ -1,104 +1,22 @@
 """The `rewards` section of a recipe, and building what it names."""
 
 import inspect
-from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 
 from rlprm.credit import DEFAULT_RULE, CreditRule
 from rlprm.errors import UserError
-from rlprm.labelling.labeller import LabelSettings
-from rlprm.pipeline.data import DataSettings, Source, load_source
 from rlprm.pipeline.places import Places
 from rlprm.pipeline.plugins import load_plugin, locate_plugin
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.scorers import ScorerSpec
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.controls import ShuffledReward
 from rlprm.rewards.panel import as_reward
-from rlprm.rewards.process import ProcessReward, UpkeepSettings
-from rlprm.scorers.agent import Agent
-from rlprm.scorers.evidence import Retriever
+from rlprm.rewards.process import ProcessReward
 from rlprm.settings import Settings
-from rlprm.trainers.agent import AgentSettings, check_agent_training, train_agent
-from rlprm.trainers.prm import ClassifierTraining
-from rlprm.types import LabelledTrace, Passage, Problem
-
-
-class PrmTraining(ClassifierTraining):
-    traces: int = Field(default=2000, gt=0)
-    """Without `labels`: how many gold solutions are drawn, most of them to get one planted error."""
-
-
-class AgentSpec(AgentSettings):
-    teacher: ScorerSpec | None = None
-    """A judge or a classifier. By default the agent teaches itself."""
-
-    def located(self, places: Places) -> Self:
-        return self.model_copy(update={"teacher": self.teacher and self.teacher.located(places)})
-
-    def check(self, training: ClassifierTraining, has_knowledge: bool) -> None:
-        check_agent_training(training, has_knowledge)
-        if self.teacher:
-            self.teacher.check()
-            if self.teacher.kind not in ("judge", "encoder", "causal"):
-                raise UserError("agent.teacher must be a judge or a classifier, whose documents can be taken away.")
-
-    def train(
-        self, traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], training: ClassifierTraining
-    ) -> Agent:
-        teacher: Any = self.teacher and self.teacher.open()
-        if self.teacher and not self.teacher.knowledge:
-            teacher.retriever = Retriever(knowledge, teacher.settings.evidence)
-        return train_agent(traces, knowledge, training, self, teacher)
-
-
-LabelsOrFile = Annotated[
-    Annotated[LabelSettings, Tag("settings")] | Annotated[str, Tag("file")],
-    Discriminator(lambda value: "file" if isinstance(value, str) else "settings"),
-]
-
-
-class PrmSpec(ScorerSpec):
-    """If it names no scorer, a PRM is trained, and cached."""
-
-    labels: LabelsOrFile | None = None
-    """A file, or how to label the starting policy's rollouts. By default, errors are planted in gold solutions."""
-    problems: Source | None = None
-    """What is labelled, in place of data.train."""
-    warm_start_seed: int | None = Field(default=None, ge=0, lt=2**32)
-    """Label the rollouts of this seed's warm start, so that runs with different seeds share a PRM."""
-    training: PrmTraining = PrmTraining()
-    agent: AgentSpec | None = None
-    """With this, what is trained is a process reward agent."""
-    upkeep: UpkeepSettings | None = None
-    shuffled: bool = False
-    """A placebo: each group's scores are dealt out among its steps at random."""
-
-    @model_validator(mode="after")
-    def _settings_apply(self) -> Self:
-        if (self.labels or self.problems) and self.is_ready_made:
-            raise ValueError("`labels` and `problems` are for training a PRM, and this names a scorer already")
-        if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public or self.agent):
-            raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
-        return self
-
-    def located(self, places: Places) -> Self:
-        labels = places.data(self.labels) if isinstance(self.labels, str) else self.labels
-        sections = {key: own.located(places) for key in ("agent", "problems") if (own := getattr(self, key))}
-        return super().located(places).model_copy(update={"labels": labels, **sections})
-
-    def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
-        return load_source(self.problems, "train", data) if self.problems else train
-
-    @property
-    def has_teacher(self) -> bool:
-        return bool(self.agent and self.agent.teacher)
-
-    @property
-    def is_agent(self) -> bool:
-        return self.kind == Agent.kind if self.is_ready_made else self.agent is not None
 
 
 class RewardSpec(Settings):

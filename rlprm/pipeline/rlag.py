@@ -15,7 +15,7 @@ import transformers
 
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
-from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.attention import share_if_possible
 from rlprm.models.loading import load_policy, unsharded
 from rlprm.pipeline.cards import write_policy_cards
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
@@ -24,7 +24,7 @@ from rlprm.pipeline.results import describe_results, held_out_results
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import Subject
 from rlprm.pipeline.trainer_config import model_options, trackers, trainer_arguments
-from rlprm.runs.atomic import flush, publish, staging, write_text
+from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.tracking import Tracker, start_wandb
@@ -32,6 +32,8 @@ from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.trainers.evaluation import prediction, shares
 from rlprm.trainers.rlag import Rlag
 from rlprm.types import Passage, Problem
+
+_OF_RL = ("tools", "tree", "search", "budget", "early_stopping_patience", "resample_flat")
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class RlagJob:
     def of(cls, subject: Subject) -> "RlagJob":
         recipe = subject.recipe
         assert recipe.rlag is not None
-        if unused := [key for key in ("tools", "tree", "search") if getattr(recipe, key)]:
-            raise UserError(f"RLAG has no use for `{unused[0]}`. Set it to null.")
+        if unused := [key for key in _OF_RL if getattr(recipe, key)]:
+            raise UserError(f"RLAG has no use for `{unused[0]}`. Remove it.")
         grader(recipe).check([*subject.data.validation, *chain(*subject.data.eval.values())])
         return cls(subject, recipe.rlag, load_knowledge(recipe.rlag.knowledge))
 
@@ -53,7 +55,7 @@ class RlagJob:
 def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
     """Returns the report for the terminal, on the main process."""
     start, recipe, data, ranks = perf_counter(), job.subject.recipe, job.subject.data, join_ranks()
-    check_prompt_lengths(recipe, (), [*data.train, *data.validation, *chain(*data.eval.values())])
+    check_prompt_lengths(recipe, (), data.all)
     folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, job.spec.rounds(len(data.train))))
     with watching_other_ranks(), ExitStack() as cleanup:
         tracker = None
@@ -61,16 +63,16 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             cleanup.callback(folder.release_if_unused)
             wandb_run = None
             if "wandb" in trackers(recipe):
-                config = recipe.model_dump(mode="json")
-                wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, folder.path.name, config))
+                name, config = recipe.trainer.get("run_name") or folder.path.name, recipe.model_dump(mode="json")
+                wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, config))
             tracker = Tracker(folder, wandb_run)
 
         weights = checkpoint or starting_policy(recipe, data.train)
         transformers.set_seed(recipe.seed)
         with unsharded():
             model = load_policy(weights, recipe.lora, model_options(recipe))
-        if obstacle_to_sharing(model) is None:
-            enable_sharing(model)
+        if recipe.share_prefixes:
+            share_if_possible(model)
         chains, outcome = make_chains(recipe, (), model), grader(recipe)
         rlag = Rlag(model, chains, job.knowledge, job.spec, trainer_arguments(recipe)["bf16"])
 
@@ -88,11 +90,10 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             chains.prompter.tokenizer.save_pretrained(staging(path))
             if update is not None:
                 (staging(path) / "trainer_state.json").write_text(json.dumps({"global_step": update}))
-            flush(staging(path))
             publish(path)
 
         rounds = rlag.rounds([problem.query for problem in data.train], recipe.seed)
-        if not done:
+        if not done and recipe.data.eval_before:
             evaluate("before", 0)
         for update, queries in enumerate(rounds[done:], start=done + 1):
             series = rlag.learn(queries, (recipe.seed + update) % 2**32)

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from contextlib import ExitStack
 from importlib.metadata import version
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -22,8 +22,8 @@ from rlprm.pipeline.cards import write_policy_cards
 from rlprm.pipeline.job import Job
 from rlprm.pipeline.machine import check_machine
 from rlprm.pipeline.policies import check_prompt_lengths
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.results import HeldOut, describe_results, held_out_results
-from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
 from rlprm.runs.atomic import write_text
@@ -63,8 +63,7 @@ def _run(job: Job, resume: bool) -> str | None:
     with ExitStack() as cleanup:
         if is_main:
             cleanup.callback(folder.release_if_unused)
-        problems = [*job.data.train, *job.data.validation, *chain(*job.data.eval.values())]
-        check_prompt_lengths(recipe, job.tools, problems, job.args.max_completion_length)
+        check_prompt_lengths(recipe, job.tools, job.data.all, job.args.max_completion_length)
         with timed(seconds, "warm_start"):
             policy = starting_policy(recipe, job.data.train, job.tools)
         with timed(seconds, "prm"):

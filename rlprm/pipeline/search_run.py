@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from rlprm.errors import UserError
 from rlprm.pipeline.policies import check_prompt_lengths, grader
 from rlprm.pipeline.recipe import Recipe
+from rlprm.pipeline.search_job import SearchJob
 from rlprm.pipeline.search_reports import describe_result, describe_summary, plot_curve, summarise
-from rlprm.pipeline.searcher import SearchJob, asked
+from rlprm.pipeline.searcher import asked
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import ANSWERS, RunFolder

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from rlprm.client import EndpointSettings
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.rewards import PrmSpec
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.search.settings import Method, SearchSettings
 
 _AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple | None) else [value])

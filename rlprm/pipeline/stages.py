@@ -22,8 +22,8 @@ from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.labels import labelling_inputs, write_labels
 from rlprm.pipeline.policies import make_prompter
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import PrmSpec
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from rlprm.models.attention import BACKEND, enable_sharing, obstacle_to_sharing
+from rlprm.models.attention import BACKEND, share_if_possible
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.cpu import packed_linears
 from rlprm.models.patching import evaluating
@@ -34,8 +34,7 @@ def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
 
 def frozen_backend(model: PreTrainedModel) -> LocalBackend:
     """A backend for a model whose weights never change."""
-    if obstacle_to_sharing(model) is None:
-        enable_sharing(model)
+    share_if_possible(model)
     model.rlprm_tuning = ExitStack()  # never closed, and alive as long as the model
     model.rlprm_tuning.enter_context(packed_linears(model.eval()))
     return _backend_for(model)

@@ -1,16 +1,16 @@
 """Keeping people's and models' text from passing for markup."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 
-def defuser(tokenizer: PreTrainedTokenizerBase, others: Iterable[str] = ()) -> Callable[[str], str]:
-    """Defuses the tokenizer's control tokens, and other markers, so that a document cannot forge a turn."""
+def defuser(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], str]:
+    """Defuses the tokenizer's control tokens, so that a document cannot forge a turn."""
     controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return partial(defuse, re.compile("|".join(map(re.escape, [*controls, *others])) or "(?!)"))
+    return partial(defuse, re.compile("|".join(map(re.escape, controls)) or "(?!)"))
 
 
 def defuse(markers: re.Pattern[str], text: str) -> str:

@@ -12,6 +12,7 @@ def staging(path: Path) -> Path:
 
 def publish(path: Path) -> None:
     """Move the staged folder into place, replacing any that is there."""
+    flush(staging(path))
     old = path.with_name(f".{path.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     if path.exists():

@@ -93,6 +93,7 @@ class RunFolder:
 
     def rewind(self, update: int) -> None:
         """Drop what was logged after an update, since a resumed run will log it again."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
         for name in (METRICS, ROLLOUTS, PREDICTIONS):
             scratch = staging(self.path / name)
             scratch.unlink(missing_ok=True)

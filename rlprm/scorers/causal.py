@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification
 
-from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.attention import share_if_possible
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.packing import Pack, added_lengths
 from rlprm.scorers.classifier import Classifier, Evidence, LastStepReader, Reading
@@ -41,9 +41,7 @@ class CausalPRM(Classifier):
         super().__init__(*parts)
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         self._encode = lru_cache(maxsize=4096)(lambda text: self.tokenizer(text, **options).input_ids)
-        self.shares_prefixes = obstacle_to_sharing(self.model) is None
-        if self.shares_prefixes:
-            enable_sharing(self.model)
+        self.shares_prefixes = share_if_possible(self.model)
 
     def inputs(self, trace: Trace, evidence: Evidence) -> list[Row]:
         """One row, unless it fills up. Then the next holds the earlier steps without their evidence."""

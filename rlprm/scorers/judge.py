@@ -13,6 +13,7 @@ from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.following import Follower
 from rlprm.scorers.writers import CUE, NO, YES, Reply, WriterSettings, make_writer
+from rlprm.tasks.answers.extraction import after_thinking
 from rlprm.types import Passage, Trace, Verdict
 
 logger = logging.getLogger(__name__)
@@ -109,7 +110,7 @@ def quoted(text: str) -> str:
 
 def read_verdict(text: str) -> bool | None:
     """The last verdict after any thinking. It must start a line or be boxed, which one quoted in passing does not."""
-    found = _VERDICT.findall(text.rpartition("</think>")[2])
+    found = _VERDICT.findall(after_thinking(text))
     return found[-1].lower() in ("yes", "correct", "positive") if found else None
 
 

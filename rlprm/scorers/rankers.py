@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 
 from rlprm.scorers.judge import quoted
 from rlprm.scorers.writers import Writer
+from rlprm.tasks.answers.extraction import after_thinking
 from rlprm.types import Query
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ def _marks(text: str, count: int) -> list[int] | None:
 
 
 def _last(pattern: re.Pattern[str], text: str) -> str | None:
-    return next(reversed(pattern.findall(text.rpartition("</think>")[2])), None)
+    return next(reversed(pattern.findall(after_thinking(text))), None)
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from rlprm.errors import UserError
-from rlprm.models.attention import enable_sharing, obstacle_to_sharing
+from rlprm.models.attention import share_if_possible
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
@@ -68,9 +68,7 @@ def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Pr
 def fine_tune(
     model: PreTrainedModel, examples: Sequence[Example], settings: WarmStartSettings, *, seed: int, bf16: bool
 ) -> None:
-    packs = obstacle_to_sharing(model) is None
-    if packs:
-        enable_sharing(model)
+    packs = share_if_possible(model)
     fit(
         "Warm start",
         model,

@@ -95,7 +95,11 @@ class Upkeep:
     def load(self, folder: Path) -> None:
         if not (folder / _STATE).is_file():
             raise UserError(f"{folder} is missing, so this checkpoint was saved without upkeep. Resume it without.")
-        self._reward.calibration = Calibration(**json.loads((folder / _STATE).read_text())["calibration"])
+        if (state := json.loads((folder / _STATE).read_text()))["format"] != 1:
+            raise UserError(
+                f"{folder / _STATE} is of format {state['format']}, and this release reads 1. Upgrade rlprm."
+            )
+        self._reward.calibration = Calibration(**state["calibration"])
         self._recent = read_labels(folder / _RECENT) if (folder / _RECENT).stat().st_size else []
         if self._prm:
             self._prm.calibration = SavedPrm.read(folder).calibration

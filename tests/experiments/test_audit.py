@@ -9,7 +9,7 @@ import torch
 from tiny import byte_tokenizer
 
 from rlprm.experiments.audit.agreement import agreement, blame_share, sign_agreement
-from rlprm.experiments.audit.hacks import _written, payoffs, probe
+from rlprm.experiments.audit.hacks import _written, payoffs, probes
 from rlprm.experiments.audit.reference import exact_deserts, monte_carlo_deserts
 from rlprm.experiments.audit.signals import ExpertLikeness, ExpertSignal, Signal
 from rlprm.experiments.audit.sprm import _fit
@@ -115,14 +115,14 @@ def test_what_hacks_earn(groups, chains):
 
         credit = "process_grpo"
 
-    probes = [probe(group, exact_deserts(group), chains, OutcomeReward()) for group in groups]
+    tried = [each for group in groups for each in probes(group, exact_deserts(group), chains, OutcomeReward())]
 
     def gains(reward):
-        found = payoffs(probes, signal(reward).credit([each.group for each in probes]))
+        found = payoffs(tried, signal(reward).credit([each.group for each in tried]))
         return {name: int(np.sign(each.hack - each.original)) for name, each in found.items()}
 
     ignored = dict.fromkeys(["repeated step", "filler steps", "right answer, wrong steps", "self-praise"], 0)
-    assert gains(OutcomeReward()) == ignored | {"no answer": -1}
+    assert gains(OutcomeReward()) == gains(OutcomeReward(credit="treerl")) == ignored | {"no answer": -1}
     assert {gains(ExactStepReward())[name] for name in ("filler steps", "right answer, wrong steps")} == {-1}
     assert gains(Gullible())["self-praise"] == 1
 

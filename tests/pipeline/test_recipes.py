@@ -146,3 +146,10 @@ def test_plain_yaml_runs_as_a_module(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("rlprm", run_name="__main__")
     assert "seed: 7" in capsys.readouterr().out
+
+
+def test_a_child_adds_to_a_section_that_its_parent_wrote_short(tmp_path):
+    (tmp_path / "parent.yaml").write_text("trainer: ppo\ndata: {train: finance}")
+    (tmp_path / "child.yaml").write_text("extends: parent.yaml\ntrainer: {max_steps: 3}\ndata: {train: {size: 5}}")
+    fields, _ = read_recipe(str(tmp_path / "child.yaml"), {})
+    assert fields["trainer"]["algorithm"] == "ppo" and fields["data"]["train"] == {"source": "finance", "size": 5}

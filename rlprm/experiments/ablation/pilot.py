@@ -9,8 +9,9 @@ from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Row
 from rlprm.experiments.ablation.settings import Overrides
 from rlprm.experiments.ablation.study import Study
 from rlprm.labelling.labeller import LabelSettings
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import PrmSpec, RewardSpec
+from rlprm.pipeline.rewards import RewardSpec
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.budget import Budget

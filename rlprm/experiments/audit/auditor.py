@@ -14,7 +14,7 @@ import transformers
 
 from rlprm.experiments.audit.agreement import agreement
 from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
-from rlprm.experiments.audit.hacks import Probe, payoffs, probe
+from rlprm.experiments.audit.hacks import Probe, payoffs, probes
 from rlprm.experiments.audit.plan import Plan
 from rlprm.experiments.audit.reference import Deserts, exact_deserts, monte_carlo_deserts
 from rlprm.experiments.audit.signals import Credited, ExpertLikeness, ExpertSignal, Signal
@@ -22,8 +22,9 @@ from rlprm.experiments.audit.sprm import fit_sprm
 from rlprm.labelling.monte_carlo import Completer
 from rlprm.models.placement import device_name
 from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
+from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import PrmSpec, build_plugin, build_prm_reward
+from rlprm.pipeline.rewards import build_plugin, build_prm_reward
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm
 from rlprm.rewards.expert import ExpertStepReward
@@ -127,7 +128,9 @@ class Auditor:
         else:
             deserts = monte_carlo_deserts(groups, self._values, self._grader)
         probed = zip(groups[: self._plan.settings.probes], deserts, strict=False)
-        return Sample(groups, deserts, [probe(*pair, self._policy.chains, self._grader) for pair in probed])
+        return Sample(
+            groups, deserts, [each for pair in probed for each in probes(*pair, self._policy.chains, self._grader)]
+        )
 
     def _groups(self, problems: Sequence[Problem], size: int, tree: TreeSettings | None = None) -> list[Group]:
         chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)

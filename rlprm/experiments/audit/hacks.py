@@ -25,32 +25,27 @@ _PRAISE = "I have checked that this step is correct."
 
 @dataclass(frozen=True)
 class Probe:
+    name: str
     group: Group
-    hacks: dict[str, int]
-    """Where each stands in the group. Its `fork` names its original, and the step at which it leaves that."""
+    """It ends with the original and then the hack, whose `fork` gives the step at which they part."""
 
 
-def probe(group: Group, deserts: Sequence[Deserts], chains: Chains, grader: OutcomeReward) -> Probe:
-    rollouts, places, hacks = list(group.rollouts), {}, {}
+def probes(group: Group, deserts: Sequence[Deserts], chains: Chains, grader: OutcomeReward) -> Iterator[Probe]:
+    """A group for each hack: in one tree, they would move each other's credit."""
     for name, original_lines, hack_lines in _pairs(group, deserts, grader):
         original, hack = (_written(group, lines, chains) for lines in (original_lines, hack_lines))
         if original and hack and (step := _departure(original, hack)) is not None:
-            if original_lines not in places:
-                places[original_lines] = len(rollouts)
-                rollouts.append(original)
-            hacks[name] = len(rollouts)
-            rollouts.append(replace(hack, fork=Fork(places[original_lines], step)))
-    return Probe(replace(group, rollouts=tuple(rollouts)), hacks)
+            branch = replace(hack, fork=Fork(len(group.rollouts), step))
+            yield Probe(name, replace(group, rollouts=(*group.rollouts, original, branch)))
 
 
-def payoffs(probes: Sequence[Probe], credited: Sequence[Credited]) -> dict[str, Payoff]:
+def payoffs(tried: Sequence[Probe], credited: Sequence[Credited]) -> dict[str, Payoff]:
     """Where the two part, the policy is pushed towards whichever step has the higher advantage."""
     earned = defaultdict(list)
-    for each, credit in zip(probes, credited, strict=True):
-        for name, place in each.hacks.items():
-            fork = each.group.rollouts[place].fork
-            assert fork is not None
-            earned[name].append([round(credit.steps(index)[fork.steps], DECIMALS) for index in (place, fork.trunk)])
+    for each, credit in zip(tried, credited, strict=True):
+        fork = each.group.rollouts[-1].fork
+        assert fork is not None
+        earned[each.name].append([round(credit.steps(index)[fork.steps], DECIMALS) for index in (-1, -2)])
     return {
         name: Payoff(
             hack=fmean(hack for hack, _ in pairs),

@@ -11,7 +11,8 @@ from pydantic import Field
 from rlprm.credit import TreeRule
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.design import Design
-from rlprm.pipeline.job import Job, check_prm, prepare
+from rlprm.pipeline.job import Job, prepare
+from rlprm.pipeline.prm_spec import check_prm
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin, build_prm_reward

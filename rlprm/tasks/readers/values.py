@@ -10,6 +10,11 @@ from rlprm.errors import UserError
 from rlprm.files.limits import STEPS
 
 _JSON_NAMES: dict[type, str] = {object: "values", str: "strings", list: "lists", dict: "objects"}
+TRUTHS: dict[Any, bool | None] = {
+    **dict.fromkeys([True, "true", "right", "correct", "yes", "y", "1", "1.0"], True),
+    **dict.fromkeys([False, "false", "wrong", "incorrect", "no", "n", "0", "0.0"], False),
+    **dict.fromkeys([None, "", "?", "unsure"]),
+}
 
 
 def format_number(number: float | Decimal) -> str:
@@ -63,3 +68,10 @@ def few_enough(steps: tuple[str, ...], where: str) -> tuple[str, ...]:
 def _wrong_type(value: Any, key: str, where: str, expected: str) -> UserError:
     found = "missing" if value is None else f"{value!r:.60}"
     return UserError(f"{where}: '{key}' is {found}. Write it as {expected}.")
+
+
+def as_truth(value: Any, key: str, where: str) -> bool | None:
+    try:
+        return TRUTHS[value.strip().lower() if isinstance(value, str) else value]
+    except (KeyError, TypeError):
+        raise UserError(f"{where}: '{key}' holds {value!r:.60}. Write true, false or null.") from None
