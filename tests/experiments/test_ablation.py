@@ -114,7 +114,8 @@ def finqa_study(tmp_path, monkeypatch, policy_folder, encoder_folder):
     monkeypatch.chdir(tmp_path)
     data = {"train": FINQA, "validation": FINQA, "eval": FINQA, "max_context_chars": 200}
     prm = {"labels": {"method": "corruptions", "samples": 4}, "training": {"backbone": encoder_folder}}
-    outcome, arms = {"preset": "outcome"}, {arm: {"seeds": [0]} for arm in ("outcome", "tree_siblings", "grounded_prm")}
+    outcome = {"preset": "outcome", "options": {"optional_scale": True}}
+    arms = {arm: {"seeds": [0]} for arm in ("outcome", "tree_siblings", "grounded_prm")}
     arms["judge"] = {
         "rewards": [outcome, {"preset": "judge", "prm": {"judge": {"model": policy_folder, "max_tokens": 2}}}]
     }
