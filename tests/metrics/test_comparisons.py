@@ -31,7 +31,7 @@ def studies(**world):
 def test_identical_arms_are_called_different_in_about_one_study_in_twenty_at_most(seeds, world):
     called = np.mean([each.p_value < 0.05 for each in studies(seeds=seeds, **world)])
     print(f"{seeds} seeds, {world}: {called:.1%}")
-    assert called <= 0.065
+    assert called <= 0.055
 
 
 def test_among_nine_identical_arms_any_is_called_in_one_study_in_twenty_at_most():
