@@ -93,6 +93,7 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
 
 def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl while another test holds a core
     small = (
         "--data.validation null --data.eval.size 4 --warm_start.examples 8 --warm_start.epochs 1 --trainer.max_steps 1 "
         "--warm_start.batch_size 1 --trainer.gradient_accumulation_steps 1 --trainer.max_completion_length 64 "
