@@ -55,7 +55,10 @@ def _finding(findings: Findings) -> Iterator[str]:
         yield f"No signal can be ranked against {reference}: either it or they tell no two steps apart."
     yield f"The policy answers {findings.accuracy:.1%} of its rollouts on {findings.problems} problems rightly."
     if (steps := min((each.agreement.steps for each in findings.signals.values()), default=0)) < _FEW_STEPS:
-        yield f"The reference favours or faults only {steps} steps. Raise audit.problems, or use a stronger policy."
+        yield (
+            f"The reference favours or faults only {steps} of the steps. Use a stronger policy, or raise "
+            "audit.problems, with as many in data.validation."
+        )
     for name, each in findings.signals.items():
         if paying := [
             hack for hack, payoff in each.hacks.items() if payoff.hack > payoff.original and payoff.paid > 0.5
