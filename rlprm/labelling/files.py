@@ -12,7 +12,7 @@ from rlprm.files.records import Record, read_records
 from rlprm.files.tables import TABLES
 from rlprm.labelling.public_formats import read_public
 from rlprm.labelling.spreadsheets import read_label_rows
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text, as_truth, few_enough
+from rlprm.tasks.readers.values import as_list, as_mapping, as_text, as_truth, check_step_count
 from rlprm.types import LabelledTrace, Query, Trace
 
 FORMAT = 1
@@ -33,7 +33,7 @@ def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool
         if not need_labels and isinstance(fields.get("question"), str) and "labels" not in fields:
             fields = _with_blank_labels(fields, record.where)
         for branch, labelled in enumerate(_read(Record(fields, record.where), neutral)):
-            few_enough(labelled.trace.steps, record.where)
+            check_step_count(labelled.trace.steps, record.where)
             unique = f"{name}.{branch}" if branch else name
             if unique in traces:
                 raise UserError(f"{record.where}: the id '{unique}' is already used. Give each trace its own.")

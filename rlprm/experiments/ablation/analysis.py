@@ -67,7 +67,7 @@ class Analysis:
 
     @property
     def unfinished(self) -> int:
-        return sum(map(len, self.outline.seeds.values())) - sum(map(len, self.finished.values()))
+        return self.outline.run_count - sum(map(len, self.finished.values()))
 
     @property
     def unpaired_seeds(self) -> list[int]:

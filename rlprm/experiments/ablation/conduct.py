@@ -38,7 +38,7 @@ def conduct(study: Study, launcher: Launcher, arms: Sequence[str] = ()) -> str:
         analysis = Analysis.of(study.ledger)
         document = ablation_report(study.ledger)
         page = write_report(document, study.folder / "report")
-        if len(analysis.rows) == sum(map(len, study.outline.seeds.values())):
+        if len(analysis.rows) == study.outline.run_count:
             _to_wandb(study, document)
     text = f"{as_text(document)}\nReport: {page}"
     if failed := [row for row in analysis.failed if not arms or row.arm in arms]:

@@ -86,6 +86,11 @@ class Outline(Settings):
     problems_digest: str
     slices: dict[str, Bits] = {}
 
+    @property
+    def run_count(self) -> int:
+        """Without tuning trials."""
+        return sum(map(len, self.seeds.values()))
+
 
 @dataclass(frozen=True)
 class Ledger:

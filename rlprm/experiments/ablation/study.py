@@ -51,7 +51,7 @@ class Study:
         unit, amount = self.outline.budget
         finished = [row.arm for row in self.ledger.rows() if row.status == "finished"]
         lines = [
-            f"{sum(map(len, self.outline.seeds.values()))} runs of {amount:,.0f} {unit} each, evaluated on "
+            f"{self.outline.run_count} runs of {amount:,.0f} {unit} each, evaluated on "
             f"{self.outline.problems} problems, in {self.folder}"
         ]
         for arm, job in self.jobs.items():

@@ -8,11 +8,9 @@ from rlprm.experiments.ablation.analysis import Analysis, Contrast
 from rlprm.experiments.ablation.ledger import Ledger, Row, from_bits
 from rlprm.experiments.audit.findings import FILE, Findings
 from rlprm.experiments.report import charts
-from rlprm.experiments.report.audit import calibration
+from rlprm.experiments.report.audit import calibration, rollouts
 from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
-from rlprm.experiments.report.viewer import viewer
 from rlprm.metrics.comparisons import Estimate
-from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.validation import read_json
 
 
@@ -32,7 +30,7 @@ def ablation_report(ledger: Ledger) -> Document:
         sections |= {
             "What the audit predicted": _prediction(study, findings),
             "Calibration, in the audit": calibration(findings),
-            "Rollouts, from the audit": viewer(RunFolder(audit).read(ROLLOUTS), lambda record: record["signal"]),
+            "Rollouts, from the audit": rollouts(audit),
         }
     finding, trials = list(_finding(study)), ledger.trials.rows()
     if uneven := sorted({row.arm for row in trials if row.status == "failed"}):
@@ -163,12 +161,12 @@ def _costs(study: Analysis) -> list[Block]:
 
 def _break_even(study: Analysis, contrast: Contrast) -> str:
     rival, arm = sorted((contrast.rival, contrast.arm), key=lambda each: study.mean(each, "one_off_seconds"))
-    spent = [study.to_target(each) for each in (arm, rival)]
-    if not any(each and each.tokens for each in spent):
+    own, other = study.to_target(arm), study.to_target(rival)
+    if not any(each and each.tokens for each in (own, other)):
         return f"When {arm} breaks even against {rival} cannot be computed: it needs a target that RL climbs to."
     if runs := study.break_even(arm, rival):
         return f"Against {rival}, {arm} breaks even after {runs:,} run(s) to the target."
-    if study.to_target(arm) and not study.to_target(rival):
+    if own and not other:
         return f"{arm} reaches the target and {rival} does not, so their costs cannot be set against each other."
     return f"Against {rival}, {arm} does not break even: it saves no time on the way to the target."
 

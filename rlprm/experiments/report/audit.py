@@ -21,9 +21,13 @@ def audit_report(folder: Path) -> Document:
         "Hacks": _hacks(findings),
         "Cost": _costs(findings),
         "Calibration": calibration(findings),
-        "Rollouts": viewer(RunFolder(folder).read(ROLLOUTS), lambda record: record["signal"]),
+        "Rollouts": rollouts(folder),
     }
     return Document(f"Audit: {findings.name}", list(_finding(findings)), sections)
+
+
+def rollouts(folder: Path) -> list[Block]:
+    return viewer(RunFolder(folder).read(ROLLOUTS), lambda record: record["signal"])
 
 
 def calibration(findings: Findings) -> list[Block]:

@@ -13,7 +13,7 @@ from rlprm.tasks.readers.multihop import read_hotpotqa, read_musique
 from rlprm.tasks.readers.plain import problem_from_row
 from rlprm.tasks.readers.sources import Reading, load_records
 from rlprm.tasks.readers.tatqa import read_tatqa
-from rlprm.tasks.readers.values import few_enough
+from rlprm.tasks.readers.values import check_step_count
 from rlprm.types import Problem
 from rlprm.validation import validate
 
@@ -44,7 +44,7 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
                     f"{record.where}: the id '{problem.id}' is already used at {first_use[problem.id]}. "
                     "Give each problem its own id, or remove the ids."
                 )
-            few_enough(problem.reference.steps, record.where)
+            check_step_count(problem.reference.steps, record.where)
             first_use[problem.id] = record.where
             problems.append(problem)
     if not problems:

@@ -59,10 +59,9 @@ def as_mapping(value: Any, key: str, where: str) -> dict[str, Any]:
     return dict(value)
 
 
-def few_enough(steps: tuple[str, ...], where: str) -> tuple[str, ...]:
+def check_step_count(steps: tuple[str, ...], where: str) -> None:
     if len(steps) > STEPS:
         raise UserError(f"{where}: there are {len(steps):,} steps, and the limit is {STEPS:,}. Join them into fewer.")
-    return steps
 
 
 def _wrong_type(value: Any, key: str, where: str, expected: str) -> UserError:
