@@ -17,7 +17,7 @@ def ledger_of(folder, arms, **outline):
     rng, ledger = np.random.default_rng(0), Ledger(folder / "study.csv")
     fields = {"name": "study", "model": "m", "budget": ("tokens", 100), "problems": 400, "problems_digest": "d"}
     fields |= {"seeds": {arm: [0, 1, 2, 3] for arm in arms}, "baseline": next(iter(arms))}
-    ledger.open(Outline(**fields, slices={"first half": to_bits([n < 200 for n in range(400)])}, **outline), {})
+    ledger.open(Outline(**fields | outline, slices={"first half": to_bits([n < 200 for n in range(400)])}), {})
     for arm, (chance, more) in arms.items():
         for seed in range(4):
             flags = rng.random(400) < chance
@@ -38,6 +38,24 @@ def test_costs_to_the_target_and_breaking_even(ledger):
     assert (study.to_target("prm").tokens, study.to_target("prm").seconds) == pytest.approx((25, 60))
     assert study.break_even("prm", "tree") == 10  # 1,330 s, at 140 s saved in each run
     assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
+
+
+def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
+    ledger = ledger_of(tmp_path, dict.fromkeys("abcd", (0.6, {})), budget=("seconds", 100))
+    machines = {"a": ["fast"] * 4, "b": ["slow", "slow", "fast", "fast"], "c": ["slower", "slow"] * 2, "d": ["odd"] * 4}
+    for row in ledger.rows():
+        kind, tokens = machines[row.arm][row.seed], 100 + 10 * row.seed
+        seconds = (
+            tokens * {"a": 1, "b": 2, "c": 3, "d": 1}[row.arm] * {"fast": 1, "slow": 4, "slower": 10, "odd": 7}[kind]
+        )
+        costs = {"training_seconds": seconds, "labelling_seconds": 2 * seconds, "curve": [(tokens, seconds, 0.5)]}
+        ledger.record(row.model_copy(update={"hardware": kind, "sampled_tokens": tokens, **costs}))
+    study = Analysis.of(ledger)
+    assert [study.mean(arm, "training_seconds") for arm in "abcd"] == pytest.approx([115, 230, 345, 805])
+    assert (study.mean("c", "labelling_seconds"), study.curves("c")[:, 0, 1].mean()) == pytest.approx((690, 345))
+    assert "did not get equal shares" in rlprm("report", ledger.path).out
+    markdown = (tmp_path / "study_report" / "report.md").read_text()
+    assert "a minute on slower counts as 0.1 on fast" in markdown and "No arm links odd to fast" in markdown
 
 
 def test_only_the_primary_contrast_goes_uncorrected(ledger):

@@ -1,6 +1,6 @@
 """What a ledger shows. Arms are compared on the seeds that both have finished."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from rlprm.errors import UserError
+from rlprm.experiments.ablation.hardware import converted, exchange_rates
 from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, from_bits, to_bits
 from rlprm.metrics.comparisons import ALPHA, Estimate, crossed_mean, holm
 
@@ -40,6 +41,8 @@ class Spent:
 class Analysis:
     outline: Outline
     rows: Sequence[Row]
+    rates: Mapping[str, float]
+    """By hardware: what its rows' seconds have been multiplied by."""
 
     @classmethod
     def of(cls, ledger: Ledger) -> Self:
@@ -52,7 +55,8 @@ class Analysis:
                     f"{ledger.path}: `correct` of '{row.arm}', seed {row.seed}, does not cover {outline.problems} "
                     "problems. Restore the row, or remove it and run `rlprm ablate` again."
                 )
-        return cls(outline, rows)
+        rates = exchange_rates(rows)
+        return cls(outline, [converted(row, rates.get(row.hardware, 1)) for row in rows], rates)
 
     @cached_property
     def finished(self) -> dict[str, dict[int, Row]]:
@@ -68,6 +72,10 @@ class Analysis:
     @property
     def unfinished(self) -> int:
         return self.outline.run_count - sum(map(len, self.finished.values()))
+
+    @property
+    def hardware(self) -> set[str]:
+        return {row.hardware for rows in self.finished.values() for row in rows.values()}
 
     @property
     def unpaired_seeds(self) -> list[int]:

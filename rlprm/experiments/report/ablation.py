@@ -62,6 +62,8 @@ def _finding(study: Analysis) -> Iterator[str]:
     if seeds := study.unpaired_seeds:
         yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
     unit, amount = outline.budget
+    if unit == "seconds" and len(study.hardware) > 1:
+        yield "The budget is in seconds and the runs were on different hardware, so they did not get equal shares."
     yield f"Each run trains {outline.model} for {amount:,.0f} {unit}, and answers {outline.problems:,} problems."
 
 
@@ -139,7 +141,6 @@ def _costs(study: Analysis) -> list[Block]:
         minutes = map(Measure, (training, scoring, labelling, prm, points[arm].minutes, spread))
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
-    hardware = {row.hardware for own in study.finished.values() for row in own.values()}
     figure = charts.accuracy_against_cost(
         points,
         study.accuracy_before,
@@ -150,13 +151,24 @@ def _costs(study: Analysis) -> list[Block]:
         f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(study.target, 'percent')} on "
         "validation, read off each arm's mean curve; n/a means that it was not reached.",
         Table("costs", [*header, "Tokens to the target"], rows),
-        *["The runs were on different hardware, so their minutes do not compare exactly."] * (len(hardware) > 1),
+        *_conversions(study),
         *(
             _break_even(study, e)
             for e in study.contrasts
             if any(study.mean(a, "one_off_seconds") for a in (e.arm, e.rival))
         ),
     ]
+
+
+def _conversions(study: Analysis) -> Iterator[str]:
+    if len(study.hardware) < 2 or not study.rates:
+        return
+    reference = next(iter(study.rates))
+    for kind in sorted(study.hardware - {reference}):
+        if rate := study.rates.get(kind):
+            yield f"Going by arms that ran on both, a minute on {kind} counts as {rate:.2g} on {reference}."
+        else:
+            yield f"No arm links {kind} to {reference}, so their minutes do not compare."
 
 
 def _break_even(study: Analysis, contrast: Contrast) -> str:
