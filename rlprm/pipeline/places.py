@@ -3,9 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 from rlprm.errors import UserError, suggest
 from rlprm.files.bundled import BUNDLED
+from rlprm.settings import Settings
+
+_MODEL_KEYS = ("model", "backbone", "embedder")
+
+Section = TypeVar("Section", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,16 @@ class Places:
             if name and (path := folder / Path(name).expanduser()).exists():
                 return str(path.resolve())
         return name
+
+    def models(self, section: Section) -> Section:
+        """With `data` applied to the models that it names, at any depth. What an endpoint serves is no path."""
+        found: dict[str, Any] = {}
+        for key, value in section:
+            if isinstance(value, Settings):
+                found[key] = self.models(value)
+            elif key in _MODEL_KEYS and not getattr(section, "endpoint", None):
+                found[key] = self.data(value)
+        return section.model_copy(update=found)
 
     def _folders(self, kind: str) -> Iterator[Path]:
         for recipe in self.recipes:

@@ -79,9 +79,9 @@ class PrmSpec(ScorerSpec):
         return self
 
     def located(self, places: Places) -> Self:
-        labels = places.data(self.labels) if isinstance(self.labels, str) else self.labels
+        labels = {"labels": places.data(self.labels)} if isinstance(self.labels, str) else {}
         sections = {key: own.located(places) for key in ("agent", "problems") if (own := getattr(self, key))}
-        return super().located(places).model_copy(update={"labels": labels, **sections})
+        return super().located(places).model_copy(update=labels | sections)
 
     def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
         return load_source(self.problems, "train", data) if self.problems else train

@@ -77,9 +77,11 @@ class Recipe(Settings):
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
+        critic = self.trainer.get("critic_model")
         return self.model_copy(
             update={
                 "model": places.data(self.model),
+                "trainer": self.trainer | ({"critic_model": places.data(critic)} if isinstance(critic, str) else {}),
                 "data": self.data.located(places),
                 "rewards": [spec.located(places) for spec in self.rewards],
                 **{key: own.located(places) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
@@ -88,7 +90,8 @@ class Recipe(Settings):
 
     def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]]) -> None:
         """That this is the folder's recipe, but for the named keys of the named sections."""
-        saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
+        fields, places = read_recipe(str(folder.recipe), {})
+        saved = validate_recipe(fields, folder.recipe).located(places)
         left_out: Any = {"output_dir": True, **may_change}
         old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved, self))
         if changed := [key for key in old if old[key] != new[key]]:

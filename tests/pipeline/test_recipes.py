@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 from tiny import problem
 
+from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.job import prepare
+from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.runs.folder import RunFolder
 from rlprm.tasks.splits import hold_out, mix
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -85,6 +88,30 @@ def test_recipes_that_extend_each_other_are_refused(rlprm, tmp_path):
     (tmp_path / "a.yaml").write_text("extends: b.yaml")
     (tmp_path / "b.yaml").write_text("extends: a.yaml")
     assert "leads back" in rlprm("train", tmp_path / "a.yaml", status=2).err
+
+
+def test_every_model_is_found_beside_the_recipe_but_what_an_endpoint_serves_is_only_a_name(recipe):
+    (folder := recipe.parent / "mine").mkdir()
+    judge = {"model": "mine", "evidence": {"embedder": "mine"}}
+    served = {"model": "mine", "endpoint": {"url": "http://127.0.0.1:1/v1"}}
+    prm = {"labels": {"method": "judge", "judge": judge}, "training": {"backbone": "mine"}}
+    flags = {"rewards": [{"prm": prm}, {"prm": {"judge": served}}], "trainer.critic_model": "mine"}
+    fields, places = read_recipe(str(recipe), flags)
+    located = validate_recipe(fields, recipe).located(places)
+    trained, remote = (spec.prm for spec in located.rewards)
+    names = trained.training.backbone, trained.labels.judge.model, trained.labels.judge.evidence.embedder
+    assert {*names, located.trainer["critic_model"]} == {str(folder)} and remote.judge.model == "mine"
+
+
+def test_a_run_that_saved_a_relative_backbone_may_resume(recipe, tmp_path):
+    (tmp_path / "mine").mkdir()
+    fields, places = read_recipe(str(recipe), {"rewards": [{"name": "prm", "prm": {"training": {"backbone": "mine"}}}]})
+    located = validate_recipe(fields, recipe).located(places)
+    (folder := RunFolder(recipe.parent)).recipe.write_text(located.to_yaml().replace(str(tmp_path / "mine"), "mine"))
+    assert "backbone: mine" in folder.recipe.read_text()
+    located.check_resumes(folder, {})
+    with pytest.raises(UserError, match="`seed` differs"):
+        located.model_copy(update={"seed": 5}).check_resumes(folder, {})
 
 
 def test_a_preset_beside_the_recipe_comes_before_the_bundled_one(recipe):
