@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import trl
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
@@ -35,6 +35,17 @@ class Head:
     @property
     def trained(self) -> set[str]:
         return {name for name, weight in self.module.named_parameters() if weight.requires_grad}
+
+    def restore(self, checkpoint: str) -> None:
+        saved, file = {}, Path(checkpoint, self.file)
+        if file.is_file():
+            with safe_open(file, "pt") as stored:
+                if (stored.metadata() or {}).get("rlprm_format") != self.metadata["rlprm_format"]:
+                    raise UserError(f"{file} is of a format that this release cannot read. Upgrade rlprm.")
+            saved = load_file(file)
+        if saved.keys() != self.trained:
+            raise UserError(f"{checkpoint} does not hold this {self.name}. Resume a run that has the same one.")
+        self.module.load_state_dict(saved, strict=False)
 
 
 class CheckpointingTrainer(trl.GRPOTrainer):
@@ -106,10 +117,7 @@ class CheckpointingTrainer(trl.GRPOTrainer):
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         """Not called under DeepSpeed, whose own checkpoint holds the heads."""
         for head in self.heads:
-            file = Path(checkpoint, head.file)
-            if not file.is_file() or (saved := load_file(file)).keys() != head.trained:
-                raise UserError(f"{checkpoint} does not hold this {head.name}. Resume a run that has the same one.")
-            head.module.load_state_dict(saved, strict=False)
+            head.restore(checkpoint)
         with self.without_heads():  # or transformers would report their weights as missing
             super()._load_from_checkpoint(checkpoint, model)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from fixed import ROWS, FixedTrainer, config, share_of_forties
 from peft import LoraConfig
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, causal_model, problem, scripted_backend
 from transformers import AutoModelForCausalLM, TrainerCallback
 
@@ -153,6 +153,10 @@ def test_a_critic_of_its_own_is_saved_apart_and_resumed(policy_folder, tmp_path,
     assert critic["head.weight"].any() and all(("lora" in name) == lora for name in critic if "head" not in name)
     (policy,) = whole.values()
     assert not any("critic" in name for name in policy)
+
+    save_file(critic, tmp_path / "whole" / "checkpoint-2" / "critic.safetensors", {"rlprm_format": "2"})
+    with pytest.raises(rlprm.UserError, match="Upgrade rlprm"):
+        run("newer", str(tmp_path / "whole" / "checkpoint-2"))
 
 
 def test_what_ppo_cannot_do_is_refused(policy_folder, tmp_path):
