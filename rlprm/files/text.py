@@ -17,6 +17,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
 def read_text(path: str | Path) -> str:
@@ -62,3 +63,8 @@ def _detect_encoding(data: bytes) -> str:
 def printable(text: str) -> str:
     """On one line, with nothing that a terminal would take for a command."""
     return "".join(each if each.isprintable() else " " if each.isspace() else ascii(each)[1:-1] for each in text)
+
+
+def markdown_literal(text: str) -> str:
+    """On one line, and shown as it is written: no markup, table cell, formula or link comes of it."""
+    return _MARKDOWN_SIGNS.sub(lambda sign: f"\\{sign[0]}", printable(text))

@@ -1,11 +1,10 @@
 """Model cards, in the Hub's format. They say what was measured, and leave the licence to the model's owner."""
 
-import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from rlprm.files.text import printable
+from rlprm.files.text import markdown_literal
 from rlprm.files.yaml import dump_yaml
 from rlprm.runs.atomic import write_text
 
@@ -20,7 +19,7 @@ def write_card(folder: Path, title: str, base: str, facts: Mapping[str, object],
     sections = [
         f"---\n{dump_yaml(metadata | ({'base_model': base} if shareable(base) == base and '/' in base else {}))}---",
         f"# {title}",
-        "\n".join(f"- {name}: {_literal(value)}" for name, value in rows.items() if value),
+        "\n".join(f"- {name}: {markdown_literal(str(value))}" for name, value in rows.items() if value),
         f"## Use\n\n```python\n{usage}\n```",
         f"## Limits\n\n{limits}",
     ]
@@ -31,7 +30,3 @@ def write_card(folder: Path, title: str, base: str, facts: Mapping[str, object],
 def shareable(source: str) -> str:
     """A hub name; or the last part of a path, since the rest tells of its owner's machine."""
     return Path(source).name if Path(source).is_absolute() or Path(source).exists() else source
-
-
-def _literal(value: object) -> str:
-    return re.sub(r"([\\`*\[\]<>&]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", printable(str(value)))

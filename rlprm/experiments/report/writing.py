@@ -1,6 +1,5 @@
 """A document as one HTML page, as Markdown with its figures, as CSV files, and as text for the terminal."""
 
-import re
 from base64 import b64encode
 from collections.abc import Iterator
 from io import BytesIO
@@ -12,10 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rlprm.errors import UserError
 from rlprm.experiments.report.document import Chart, Document, Measure, Table
 from rlprm.files.delimited import table_text
-from rlprm.files.text import printable
+from rlprm.files.text import markdown_literal, printable
 from rlprm.runs.atomic import write_text
-
-_MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
 def write_report(document: Document, folder: Path) -> Path:
@@ -74,8 +71,8 @@ def _page(document: Document, images: dict[str, bytes]) -> str:
 
 def _markdown(document: Document) -> Iterator[str]:
     """The viewer is for the page alone."""
-    yield f"# {_escaped(document.title)}"
-    yield from map(_escaped, document.finding)
+    yield f"# {markdown_literal(document.title)}"
+    yield from map(markdown_literal, document.finding)
     for heading, blocks in document.sections.items():
         if any(isinstance(block, Table | Chart) for block in blocks):
             yield f"## {heading}"
@@ -84,12 +81,8 @@ def _markdown(document: Document) -> Iterator[str]:
 
 def _markdown_block(block: str | Table | Chart) -> str:
     if isinstance(block, Chart):
-        return f"![{_escaped(block.description)}]({block.name}.svg)"
+        return f"![{markdown_literal(block.description)}]({block.name}.svg)"
     if isinstance(block, str):
-        return _escaped(block)
+        return markdown_literal(block)
     rows = [block.header, ["---"] * len(block.header), *block.rows]
-    return "\n".join(f"| {' | '.join(_escaped(str(cell)) for cell in row)} |" for row in rows)
-
-
-def _escaped(text: str) -> str:
-    return _MARKDOWN_SIGNS.sub(lambda sign: f"\\{sign[0]}", printable(text))
+    return "\n".join(f"| {' | '.join(markdown_literal(str(cell)) for cell in row)} |" for row in rows)
