@@ -5,6 +5,8 @@ if [ ! -x .venv/bin/pip ]; then
 fi
 source .venv/bin/activate
 echo "Installing $1 into .venv" >&2
+# Most installed modules are never imported, so each is compiled on its first use, and then kept.
+unset PYTHONDONTWRITEBYTECODE
 # torch goes first: DeepSpeed's build looks for it.
-pip install --quiet --constraint constraints.txt torch >&2
-pip install --quiet --constraint constraints.txt --editable "$1" >&2
+pip install --quiet --no-compile --constraint constraints.txt torch >&2
+pip install --quiet --no-compile --constraint constraints.txt --editable "$1" >&2
