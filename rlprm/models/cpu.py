@@ -1,8 +1,10 @@
 """All the tuning that is particular to CPUs, mostly through the oneDNN kernels that ship in torch."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +48,14 @@ def product_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, s
 
 def has_native_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def processor_name(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
+    """Virtual machines give processors of any age the same name, so this adds what sets their speed apart."""
+    described = cpuinfo.read_text(encoding="utf-8") if cpuinfo.exists() else ""
+    generation = re.findall(r"^cpu (family)\s*: (\d+)\n(model)\s*: (\d+)$", described, re.MULTILINE)[:1]
+    traits = [*map(" ".join, generation), torch.backends.cpu.get_cpu_capability(), *["bf16"] * has_native_bf16()]
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({', '.join(traits)})"
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from rlprm.errors import UserError
-from rlprm.models.cpu import has_native_bf16
+from rlprm.models.cpu import processor_name
 from rlprm.models.loading import base_of_adapter, bf16_is_fast, explaining_load_errors, unsharded
 from rlprm.settings import Settings
 
@@ -66,13 +66,9 @@ class Placement(Settings):
 
 
 def device_name() -> str:
-    """Virtual machines give processors of any age the same name, so their instruction sets are named too."""
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    instructions = torch.backends.cpu.get_cpu_capability() + ", bf16" * has_native_bf16()
-    return (
-        f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({instructions}), {torch.get_num_threads()} thread(s)"
-    )
+    return f"{processor_name()}, {torch.get_num_threads()} thread(s)"
 
 
 def by_size(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
