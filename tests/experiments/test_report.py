@@ -58,6 +58,28 @@ def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
     assert "a minute on slower counts as 0.1 on fast" in markdown and "No arm links odd to fast" in markdown
 
 
+@pytest.mark.parametrize(
+    ("seeds", "change", "caveat"),
+    [
+        ([3], {"status": "failed"}, "is provisional"),
+        ([3], {"warm_start": "other"}, "different weights on seed(s) 3,"),
+        ([2, 3], {"prms": "remade"}, "The seeds of prm had 2 PRMs"),
+    ],
+)
+def test_the_finding_says_what_weakens_it(ledger, rlprm, seeds, change, caveat):
+    assert caveat not in rlprm("report", ledger.path).out
+    for row in ledger.rows():
+        if row.arm == "prm" and row.seed in seeds:
+            ledger.record(row.model_copy(update=change))
+    assert caveat in rlprm("report", ledger.path).out
+
+
+def test_a_prm_for_each_seed_is_no_fault(ledger):
+    for row in ledger.rows():
+        ledger.record(row.model_copy(update={"prms": f"prm-{row.seed}"}))
+    assert not Analysis.of(ledger).remade_prms
+
+
 def test_only_the_primary_contrast_goes_uncorrected(ledger):
     primary, *others = Analysis.of(ledger).contrasts
     assert (primary.arm, primary.rival, primary.p_value) == ("prm", "tree", primary.difference.p_value)

@@ -85,6 +85,16 @@ class Analysis:
         return sorted({seed for seed in seeds if seeds.count(seed) > 1})
 
     @property
+    def remade_prms(self) -> dict[str, int]:
+        """How many PRMs an arm had, where some of its seeds shared one and others did not, as after a lost cache."""
+        counts = {arm: len({row.prms for row in rows.values()}) for arm, rows in self.finished.items()}
+        return {arm: count for arm, count in counts.items() if 1 < count < len(self.finished[arm])}
+
+    def is_early(self, contrast: Contrast) -> bool:
+        """Whether some of the seeds that its arms have in common are still to come."""
+        return contrast.seeds < len({*self.outline.seeds[contrast.arm]} & {*self.outline.seeds[contrast.rival]})
+
+    @property
     def accuracy_before(self) -> float | None:
         known = [row.accuracy_before for row in self.rows if row.accuracy_before is not None]
         return fmean(known) if known else None

@@ -57,14 +57,22 @@ def _finding(study: Analysis) -> Iterator[str]:
             yield f"No arm has been tested against {outline.baseline}: that takes two seeds, and some spread."
     elif not contrasts:
         yield "No two arms have finished the same seed yet."
+    yield from _caveats(study)
+    unit, amount = outline.budget
+    yield f"Each run trains {outline.model} for {amount:,.0f} {unit}, and answers {outline.problems:,} problems."
+
+
+def _caveats(study: Analysis) -> Iterator[str]:
     if study.unfinished:
         yield f"The study is incomplete: {study.unfinished} run(s) have no result, and {len(study.failed)} failed."
+    if any(each.separates and study.is_early(each) for each in study.contrasts):
+        yield "A gap called before all its seeds are in is provisional: each early look adds a chance of a false one."
     if seeds := study.unpaired_seeds:
         yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
-    unit, amount = outline.budget
-    if unit == "seconds" and len(study.hardware) > 1:
+    for arm, count in study.remade_prms.items():
+        yield f"The seeds of {arm} had {count} PRMs between them, and the intervals treat those seeds as independent."
+    if study.outline.budget[0] == "seconds" and len(study.hardware) > 1:
         yield "The budget is in seconds and the runs were on different hardware, so they did not get equal shares."
-    yield f"Each run trains {outline.model} for {amount:,.0f} {unit}, and answers {outline.problems:,} problems."
 
 
 def _verdict(contrast: Contrast) -> str:
