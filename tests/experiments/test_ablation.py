@@ -162,6 +162,19 @@ def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone
     assert projected(2 * 10**8)[0] == pytest.approx(2 * hours, rel=0.01) and len(launches) == 1
 
 
+def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launches, encoder_folder, monkeypatch):
+    def prm_made_in(cache, training_seed):
+        monkeypatch.setenv("RLPRM_CACHE", cache)
+        training = {"backbone": encoder_folder, "seed": training_seed}
+        rewards = [{"preset": "grounded_prm", "prm": {"labels": {"method": "exact"}, "training": training}}]
+        folder = Path(f"{cache}-{training_seed}")
+        rlprm("ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards), "--output_dir", folder)
+        (row,) = Ledger(folder / "results.csv").rows()
+        return row.prms
+
+    assert prm_made_in("here", 0) == prm_made_in("there", 0) != prm_made_in("there", 1)
+
+
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
     design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
     assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]

@@ -32,7 +32,7 @@ def measurements(folder: RunFolder) -> dict[str, Any]:
         ),
         "labelling_seconds": round(sum(stages.get("labels", 0) for stages in one_off), 1),
         "prm_seconds": round(sum(stages.get("prm", 0) for stages in one_off), 1),
-        "prms": " ".join(Path(path).name for path in summary["prms"].values() if path),
+        "prms": " ".join(_prm_identity(Path(path)) for path in summary["prms"].values() if path),
         "warm_start": _weights_digest(Path(summary["starting_policy"])),
         "hardware": f"{devices} x {summary['device']}",
         "curve": curve,
@@ -53,10 +53,15 @@ def _share(flags: list[bool]) -> float | None:
     return round(sum(flags) / len(flags), 6) if flags else None
 
 
-def _weights_digest(policy: Path) -> str:
+def _prm_identity(prm: Path) -> str:
+    """Not its folder in the cache, whose name changes when the same PRM is made again."""
+    return _weights_digest(prm) if any(prm.glob("*.safetensors")) else prm.name
+
+
+def _weights_digest(model: Path) -> str:
     """Of the end of each file, which any training changes."""
     digest = sha256()
-    for file in sorted(policy.glob("*.safetensors")):
+    for file in sorted(model.glob("*.safetensors")):
         with file.open("rb") as weights:
             weights.seek(max(file.stat().st_size - 2**24, 0))
             digest.update(weights.read())

@@ -56,6 +56,7 @@ class Row(Settings):
     prm_seconds: float = 0
     """This and labelling are paid once, by all the runs with the same `prms`."""
     prms: str = ""
+    """A digest of each one's weights, or else its name."""
     tuned: InCell[dict[str, Any]] = {}
     warm_start: str = ""
     """A digest of its weights."""
