@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -101,7 +102,8 @@ def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
     )
     done = accelerate_launch(BUNDLED / "recipes" / "fin_grpo.yaml", "--output_dir", tmp_path, *small.split())
     assert done.output.startswith("Held-out accuracy on finance: 4 problems")
-    assert summary(tmp_path)["threads"] >= min(psutil.cpu_count(logical=False), 2)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2
+    assert summary(tmp_path)["threads"] >= min(psutil.cpu_count(logical=False), allowed, 2)
     (update,) = log(tmp_path, "metrics")
     assert 0 < update["rewards/grounded_prm/mean"] < 1 and update["entropy"] > 0
     assert any("=" in row["completion"] for row in log(tmp_path, "predictions"))
