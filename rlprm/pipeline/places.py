@@ -43,14 +43,18 @@ class Places:
                 return str(path.resolve())
         return name
 
+    def model(self, name: str) -> str:
+        """As `data`, but a path that works as it stands is kept: cached PRMs and unfinished runs are known by it."""
+        return name if Path(name).exists() else self.data(name)
+
     def models(self, section: Section) -> Section:
-        """With `data` applied to the models that it names, at any depth. What an endpoint serves is no path."""
+        """With `model` applied to the models that it names, at any depth. What an endpoint serves is no path."""
         found: dict[str, Any] = {}
         for key, value in section:
             if isinstance(value, Settings):
                 found[key] = self.models(value)
             elif key in _MODEL_KEYS and not getattr(section, "endpoint", None):
-                found[key] = self.data(value)
+                found[key] = self.model(value)
         return section.model_copy(update=found)
 
     def _folders(self, kind: str) -> Iterator[Path]:

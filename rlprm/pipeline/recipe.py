@@ -81,7 +81,7 @@ class Recipe(Settings):
         return self.model_copy(
             update={
                 "model": places.data(self.model),
-                "trainer": self.trainer | ({"critic_model": places.data(critic)} if isinstance(critic, str) else {}),
+                "trainer": self.trainer | ({"critic_model": places.model(critic)} if isinstance(critic, str) else {}),
                 "data": self.data.located(places),
                 "rewards": [spec.located(places) for spec in self.rewards],
                 **{key: own.located(places) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
@@ -90,8 +90,7 @@ class Recipe(Settings):
 
     def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]]) -> None:
         """That this is the folder's recipe, but for the named keys of the named sections."""
-        fields, places = read_recipe(str(folder.recipe), {})
-        saved = validate_recipe(fields, folder.recipe).located(places)
+        saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
         left_out: Any = {"output_dir": True, **may_change}
         old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved, self))
         if changed := [key for key in old if old[key] != new[key]]:

@@ -60,8 +60,13 @@ class ScorerSpec(Settings):
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
-        found = {key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))}
-        return places.models(self).model_copy(update=found)
+        found: dict[str, Any] = {
+            key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))
+        }
+        for key in ("judge", "public"):
+            if (section := getattr(self, key)) and not getattr(section, "endpoint", None):
+                found[key] = section.model_copy(update={"model": places.data(section.model)})
+        return places.models(self.model_copy(update=found))
 
     def check(self) -> None:
         """What can be checked without loading weights."""

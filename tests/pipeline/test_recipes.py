@@ -6,13 +6,11 @@ from pathlib import Path
 import pytest
 from tiny import problem
 
-from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.job import prepare
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import parse_overrides, read_recipe
-from rlprm.runs.folder import RunFolder
 from rlprm.tasks.splits import hold_out, mix
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -103,15 +101,16 @@ def test_every_model_is_found_beside_the_recipe_but_what_an_endpoint_serves_is_o
     assert {*names, located.trainer["critic_model"]} == {str(folder)} and remote.judge.model == "mine"
 
 
-def test_a_run_that_saved_a_relative_backbone_may_resume(recipe, tmp_path):
-    (tmp_path / "mine").mkdir()
-    fields, places = read_recipe(str(recipe), {"rewards": [{"name": "prm", "prm": {"training": {"backbone": "mine"}}}]})
-    located = validate_recipe(fields, recipe).located(places)
-    (folder := RunFolder(recipe.parent)).recipe.write_text(located.to_yaml().replace(str(tmp_path / "mine"), "mine"))
-    assert "backbone: mine" in folder.recipe.read_text()
-    located.check_resumes(folder, {})
-    with pytest.raises(UserError, match="`seed` differs"):
-        located.model_copy(update={"seed": 5}).check_resumes(folder, {})
+def test_models_in_the_working_folder_keep_the_names_that_caches_and_unfinished_runs_know(recipe):
+    Path("mine").mkdir()
+    judge = {"model": "mine", "evidence": {"embedder": "mine"}}
+    prm = {"labels": {"method": "judge", "judge": judge}, "training": {"backbone": "mine"}}
+    flags = {"rewards": [{"prm": prm}, {"prm": {"judge": {"model": "mine"}}}], "trainer.critic_model": "mine"}
+    fields, places = read_recipe(str(recipe), flags)
+    written = validate_recipe(fields, recipe)
+    located = written.located(places)
+    assert (located.rewards[0].prm, located.trainer) == (written.rewards[0].prm, written.trainer)
+    assert located.rewards[1].prm.judge.model == str(Path("mine").resolve())
 
 
 def test_a_preset_beside_the_recipe_comes_before_the_bundled_one(recipe):
