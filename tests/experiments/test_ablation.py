@@ -175,6 +175,16 @@ def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launche
     assert prm_made_in("here", 0) == prm_made_in("there", 0) != prm_made_in("there", 1)
 
 
+def test_a_prm_that_earlier_rows_name_by_its_folder_is_paid_for_once(study, rlprm, launches, encoder_folder):
+    rewards = [{"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 8}}}]
+    command = ["ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards)]
+    rlprm(*command)
+    name = Path(summary("runs/study/runs/plain-seed0")["prms"]["grounded_prm"]).name
+    LEDGER.record(LEDGER.rows()[0].model_copy(update={"prms": name}))
+    rlprm(*command, "--ablation.seeds", "[0, 1]")
+    assert [row.prms for row in LEDGER.rows()] == [name, name]
+
+
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
     design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
     assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]

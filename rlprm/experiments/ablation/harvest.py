@@ -1,6 +1,6 @@
 """From a finished run's folder to its row."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from rlprm.runs.folder import METRICS, PREDICTIONS, RunFolder
 _COST = "seconds/devices"
 
 
-def measurements(folder: RunFolder) -> dict[str, Any]:
+def measurements(folder: RunFolder, known_prms: Collection[str] = ()) -> dict[str, Any]:
     """Costs come from the logs, which cover a resumed run's every launch exactly once."""
     summary, logs = folder.summary(), list(folder.read(METRICS))
     devices, one_off = summary["world_size"], summary["prm_seconds"].values()
@@ -32,7 +32,7 @@ def measurements(folder: RunFolder) -> dict[str, Any]:
         ),
         "labelling_seconds": round(sum(stages.get("labels", 0) for stages in one_off), 1),
         "prm_seconds": round(sum(stages.get("prm", 0) for stages in one_off), 1),
-        "prms": " ".join(_prm_identity(Path(path)) for path in summary["prms"].values() if path),
+        "prms": " ".join(_prm_identity(Path(path), known_prms) for path in summary["prms"].values() if path),
         "warm_start": _weights_digest(Path(summary["starting_policy"])),
         "hardware": f"{devices} x {summary['device']}",
         "curve": curve,
@@ -53,9 +53,9 @@ def _share(flags: list[bool]) -> float | None:
     return round(sum(flags) / len(flags), 6) if flags else None
 
 
-def _prm_identity(prm: Path) -> str:
-    """Not its folder in the cache, whose name changes when the same PRM is made again."""
-    return _weights_digest(prm) if any(prm.glob("*.safetensors")) else prm.name
+def _prm_identity(prm: Path, known: Collection[str]) -> str:
+    """Its folder's name changes when the same PRM is made again, so it serves only where rows have it already."""
+    return _weights_digest(prm) if prm.name not in known and any(prm.glob("*.safetensors")) else prm.name
 
 
 def _weights_digest(model: Path) -> str:

@@ -98,8 +98,9 @@ class Runner:
         folder = RunFolder(self.folder / "runs" / run.name)
         file, log = folder.path.with_suffix(".yaml"), folder.path.with_suffix(".log")
         is_same = file.exists() and file.read_text(encoding="utf-8") == recipe.to_yaml()
+        known_prms = {prm for row in self.ledger.rows() for prm in row.prms.split()}
         if is_same and folder.is_finished:
-            return measurements(folder)
+            return measurements(folder, known_prms)
         resume = is_same and any(folder.path.glob("checkpoint-*/trainer_state.json"))
         if not resume:
             set_aside(folder.path)
@@ -111,7 +112,7 @@ class Runner:
         if folder.is_finished:
             for checkpoint in folder.path.glob("checkpoint-*"):
                 shutil.rmtree(checkpoint)
-            return measurements(folder)
+            return measurements(folder, known_prms)
         return {"status": "failed", "error": f"Exit status {status}: {last_error(log)}"} if status else None
 
 
