@@ -76,7 +76,7 @@ class Recipe(Settings):
     """With this, it is trained by RLAG and not by `trainer.algorithm`."""
 
     def located(self, places: Places) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere."""
+        """With absolute paths, so that a saved recipe runs from anywhere. `Places.model` has the one exception."""
         critic = self.trainer.get("critic_model")
         return self.model_copy(
             update={

@@ -59,7 +59,7 @@ class ScorerSpec(Settings):
         return Judge.kind if self.judge else SavedPrm.read(str(self.path)).kind if is_saved else None
 
     def located(self, places: Places) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere."""
+        """The scorer's own files and model get absolute paths; the models that it builds on follow `Places.model`."""
         found: dict[str, Any] = {
             key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))
         }
