@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from more_itertools import sliced
+
 from rlprm.errors import UserError
 from rlprm.files.text import printable
 from rlprm.pipeline.data import DataSettings, load_datasets
@@ -72,8 +74,7 @@ def _ruler(model: str | None) -> tuple[str, Measure]:
         return "characters", lambda texts: list(map(len, texts))
 
     def measure(texts: list[str]) -> list[int]:
-        texts = [text.encode(errors="replace").decode() for text in texts]
-        batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
+        batches = sliced([text.encode(errors="replace").decode() for text in texts], _BATCH)
         return [
             len(ids) for own in batches for ids in tokenizer(own, add_special_tokens=False, verbose=False).input_ids
         ]

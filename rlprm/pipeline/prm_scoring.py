@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from more_itertools import sliced
 from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
@@ -27,9 +28,9 @@ _BATCH = 64
 
 def verdicts_of(scorer: StepScorer, traces: Sequence[Trace]) -> Iterator[Verdict | None]:
     with tqdm(desc="Scoring", total=len(traces), unit="trace", delay=2) as progress:
-        for start in range(0, len(traces), _BATCH):
-            yield from scorer.score(traces[start : start + _BATCH])
-            progress.update(len(traces[start : start + _BATCH]))
+        for batch in sliced(traces, _BATCH):
+            yield from scorer.score(batch)
+            progress.update(len(batch))
 
 
 def scored_by(scorer: StepScorer, traces: Sequence[LabelledTrace]) -> list[Scored]:

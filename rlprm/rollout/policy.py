@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from more_itertools import sliced
+
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Seed, Start
 from rlprm.types import Group, Problem
@@ -25,8 +27,7 @@ class FrozenPolicy:
     def complete(self, starts: Sequence[Start], size: int) -> list[Group]:
         """For each start, a group of `size` rollouts that go on from it."""
         copies = [replace(start, seed=(*start.seed, number)) for start in starts for number in range(size)]
-        together = max(self.batch_size // size, 1) * size
-        batches = (copies[first : first + together] for first in range(0, len(copies), together))
+        batches = sliced(copies, max(self.batch_size // size, 1) * size)
         rollouts = (rollout for batch in batches for rollout in self.chains.complete(self.backend, batch))
         return [replace(start.group, rollouts=tuple(islice(rollouts, size))) for start in starts]
 

@@ -9,6 +9,8 @@ from random import Random
 from statistics import fmean
 from typing import Literal, Protocol
 
+from more_itertools import sliced
+
 from rlprm.scorers.judge import quoted
 from rlprm.scorers.writers import Writer
 from rlprm.tasks.answers.extraction import after_thinking
@@ -113,7 +115,7 @@ class PairwiseRanker:
         picks = [reply and _last(_WINNER, reply.text) for reply in self._writer.write(asks)]
         _report_unparsed(picks)
         for_first = [None if not pick else (pick == "1") != swap for pick, swap in zip(picks, swaps, strict=True)]
-        ballots = (for_first[start : start + self._votes] for start in range(0, len(asks), self._votes))
+        ballots = sliced(for_first, self._votes)
         shares = (_mean([vote for vote in votes if vote is not None]) for votes in ballots)
         return [share if share in (None, 0.5) else float(round(share or 0)) for share in shares]
 

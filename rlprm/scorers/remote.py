@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
 
+from more_itertools import sliced
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from rlprm.client import Client, ServiceSettings
@@ -45,7 +46,7 @@ class RemoteScorer:
             }
             for t in traces
         ]
-        bodies = [{"traces": rows[start : start + self._size]} for start in range(0, len(rows), self._size)]
+        bodies = [{"traces": batch} for batch in sliced(rows, self._size)]
         replies = self._client.post_all("/score", bodies, _read_verdicts)
         unscored = ([None] * len(body["traces"]) for body in bodies)
         return [verdict for reply, nothing in zip(replies, unscored, strict=True) for verdict in reply or nothing]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
@@ -82,8 +83,7 @@ def _fill(passages: list[list[int]], room: int) -> list[list[int]]:
     """Passages in order, in parts of at most `room` tokens. Only one that is longer than a part is split."""
     parts: list[list[int]] = [[]]
     for passage in passages:
-        for start in range(0, len(passage), room):
-            piece = passage[start : start + room]
+        for piece in sliced(passage, room):
             if len(parts[-1]) + len(piece) > room:
                 parts.append([])
             parts[-1] += piece

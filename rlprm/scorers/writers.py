@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol
 from zlib import crc32
 
+from more_itertools import sliced
 from pydantic import Field
 from transformers import AutoModelForCausalLM
 
@@ -95,9 +96,8 @@ class LocalWriter:
         }
         if len(requests) < len(asks):
             logger.warning("%d prompts are too long for %s.", len(asks) - len(requests), self._settings.model)
-        places, replies = list(requests), dict[int, Reply]()
-        for start in range(0, len(places), _LOCAL_BATCH):
-            batch = places[start : start + _LOCAL_BATCH]
+        replies: dict[int, Reply] = {}
+        for batch in sliced(list(requests), _LOCAL_BATCH):
             replies.update(zip(batch, self._write([requests[place] for place in batch], verdict), strict=True))
         return [replies.get(place) for place in range(len(asks))]
 

@@ -7,6 +7,8 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
+from more_itertools import sliced
+
 from rlprm.errors import UserError
 from rlprm.rollout.endpoint import EndpointBackend
 from rlprm.rollout.policy import FrozenPolicy
@@ -64,8 +66,8 @@ class Engine:
 
         lanes = 1 if family == ("reject",) else settings.n
         size = 1 if settings.budget.seconds else max(policy.batch_size // lanes, 1)
-        for start in range(0, len(problems), size):
-            groups = map(policy.chains.empty_group, problems[start : start + size])
+        for batch in sliced(problems, size):
+            groups = map(policy.chains.empty_group, batch)
             longest = policy.chains.sampling.max_tokens
             inquiries = [Inquiry(group, settings.budget, self.seed, longest) for group in groups]
             yield from _run({each: plan(each) for each in inquiries}, _services(policy, scorer, inquiries[0]))

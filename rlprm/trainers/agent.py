@@ -12,6 +12,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from more_itertools import sliced
 from pydantic import Field
 from scipy.special import logit
 from torch import Tensor, nn
@@ -110,8 +111,7 @@ def margin_shift(without: float, with_documents: float) -> float:
 
 def _labelled_by(teacher: Teacher, lessons: Sequence[_Lesson]) -> Iterator[_Lesson]:
     """A trace that has no labels takes the teacher's verdicts with documents."""
-    for start in range(0, len(lessons), _SCORED_TOGETHER):
-        batch = lessons[start : start + _SCORED_TOGETHER]
+    for batch in sliced(lessons, _SCORED_TOGETHER):
         bare = [lesson.trace for lesson in batch if all(map(isnan, lesson.rewards))]
         verdicts = dict(zip(bare, teacher.score(bare), strict=True))
         for lesson in batch:
@@ -145,8 +145,8 @@ def _label_searches(teacher: Teacher, lessons: Sequence[_Lesson]) -> None:
 
 
 def _last_scores(teacher: Teacher, traces: Sequence[Trace]) -> Iterator[float | None]:
-    for start in range(0, len(traces), _SCORED_TOGETHER):
-        yield from (v.scores[0] if v else None for v in follow(teacher)(traces[start : start + _SCORED_TOGETHER]))
+    for batch in sliced(traces, _SCORED_TOGETHER):
+        yield from (v.scores[0] if v else None for v in follow(teacher)(batch))
 
 
 def _teach(prm: Classifier, lessons: Sequence[_Lesson], training: ClassifierTraining) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 
 import torch
+from more_itertools import sliced
 from torch import Tensor
 from trl.trainer.utils import pad
 
@@ -48,7 +49,7 @@ def token_rewards(rollout: Rollout, outcome: float, credit: Credit) -> list[floa
 def split_rows(groups: Sequence[Sequence[Row]], group_size: int, batch_size: int) -> list[list[Row]]:
     """The rows of each micro-batch. Trees may have fewer leaves than `group_size`, and then fill it less."""
     slots = [list(rows[slot : slot + 1]) for rows in groups for slot in range(group_size)]
-    return [list(chain(*slots[first : first + batch_size])) for first in range(0, len(slots), batch_size)]
+    return [list(chain(*batch)) for batch in sliced(slots, batch_size)]
 
 
 def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from more_itertools import sliced
 from transformers import TrainerCallback
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class DriftAlarms(TrainerCallback):
 
 def alarms(rows: Rows, names: Sequence[str]) -> Iterator[str]:
     """The latest window is compared with the first, and with the most accurate."""
-    *earlier, latest = [rows[start : start + WINDOW] for start in range(0, len(rows), WINDOW)]
+    *earlier, latest = sliced(rows, WINDOW)
     if not earlier:
         return
     first, best = earlier[0], max(earlier, key=lambda window: _mean(window, "accuracy"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from more_itertools import sliced
 
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import Backend
@@ -30,9 +31,7 @@ def predict_answers(
     greedy = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
     ranks = PartialState()
     share = range(ranks.process_index, len(problems), ranks.num_processes)
-    batches = [
-        [problems[index] for index in share[start : start + batch_size]] for start in range(0, len(share), batch_size)
-    ]
+    batches = sliced([problems[index] for index in share], batch_size)
     with sampling as backend:  # it ends before the gathering, since a backend may make collective calls of its own
         groups = [group for batch in batches for group in greedy.sample(backend, batch, [(0,)] * len(batch))]
     with_overlap = _mostly_free_text(problems)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from more_itertools import sliced
 from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel, set_seed
@@ -162,13 +163,13 @@ class Rlag:
     def _choose(self, queries: Sequence[Query]) -> list[Reply]:
         prompter, replies = self._chains.prompter, []
         with torch.no_grad(), packed_linears(self._model):
-            for start in range(0, len(queries), _ANSWERED_TOGETHER):
+            for batch in sliced(queries, _ANSWERED_TOGETHER):
                 choices = [
                     [
                         Reply(prompt, prompter.encode_text(text or " "), Rollout((), f"Answer: {letter}"))
                         for letter, text in query.options.items()
                     ]
-                    for query in queries[start : start + _ANSWERED_TOGETHER]
+                    for query in batch
                     for prompt in [self._chains.empty_group(_unanswered(replace(query, options={}))).prompt_ids]
                 ]
                 flat = [(reply.prompt, reply.ids) for own in choices for reply in own]
@@ -177,10 +178,7 @@ class Rlag:
         return replies
 
     def _write(self, queries: Sequence[Query]) -> list[Reply]:
-        problems = list(map(_unanswered, queries))
-        batches = (
-            problems[start : start + _ANSWERED_TOGETHER] for start in range(0, len(problems), _ANSWERED_TOGETHER)
-        )
+        batches = sliced(list(map(_unanswered, queries)), _ANSWERED_TOGETHER)
         with local_backend(self._model) as backend:
             groups = [group for batch in batches for group in self._chains.sample(backend, batch, [(0,)] * len(batch))]
         return [Reply(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]

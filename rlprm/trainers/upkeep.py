@@ -9,6 +9,7 @@ from random import Random
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast, gather_object
+from more_itertools import sliced
 from safetensors.torch import load_file
 
 from rlprm.errors import UserError
@@ -68,8 +69,7 @@ class Upkeep:
         prm.calibration = Calibration()
         optimiser = torch.optim.AdamW(prm.model.parameters(), self._settings.learning_rate, weight_decay=0)
         order = Random(generation).sample(self._recent, len(self._recent))
-        for start in range(0, len(order), _BATCH):
-            batch = order[start : start + _BATCH]
+        for batch in sliced(order, _BATCH):
             inputs = [prm.inputs(item.trace, prm.evidence(item.trace)) for item in batch]
             logits = prm.logits(prm.model.eval(), list(chain(*inputs)))[:, STEP]
             lowest = torch.stack([own.min() for own in logits.split([len(item.labels) for item in batch])])

@@ -11,6 +11,7 @@ from statistics import fmean
 from time import perf_counter
 
 import transformers
+from more_itertools import sliced
 
 from rlprm.experiments.audit.agreement import agreement
 from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
@@ -136,8 +137,8 @@ class Auditor:
         chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)
         strategy = Trees(chains, tree) if tree else chains
         seeds = [(self._plan.job.recipe.seed, place) for place in range(len(problems))]
-        parts = (slice(first, first + together) for first in range(0, len(problems), together))
-        return [group for part in parts for group in strategy.sample(self._policy.backend, problems[part], seeds[part])]
+        batches = zip(sliced(problems, together), sliced(seeds, together), strict=True)
+        return [group for batch in batches for group in strategy.sample(self._policy.backend, *batch)]
 
     def _signal(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[Signal, float]:
         """With the seconds that it took to make."""
