@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from rlprm.errors import UserError
@@ -17,6 +18,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+# In Windows-1252, a word's accented last letter and the punctuation after it can spell a character of UTF-8 by chance.
+_CHANCE_UTF8 = re.compile(rb"(?<=[A-Za-z])[\xc6-\xef][\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]+")
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 
@@ -54,10 +57,12 @@ def _detect_encoding(data: bytes) -> str:
     # Unmarked UTF-16 shows itself by the zero beside its first character, which is ASCII in JSON and YAML.
     if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
         return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Windows-1252 text almost never holds a valid UTF-8 sequence. One that does is damaged UTF-8, and is refused.
-    if data.isascii() or not data.decode("utf-8", errors="ignore").isascii():
+    with suppress(UnicodeDecodeError):
+        data.decode("utf-8")
         return "utf-8"
-    return "windows-1252"
+    # A file that holds some UTF-8 is damaged, and is refused.
+    holds_utf8 = not _CHANCE_UTF8.sub(b" ", data).decode("utf-8", errors="ignore").isascii()
+    return "utf-8" if holds_utf8 else "windows-1252"
 
 
 def printable(text: str) -> str:
