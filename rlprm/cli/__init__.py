@@ -1,5 +1,6 @@
 """The `rlprm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import errno
 import io
 import os
 import sys
@@ -57,6 +58,12 @@ def main(arguments: list[str] | None = None) -> None:
         if not is_out_of_memory(error):
             raise
         print(f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), file=sys.stderr)
+        sys.exit(1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        remedy = "Free some, and run the command again; a run or a search goes on with --resume."
+        print(f"Stopped: {error.strerror}. {remedy}", file=sys.stderr)
         sys.exit(1)
     finally:
         _flush_stdout()

@@ -56,7 +56,7 @@ def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -
     return results
 
 
-def describe_results(results: Mapping[str, Mapping[str, Any]], manner: str = "greedy") -> list[str]:
+def describe_results(results: Mapping[str, Mapping[str, Any]], manner: str) -> list[str]:
     lines = []
     for name, figures in results.items():
         lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, {manner}, 95% intervals")

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
@@ -17,17 +16,16 @@ from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.attention import share_if_possible
 from rlprm.models.loading import load_policy, unsharded
-from rlprm.pipeline.cards import write_policy_cards
+from rlprm.pipeline.logbook import Logbook
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
 from rlprm.pipeline.recipe import Recipe, RlagSpec
-from rlprm.pipeline.results import describe_results, held_out_results
+from rlprm.pipeline.results import held_out_results
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import Subject
-from rlprm.pipeline.trainer_config import model_options, trackers, trainer_arguments
+from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
-from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.trainers.evaluation import prediction, shares
 from rlprm.trainers.rlag import Rlag
@@ -58,14 +56,10 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
     check_prompt_lengths(recipe, (), data.all)
     folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, job.spec.rounds(len(data.train))))
     with watching_other_ranks(), ExitStack() as cleanup:
-        tracker = None
+        logbook = None
         if ranks.is_main_process:
             cleanup.callback(folder.release_if_unused)
-            wandb_run = None
-            if "wandb" in trackers(recipe):
-                name, config = recipe.trainer.get("run_name") or folder.path.name, recipe.model_dump(mode="json")
-                wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, config))
-            tracker = Tracker(folder, wandb_run)
+            logbook = cleanup.enter_context(Logbook.open(recipe, folder))
 
         weights = checkpoint or starting_policy(recipe, data.train)
         transformers.set_seed(recipe.seed)
@@ -99,23 +93,17 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             series = rlag.learn(queries, (recipe.seed + update) % 2**32)
             if data.validation and update % (len(rounds) // job.spec.passes) == 0:
                 series["eval_accuracy"] = shares(answers(data.validation))["accuracy"]
-            if tracker:
-                tracker.log(update, series)
+            if logbook:
+                logbook.tracker.log(update, series)
                 save(folder.path / f"checkpoint-{update}", update)
                 shutil.rmtree(folder.path / f"checkpoint-{update - 1}", ignore_errors=True)
         evaluate("after", len(rounds))
-        if not ranks.is_main_process:
+        if not logbook:
             return None
 
         save(folder.path / "final")
-        results = held_out_results(folder, data.eval)
-        summary = next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0})
-        about = {"updates": len(rounds), "world_size": ranks.num_processes, "seconds": perf_counter() - start}
-        versions = {name: version(name) for name in ("rlprm", "torch", "transformers", "peft")}
-        summary = {**summary, "eval_sets": results, **about, "versions": versions}
-        write_policy_cards(folder.path, recipe, summary)
-        folder.write_summary(summary)
-        return "\n".join([*describe_results(results, "closed-book"), f"Results: {folder.path}"])
+        facts = {"updates": len(rounds), "world_size": ranks.num_processes, "seconds": perf_counter() - start}
+        return logbook.conclude(held_out_results(folder, data.eval), facts, "closed-book")
 
 
 def _open_folder(recipe: Recipe, file: Path, resume: bool, rounds: int) -> tuple[RunFolder, str | None, int]:

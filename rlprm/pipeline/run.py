@@ -1,36 +1,32 @@
 """A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
 
-import errno
 import logging
 from collections import defaultdict
 from contextlib import ExitStack
-from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from rlprm.errors import RunError, UserError
+from rlprm.errors import UserError
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.models.placement import device_name
-from rlprm.pipeline.cards import write_policy_cards
 from rlprm.pipeline.job import Job
+from rlprm.pipeline.logbook import Logbook
 from rlprm.pipeline.machine import check_machine
 from rlprm.pipeline.policies import check_prompt_lengths
 from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.results import HeldOut, describe_results, held_out_results
+from rlprm.pipeline.results import HeldOut, held_out_results
 from rlprm.pipeline.stages import ready_prm, starting_policy
-from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trackers, trainer_class
+from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trainer_class
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import cache_root, fingerprint, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
-from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.trainers.arguments import is_between_rounds
 from rlprm.trainers.best import KeepBest, read_best, save_policy
 from rlprm.trainers.budget import SpendBudget
@@ -41,20 +37,9 @@ from rlprm.trainers.stopping import STOP_FILE, StopOnRequest
 
 logger = logging.getLogger(__name__)
 
-_LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
-
 
 def run(job: Job, resume: bool = False) -> str | None:
     """Returns the report for the terminal, on the main process."""
-    try:
-        return _run(job, resume)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise RunError(f"{error.strerror}. Free some, then go on from the last checkpoint with --resume.") from None
-
-
-def _run(job: Job, resume: bool) -> str | None:
     start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
@@ -80,12 +65,9 @@ def _run(job: Job, resume: bool) -> str | None:
         trainer.add_callback(held_out)
         trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
         show_progress(trainer, algorithm(recipe).upper())
-        wandb_run = None
-        if is_main and "wandb" in trackers(recipe):
-            name = recipe.trainer.get("run_name") or folder.path.name
-            wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, recipe.model_dump(mode="json")))
-        if is_main:
-            trainer.add_callback(Tracker(folder, wandb_run))
+        logbook = cleanup.enter_context(Logbook.open(recipe, folder)) if is_main else None
+        if logbook:
+            trainer.add_callback(logbook.tracker)
         trainer.add_callback(stopper)
 
         with timed(seconds, "rl"), stopper.listening():
@@ -94,13 +76,10 @@ def _run(job: Job, resume: bool) -> str | None:
         save_policy(trainer, folder.path / "final")
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
-        if not is_main:
+        if not logbook:
             return None
 
-        results = held_out_results(folder, job.data.eval)
-        summary = {
-            **next(iter(results.values()), {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}),
-            "eval_sets": results,
+        facts = {
             "best": read_best(folder.path / "best"),
             "updates": trainer.state.global_step,
             "world_size": trainer.args.world_size,
@@ -114,13 +93,8 @@ def _run(job: Job, resume: bool) -> str | None:
             "starting_policy": policy,
             "prms": {name: prm.path for name, prm in prms.items()},
             "prm_seconds": {name: seconds_spent(prm.path) for name, prm in prms.items() if prm.path},
-            "versions": {name: version(name) for name in _LIBRARIES},
         }
-        write_policy_cards(folder.path, recipe, summary)
-        folder.write_summary(summary)
-        if wandb_run is not None:
-            wandb_run.summary.update(summary)
-        return "\n".join([*describe_results(results), f"Results: {folder.path}", *_wandb_line(wandb_run)])
+        return logbook.conclude(held_out_results(folder, job.data.eval), facts)
 
 
 def build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: Path) -> GRPOTrainer:
@@ -173,9 +147,3 @@ def _check_cache_is_shared(folders: list[str]) -> None:
     cached = [fingerprint(folder) for folder in folders if Path(folder).is_relative_to(cache_root())]
     if any(other != cached for other in gather_object([cached])) and PartialState().is_main_process:
         logger.warning("Machines have built their own warm starts or PRMs, which may differ. Share $RLPRM_CACHE.")
-
-
-def _wandb_line(run: Any) -> list[str]:
-    if run is None or run.disabled:
-        return []
-    return [f"W&B: offline; upload with `wandb sync {Path(run.dir).parent}`" if run.offline else f"W&B: {run.url}"]

@@ -1,13 +1,16 @@
+import errno
 import json
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
 
 from rlprm.pipeline import machine
+from rlprm.runs.folder import RunFolder
 from rlprm.trainers.grpo import GRPOTrainer
 
 PLAIN = ["--rewards", "[mine.py:variety]", "--warm_start", "null"]
@@ -36,6 +39,12 @@ def test_weights_that_cannot_fit_are_refused_before_they_load(recipe, rlprm, mon
 def test_running_out_of_memory_names_what_to_lower(recipe, rlprm, monkeypatch):
     monkeypatch.setattr(GRPOTrainer, "training_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "out of memory. Lower trainer.per_device" in rlprm("train", recipe, *PLAIN, status=1).err
+
+
+@pytest.mark.parametrize("command", ["audit", "eval"])
+def test_a_full_disk_stops_any_command_with_a_remedy(recipe, rlprm, monkeypatch, command):
+    monkeypatch.setattr(RunFolder, "append", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert "No space left on device. Free some" in rlprm(command, recipe, *PLAIN, status=1).err
 
 
 def test_a_missing_model_or_extra_names_its_remedy(recipe, rlprm, monkeypatch):

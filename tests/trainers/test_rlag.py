@@ -77,6 +77,13 @@ def test_training_lowers_the_loss_and_resumes_exactly(rlag, rlprm, objective):
     assert log("broken", "predictions") == log("whole", "predictions")
 
 
+def test_wandb_gets_the_summary_and_the_user_is_told_how_to_upload_it(rlag, rlprm, monkeypatch):
+    summaries = []
+    monkeypatch.setattr("wandb.sdk.wandb_summary.SummaryDict.update", lambda _, fields: summaries.append(fields))
+    printed = rlprm("train", rlag, "--output_dir", "out", "--rlag.passes", 1, "--trainer.report_to", "wandb").out
+    assert "wandb sync" in printed and summaries[-1]["accuracy_after"] == summary("out")["accuracy_after"]
+
+
 def test_knowledge_that_no_question_retrieves_is_refused(rlag, rlprm):
     Path("other.md").write_text("Bananas ripen.")
     assert "nothing to learn" in rlprm("train", rlag, "--rlag.knowledge", "other.md", status=2).err
