@@ -81,7 +81,9 @@ def audit(
 def report(
     path: Annotated[Path, typer.Argument(help="The folder of a run, an audit or an ablation; or an ablation's CSV.")],
     out: Annotated[Path | None, typer.Option(help="The folder to write; by default report/, inside the other.")] = None,
-    figure: Annotated[Path | None, typer.Option(help="Only draw accuracy against cost: an SVG, PNG or PDF.")] = None,
+    figure: Annotated[
+        Path | None, typer.Option(help="Draw accuracy against cost, as SVG, PNG or PDF; without --out, only that.")
+    ] = None,
     diversity: Annotated[
         bool, typer.Option("--diversity", help="First sample a run's policy before and after RL.")
     ] = False,
@@ -103,6 +105,8 @@ def report(
         if not (charts := [chart for chart in document.charts if chart.name == "cost"]):
             raise UserError(f"{path} has no accuracy to draw against cost. Leave out --figure.")
         write_chart(charts[0], figure)
-        return print(f"Figure: {figure}")
+        print(f"Figure: {figure}")
+        if not out:
+            return
     page = write_report(document, out or (path / "report" if path.is_dir() else path.with_name(f"{path.stem}_report")))
-    return print(f"{as_text(document)}\nReport: {page}")
+    print(f"{as_text(document)}\nReport: {page}")

@@ -87,6 +87,12 @@ class PrmSpec(ScorerSpec):
         return load_source(self.problems, "train", data) if self.problems else train
 
     @property
+    def follows_warm_start(self) -> bool:
+        """Whether it learns from the rollouts of each run's own warm start, so that no two seeds share it."""
+        samples = isinstance(self.labels, LabelSettings) and self.labels.method != "corruptions"
+        return samples and self.warm_start_seed is None
+
+    @property
     def has_teacher(self) -> bool:
         return bool(self.agent and self.agent.teacher)
 

@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import shutil
 from contextlib import redirect_stderr
@@ -11,6 +12,7 @@ from rlprm.cli import main
 from rlprm.experiments.ablation.design import Design
 from rlprm.experiments.ablation.ledger import Ledger
 from rlprm.experiments.ablation.processes import Launcher
+from rlprm.experiments.ablation.study import Study
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
 
@@ -47,8 +49,11 @@ def launches(monkeypatch):
 
     def run(_launcher, arguments, _slot, log, launched=True):
         seen.append(arguments)
+        logger = logging.getLogger("rlprm")
+        handlers = logger.handlers
         with log.open("a") as errors, redirect_stderr(errors), pytest.raises(SystemExit) as stop:
             main(arguments)
+        logger.handlers = handlers  # the run's own wrote to its log, which is closed
         return stop.value.code
 
     monkeypatch.setattr(Launcher, "run", run)
@@ -183,6 +188,39 @@ def test_a_prm_that_earlier_rows_name_by_its_folder_is_paid_for_once(study, rlpr
     LEDGER.record(LEDGER.rows()[0].model_copy(update={"prms": name}))
     rlprm(*command, "--ablation.seeds", "[0, 1]")
     assert [row.prms for row in LEDGER.rows()] == [name, name]
+
+
+def test_arms_should_share_a_prm_if_it_is_made_alike_for_every_seed(study, encoder_folder):
+    prm = {"labels": {"method": "exact"}, "warm_start_seed": 9, "training": {"backbone": encoder_folder}}
+    arms = {
+        "prm": {},
+        "placebo": {"rewards.grounded_prm.prm.shuffled": True},
+        "longer": {"rewards.grounded_prm.prm.training.epochs": 7},
+        "other_rollouts": {"trainer.top_p": 0.5},
+        "each_seed": {"rewards.grounded_prm.prm.warm_start_seed": None},
+        "planted": {"rewards.grounded_prm.prm": {"warm_start_seed": None, "labels": {"method": "corruptions"}}},
+    }
+    design = Design.read(
+        str(study),
+        {
+            "ablation.arms.plain.rewards": ["outcome"],
+            "ablation.arms": arms,
+            "rewards": [{"preset": "grounded_prm", "prm": prm}],
+        },
+    )
+    assert Study.of(design, None).outline.shared_prms == [
+        ["prm", "placebo"],
+        ["longer"],
+        ["other_rollouts"],
+        ["planted"],
+    ]
+
+
+def test_a_warm_start_with_other_weights_is_pointed_out_after_its_first_run(study, rlprm, launches):
+    warning = "The runs of seed 0 began from different weights"
+    assert warning not in rlprm("ablate", study, "--arm", "plain").err
+    LEDGER.record(LEDGER.rows()[0].model_copy(update={"warm_start": "x00"}))
+    assert warning in rlprm("ablate", study, "--arm", "flaky").err
 
 
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):

@@ -63,7 +63,7 @@ def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
     [
         ([3], {"status": "failed"}, "is provisional"),
         ([3], {"warm_start": "other"}, "different weights on seed(s) 3,"),
-        ([2, 3], {"prms": "remade"}, "The seeds of prm had 2 PRMs"),
+        ([2, 3], {"prms": "remade"}, "The runs of prm should have shared one PRM, and had 2"),
     ],
 )
 def test_the_finding_says_what_weakens_it(ledger, rlprm, seeds, change, caveat):
@@ -78,6 +78,16 @@ def test_a_prm_for_each_seed_is_no_fault(ledger):
     for row in ledger.rows():
         ledger.record(row.model_copy(update={"prms": f"prm-{row.seed}"}))
     assert not Analysis.of(ledger).remade_prms
+
+
+@pytest.mark.parametrize(("name", "count"), [("p", None), ("{row.arm}", 2), ("{row.seed}", 4)])
+def test_prms_are_counted_over_all_the_runs_that_should_share_one(tmp_path, name, count):
+    ledger = ledger_of(
+        tmp_path, dict.fromkeys(["prm", "placebo"], (0.6, {})), shared_prms=[["prm", "placebo", "later"]]
+    )
+    for row in ledger.rows():
+        ledger.record(row.model_copy(update={"prms": name.format(row=row)}))
+    assert Analysis.of(ledger).remade_prms == ({("prm", "placebo"): count} if count else {})
 
 
 def test_only_the_primary_contrast_goes_uncorrected(ledger):
@@ -111,6 +121,13 @@ def test_the_figure_is_redrawn_byte_for_byte(ledger, rlprm, tmp_path):
     for name in ("one.svg", "two.svg"):
         rlprm("report", ledger.path, "--figure", tmp_path / name)
     assert (tmp_path / "one.svg").read_bytes() == (tmp_path / "two.svg").read_bytes()
+
+
+def test_a_figure_comes_alone_unless_a_folder_is_named_too(ledger, rlprm, tmp_path):
+    rlprm("report", ledger.path, "--figure", tmp_path / "alone.svg")
+    assert not list(tmp_path.rglob("report.html"))
+    rlprm("report", ledger.path, "--figure", tmp_path / "cost.svg", "--out", tmp_path / "pages")
+    assert (tmp_path / "cost.svg").exists() and (tmp_path / "pages" / "report.html").exists()
 
 
 def test_a_runs_page_shows_trees_evidence_and_diversity(recipe, rlprm, encoder_folder):

@@ -85,10 +85,13 @@ class Analysis:
         return sorted({seed for seed in seeds if seeds.count(seed) > 1})
 
     @property
-    def remade_prms(self) -> dict[str, int]:
-        """How many PRMs an arm had, where some of its seeds shared one and others did not, as after a lost cache."""
-        counts = {arm: len({row.prms for row in rows.values()}) for arm, rows in self.finished.items()}
-        return {arm: count for arm, count in counts.items() if 1 < count < len(self.finished[arm])}
+    def remade_prms(self) -> dict[tuple[str, ...], int]:
+        """By the arms that should have shared one, how many PRMs they had, as after a lost cache."""
+        prms = {arm: {row.prms for row in rows.values()} for arm, rows in self.finished.items()}
+        # Where the outline does not say, an arm was meant to share one if any two of its seeds did.
+        sharing = self.outline.shared_prms or [[arm] for arm, own in prms.items() if len(own) < len(self.finished[arm])]
+        begun = (tuple(arm for arm in arms if arm in prms) for arms in sharing)
+        return {arms: count for arms in begun if (count := len({prm for arm in arms for prm in prms[arm]})) > 1}
 
     def is_early(self, contrast: Contrast) -> bool:
         """Whether some of the seeds that its arms have in common are still to come."""

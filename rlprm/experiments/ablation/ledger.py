@@ -86,6 +86,8 @@ class Outline(Settings):
     problems: int = Field(gt=0)
     problems_digest: str
     slices: dict[str, Bits] = {}
+    shared_prms: list[list[str]] = []
+    """Sets of arms whose runs should all have the same PRMs."""
 
     @property
     def run_count(self) -> int:

@@ -96,9 +96,7 @@ def _prm_seconds(study: Study, arm: str, summary: dict[str, Any]) -> float:
         if (prm := spec.prm) and not prm.is_ready_made:
             available = len(prm.problems_to_label(job.recipe.data, job.data.train))
             scale = _size(prm, available) / _size(_cut_prm(prm), available)
-            for_each_seed = (
-                job.recipe.warm_start and isinstance(prm.labels, LabelSettings) and prm.warm_start_seed is None
-            )
+            for_each_seed = job.recipe.warm_start and prm.follows_warm_start
             total += sum(summary["prm_seconds"][spec.name].values()) * scale * (len(seeds) if for_each_seed else 1)
     return total
 

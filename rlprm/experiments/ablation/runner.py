@@ -68,6 +68,17 @@ class Runner:
             row = Row(arm=run.arm, seed=run.seed, **about, **found)
             self._ledger_of(run).record(row, by_tuning=run.trial is not None)
             logger.info("%s %s. %s", run.name, row.status, row.error)
+            self._check_pairing(row)
+
+    def _check_pairing(self, row: Row) -> None:
+        """The report says so too, but only once the whole study has been paid for."""
+        rows = [*self.ledger.rows(), *self.ledger.trials.rows()]
+        if len({each.warm_start for each in rows if each.seed == row.seed and each.status == "finished"}) > 1:
+            logger.warning(
+                "The runs of seed %d began from different weights, which weakens their pairing. To keep it, go on "
+                "with the cache that the earlier runs used ($RLPRM_CACHE), or on the same kind of hardware.",
+                row.seed,
+            )
 
     def _ledger_of(self, run: Run) -> Ledger:
         return self.ledger if run.trial is None else self.ledger.trials

@@ -69,8 +69,8 @@ def _caveats(study: Analysis) -> Iterator[str]:
         yield "A gap called before all its seeds are in is provisional: each early look adds a chance of a false one."
     if seeds := study.unpaired_seeds:
         yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
-    for arm, count in study.remade_prms.items():
-        yield f"The seeds of {arm} had {count} PRMs between them, and the intervals treat those seeds as independent."
+    for arms, count in study.remade_prms.items():
+        yield f"The runs of {', '.join(arms)} should have shared one PRM, and had {count}: a gap may come from that."
     if study.outline.budget[0] == "seconds" and len(study.hardware) > 1:
         yield "The budget is in seconds and the runs were on different hardware, so they did not get equal shares."
 
