@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 IS_IT_RIGHT = "Is the step right, given the evidence and the earlier steps?"
 
 _VERDICT = re.compile(
-    r"(?:^[\W_]*(?:final )?verdict[\W_]*|\\boxed\{(?:\\text\{)?)"
+    r"(?:^(?:[^\w\n]|_)*(?:final )?verdict[\W_]*|\\boxed\{(?:\\text\{)?)"
     r"(yes|no|correct|incorrect|positive|negative)\b(?! (?:or|errors?|mistakes?|issues?)\b)",
     re.IGNORECASE | re.MULTILINE,
 )

@@ -23,7 +23,7 @@ _FALL = r"(?:decreas(?:e|ed)|declin(?:e|ed)|drop(?:ped)?|fell|fall|down|reductio
 _FALL_OF_NUMBER = re.compile(
     rf"\b{_FALL} (?:(?:by|of) )?(?:about |approximately |roughly )?#|# (?:{_FALL}|lower)\b", re.I
 )
-_SEVERAL_EQUATIONS = re.compile(r"=.*(?:[,;.] | and ).*=")
+_SEVERAL_EQUATIONS = re.compile(r"^[^=\n]*=(?>.*?(?:[,;.] | and )).*=", re.MULTILINE)
 
 _YEARS_AND_COUNTS_END = 10_000
 _SMALL_PERCENTAGE = Fraction(5, 100)
