@@ -19,7 +19,10 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 # In Windows-1252, a word's accented last letter and the punctuation after it can spell a character of UTF-8 by chance.
-_CHANCE_UTF8 = re.compile(rb"(?<=[A-Za-z])[\xc6-\xef][\x85\x91-\x94\x96\x97\x99\xa0\xab\xae\xbb]+")
+# Only those that spell a rare one are listed, so that a stray name in UTF-8 is not taken for them.
+_CHANCE_UTF8 = re.compile(
+    "(?<=[A-Za-zÀ-ÿ])(?:[ÉÍÓÚß][\u2018\u2019“”…\u2013—\xa0«»®]|[àèé](?:\xa0»|…”))".encode("cp1252")
+)
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 

@@ -12,14 +12,31 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline)
     assert read_text(path) == "café: €5\n“net”\n"
 
 
-@pytest.mark.parametrize("text", ["CAFÉ\u2019S sales: €5", "«\xa0café\xa0»", "„groß“", "“NESTLÉ®”", "“voilà…”"])
+@pytest.mark.parametrize("text", ["CAFÉ\u2019S sales: €5", "«\xa0créé\xa0»", "„süß“", "“NESTLÉ®”", "“voilà…”"])
 def test_windows_1252_that_spells_some_utf8_by_chance_is_read_whole(tmp_path, text):
     path = tmp_path / "notes.txt"
     path.write_text(text, encoding="cp1252")
     assert read_text(path) == text
 
 
-@pytest.mark.parametrize("sound", ["café", "voilà", "Moody\u2019s", "mœurs", "pravdě", "Доход", "A股", "€5"])
+@pytest.mark.parametrize(
+    "sound",
+    [
+        "café",
+        "voilà",
+        "Moody\u2019s",
+        "mœurs",
+        "pravdě",
+        "Доход",
+        "A组",
+        "€5",
+        "Việt Nam",
+        "một số",
+        "București",
+        "TΔS",
+        "Gəncə",
+    ],
+)
 def test_damaged_utf8_is_refused_rather_than_garbled(tmp_path, sound):
     path = tmp_path / "notes.txt"
     path.write_bytes(f"{sound}\n".encode() + b"th\xe9\n")
