@@ -1,6 +1,5 @@
 """The `rlprm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
-import errno
 import io
 import os
 import sys
@@ -10,7 +9,9 @@ import typer
 
 from rlprm.cli import data, experiments, grade, init, prm, search, train
 from rlprm.cli.common import TAKES_OVERRIDES
-from rlprm.errors import LESS_MEMORY, RunError, UserError, is_out_of_memory
+from rlprm.errors import LESS_MEMORY, RunError, UserError, is_out_of_memory, is_out_of_space
+
+_MORE_SPACE = "Free some space. Then a run or a search goes on with --resume, and any other command is given again."
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(context_settings=TAKES_OVERRIDES)(train.train)
@@ -54,16 +55,13 @@ def main(arguments: list[str] | None = None) -> None:
     except RunError as error:
         print(f"Stopped: {error}", file=sys.stderr)
         sys.exit(error.status)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+    except Exception as error:
+        if is_out_of_memory(error):
+            print(f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), file=sys.stderr)
+        elif is_out_of_space(error):
+            print(f"Stopped: the disk is full. {_MORE_SPACE}\n{error}", file=sys.stderr)
+        else:
             raise
-        print(f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), file=sys.stderr)
-        sys.exit(1)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        remedy = "Free some, and run the command again; a run or a search goes on with --resume."
-        print(f"Stopped: {error.strerror}. {remedy}", file=sys.stderr)
         sys.exit(1)
     finally:
         _flush_stdout()

@@ -24,7 +24,7 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def claim(cls, output_dir: str | None, name: str) -> Self:
+    def claim(cls, output_dir: str | None, name: str, resumable: bool = True) -> Self:
         """A folder that no other run has: `output_dir`, or by default a new one under runs/."""
         try:
             path = Path(output_dir).expanduser() if output_dir else _new_folder(name)
@@ -33,9 +33,8 @@ class RunFolder:
                 raise FileExistsError
             (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
         except FileExistsError:
-            raise UserError(
-                f"{output_dir} is in use. Choose another output_dir, or pass --resume to continue."
-            ) from None
+            otherwise = "pass --resume to continue" if resumable else "remove it"
+            raise UserError(f"{output_dir} is in use. Choose another output_dir, or {otherwise}.") from None
         except OSError as error:
             raise UserError(
                 f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir."

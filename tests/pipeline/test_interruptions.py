@@ -74,7 +74,7 @@ def poison(trainer, _):
     ("fault", "message"),
     [
         ("checkpoint", "Cannot write .*checkpoint-4: .*No space left.*last good checkpoint is .*checkpoint-2"),
-        ("log", "No space left on device. Free some"),
+        ("log", "the disk is full. Free some"),
         ("loss", "The loss is not finite, after 3 updates.*last good checkpoint is .*checkpoint-2"),
         ("gradient", "The weights are not finite, after 4 updates.*last good checkpoint is .*checkpoint-2"),
     ],

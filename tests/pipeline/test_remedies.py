@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors import SafetensorError
 
 from rlprm.pipeline import machine
 from rlprm.runs.folder import RunFolder
@@ -44,7 +45,17 @@ def test_running_out_of_memory_names_what_to_lower(recipe, rlprm, monkeypatch):
 @pytest.mark.parametrize("command", ["audit", "eval"])
 def test_a_full_disk_stops_any_command_with_a_remedy(recipe, rlprm, monkeypatch, command):
     monkeypatch.setattr(RunFolder, "append", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
-    assert "No space left on device. Free some" in rlprm(command, recipe, *PLAIN, status=1).err
+    assert "the disk is full. Free some" in rlprm(command, recipe, *PLAIN, status=1).err
+
+
+def test_so_does_one_that_is_met_while_saving_weights(recipe, rlprm, monkeypatch):
+    full = SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+    monkeypatch.setattr("peft.PeftModel.save_pretrained", Mock(side_effect=full))
+    assert "the disk is full" in rlprm("train", recipe, "--warm_start.examples", 1, status=1).err
+
+
+def test_an_audit_whose_folder_is_in_use_is_not_told_to_resume(recipe, rlprm):
+    assert "or remove it." in rlprm("audit", recipe, *PLAIN, "--output_dir", recipe.parent, status=2).err
 
 
 def test_a_missing_model_or_extra_names_its_remedy(recipe, rlprm, monkeypatch):
