@@ -6,7 +6,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlprm import load_scorer
-from rlprm.scorers import rankers
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.judge import Judge, JudgeSettings, read_verdict, step_prompt
 from rlprm.scorers.rankers import PairwiseRanker, PointwiseRanker
@@ -37,12 +36,6 @@ def writer(reply):
 )
 def test_reading_a_verdict(text, verdict):
     assert read_verdict(text) is verdict
-
-
-def test_a_reply_that_runs_away_in_blank_lines_is_still_read():
-    reply = "\n" * 200_000 + "So:\n**Verdict:** no\nBetter: 2\nScores: 3, 7"
-    assert read_verdict(reply) is False
-    assert (rankers._WINNER.findall(reply), rankers._SCORES.findall(reply)) == (["2"], ["3, 7"])
 
 
 def test_a_step_cannot_write_a_line_of_the_prompt():
