@@ -200,20 +200,15 @@ def test_arms_should_share_a_prm_if_it_is_made_alike_for_every_seed(study, encod
         "each_seed": {"rewards.grounded_prm.prm.warm_start_seed": None},
         "planted": {"rewards.grounded_prm.prm": {"warm_start_seed": None, "labels": {"method": "corruptions"}}},
     }
-    design = Design.read(
-        str(study),
-        {
-            "ablation.arms.plain.rewards": ["outcome"],
-            "ablation.arms": arms,
-            "rewards": [{"preset": "grounded_prm", "prm": prm}],
-        },
-    )
-    assert Study.of(design, None).outline.shared_prms == [
-        ["prm", "placebo"],
-        ["longer"],
-        ["other_rollouts"],
-        ["planted"],
-    ]
+    flags = {"ablation.arms": arms, "rewards": [{"preset": "grounded_prm", "prm": prm}]}
+    flags["ablation.arms"]["plain"] = {"rewards": ["outcome"]}
+
+    def sharing(grid):
+        return Study.of(Design.read(str(study), flags | {"ablation.tuning.grid": grid}), None).outline.shared_prms
+
+    alone = [["longer"], ["other_rollouts"], ["planted"]]
+    assert sharing({"trainer.learning_rate": [0.1, 0.2]}) == [["prm", "placebo"], *alone]
+    assert sharing({"trainer.top_k": [5, 9]}) == [["prm"], ["placebo"], *alone]
 
 
 def test_a_warm_start_with_other_weights_is_pointed_out_after_its_first_run(study, rlprm, launches):

@@ -63,7 +63,7 @@ def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
     [
         ([3], {"status": "failed"}, "is provisional"),
         ([3], {"warm_start": "other"}, "different weights on seed(s) 3,"),
-        ([2, 3], {"prms": "remade"}, "The runs of prm should have shared one PRM, and had 2"),
+        ([2, 3], {"prms": "remade"}, "The runs of prm should have shared a PRM, and had 2"),
     ],
 )
 def test_the_finding_says_what_weakens_it(ledger, rlprm, seeds, change, caveat):
@@ -88,6 +88,19 @@ def test_prms_are_counted_over_all_the_runs_that_should_share_one(tmp_path, name
     for row in ledger.rows():
         ledger.record(row.model_copy(update={"prms": name.format(row=row)}))
     assert Analysis.of(ledger).remade_prms == ({("prm", "placebo"): count} if count else {})
+
+
+def test_an_arm_that_the_outline_does_not_list_is_checked_by_its_own_seeds(tmp_path):
+    ledger = ledger_of(tmp_path, dict.fromkeys(["trained", "by_path"], (0.6, {"prms": "p"})), shared_prms=[["trained"]])
+    ledger.record(ledger.rows()[-1].model_copy(update={"prms": "retrained"}))
+    assert Analysis.of(ledger).remade_prms == {("by_path",): 2}
+
+
+def test_an_outline_of_format_1_gives_the_same_report(ledger, rlprm):
+    printed, fields = rlprm("report", ledger.path).out, json.loads(ledger.outline_path.read_text())
+    del fields["shared_prms"]
+    ledger.outline_path.write_text(json.dumps(fields | {"format": 1}))
+    assert rlprm("report", ledger.path).out == printed
 
 
 def test_only_the_primary_contrast_goes_uncorrected(ledger):

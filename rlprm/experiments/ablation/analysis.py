@@ -88,9 +88,10 @@ class Analysis:
     def remade_prms(self) -> dict[tuple[str, ...], int]:
         """By the arms that should have shared one, how many PRMs they had, as after a lost cache."""
         prms = {arm: {row.prms for row in rows.values()} for arm, rows in self.finished.items()}
-        # Where the outline does not say, an arm was meant to share one if any two of its seeds did.
-        sharing = self.outline.shared_prms or [[arm] for arm, own in prms.items() if len(own) < len(self.finished[arm])]
-        begun = (tuple(arm for arm in arms if arm in prms) for arms in sharing)
+        listed = {arm for arms in self.outline.shared_prms for arm in arms}
+        # Any other arm was meant to share one if two of its seeds did.
+        others = [[arm] for arm, own in prms.items() if arm not in listed and len(own) < len(self.finished[arm])]
+        begun = (tuple(arm for arm in arms if arm in prms) for arms in (*self.outline.shared_prms, *others))
         return {arms: count for arms in begun if (count := len({prm for arm in arms for prm in prms[arm]})) > 1}
 
     def is_early(self, contrast: Contrast) -> bool:

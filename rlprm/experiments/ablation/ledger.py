@@ -74,7 +74,7 @@ class Row(Settings):
 
 
 class Outline(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     name: str
     model: str
     seeds: dict[str, list[int]]
@@ -87,7 +87,7 @@ class Outline(Settings):
     problems_digest: str
     slices: dict[str, Bits] = {}
     shared_prms: list[list[str]] = []
-    """Sets of arms whose runs should all have the same PRMs."""
+    """Sets of arms whose runs should all have the same PRMs. Format 1 lacks it."""
 
     @property
     def run_count(self) -> int:

@@ -71,12 +71,12 @@ class Runner:
             self._check_pairing(row)
 
     def _check_pairing(self, row: Row) -> None:
-        """The report says so too, but only once the whole study has been paid for."""
-        rows = [*self.ledger.rows(), *self.ledger.trials.rows()]
+        """Said at once, and of trials too, so that no whole study is paid for first."""
+        rows = [each for each in (*self.ledger.rows(), *self.ledger.trials.rows()) if each.arm in self.design.arms]
         if len({each.warm_start for each in rows if each.seed == row.seed and each.status == "finished"}) > 1:
             logger.warning(
-                "The runs of seed %d began from different weights, which weakens their pairing. To keep it, go on "
-                "with the cache that the earlier runs used ($RLPRM_CACHE), or on the same kind of hardware.",
+                "The runs of seed %d began from different weights, which weakens their pairing. To keep it, remove the "
+                "new rows and their folders, and go on with the earlier runs' $RLPRM_CACHE or kind of hardware.",
                 row.seed,
             )
 

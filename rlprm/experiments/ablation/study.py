@@ -9,11 +9,8 @@ from typing import Self
 from rlprm.errors import UserError, suggest
 from rlprm.experiments.ablation.design import Design, Run
 from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Outline, to_bits
-from rlprm.labelling.labeller import LabelSettings
+from rlprm.experiments.ablation.sharing import shared_prms
 from rlprm.pipeline.job import Job
-from rlprm.pipeline.labels import labelling_inputs
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
 from rlprm.types import Problem
 
 _MOST_SLICES = 20
@@ -34,7 +31,7 @@ class Study:
             raise UserError(f"--results {results} must end in .csv.")
         jobs = design.check()
         folder = Path(str(design.base.get("output_dir") or Path("runs", design.name))).expanduser().resolve()
-        return cls(design, jobs, _outline(design, jobs), folder, Ledger(results or folder / RESULTS))
+        return cls(design, jobs, _outline(design, jobs[design.baseline]), folder, Ledger(results or folder / RESULTS))
 
     def open(self) -> None:
         if (self.folder / "recipe.yaml").exists():
@@ -67,8 +64,7 @@ class Study:
         return "\n".join(lines)
 
 
-def _outline(design: Design, jobs: Mapping[str, Job]) -> Outline:
-    job = jobs[design.baseline]
+def _outline(design: Design, job: Job) -> Outline:
     problems = [problem for own in job.data.eval.values() for problem in own]
     assert job.recipe.budget is not None
     asked = [(problem.query.asked, problem.query.context, problem.reference.answer) for problem in problems]
@@ -83,24 +79,8 @@ def _outline(design: Design, jobs: Mapping[str, Job]) -> Outline:
         problems=len(problems),
         problems_digest=sha256(ascii(asked).encode()).hexdigest()[:12],
         slices={name: to_bits(flags) for name, flags in _slices(job.data.eval, design.settings.slices).items()},
-        shared_prms=_shared_prms(jobs),
+        shared_prms=shared_prms(design),
     )
-
-
-def _shared_prms(jobs: Mapping[str, Job]) -> list[list[str]]:
-    arms_by_origin: dict[str, list[str]] = {}
-    for arm, job in jobs.items():
-        prms = [spec.prm for spec in job.recipe.rewards if spec.prm]
-        for_each_seed = job.recipe.warm_start and any(prm.follows_warm_start for prm in prms)
-        if not for_each_seed and not all(prm.is_ready_made for prm in prms):
-            arms_by_origin.setdefault(repr([_origin(prm, job.recipe) for prm in prms]), []).append(arm)
-    return list(arms_by_origin.values())
-
-
-def _origin(prm: PrmSpec, recipe: Recipe) -> list[object]:
-    """What its weights depend on, of the settings in which arms may differ."""
-    labelling = labelling_inputs(recipe, recipe.model, prm.labels, ()) if isinstance(prm.labels, LabelSettings) else []
-    return [prm.model_dump(exclude={"placement", "upkeep", "shuffled"}), *labelling]
 
 
 def _slices(sets: Mapping[str, Sequence[Problem]], columns: Sequence[str]) -> dict[str, list[bool]]:

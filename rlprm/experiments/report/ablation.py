@@ -70,7 +70,7 @@ def _caveats(study: Analysis) -> Iterator[str]:
     if seeds := study.unpaired_seeds:
         yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
     for arms, count in study.remade_prms.items():
-        yield f"The runs of {', '.join(arms)} should have shared one PRM, and had {count}: a gap may come from that."
+        yield f"The runs of {', '.join(arms)} should have shared a PRM, and had {count} versions: that can make a gap."
     if study.outline.budget[0] == "seconds" and len(study.hardware) > 1:
         yield "The budget is in seconds and the runs were on different hardware, so they did not get equal shares."
 
