@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from more_itertools import sliced
+from tqdm.auto import tqdm
 
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Seed, Start
@@ -27,9 +27,10 @@ class FrozenPolicy:
     def complete(self, starts: Sequence[Start], size: int) -> list[Group]:
         """For each start, a group of `size` rollouts that go on from it."""
         copies = [replace(start, seed=(*start.seed, number)) for start in starts for number in range(size)]
-        batches = sliced(copies, max(self.batch_size // size, 1) * size)
-        rollouts = (rollout for batch in batches for rollout in self.chains.complete(self.backend, batch))
-        return [replace(start.group, rollouts=tuple(islice(rollouts, size))) for start in starts]
+        together = max(self.batch_size // size, 1) * size
+        batches = tqdm(list(sliced(copies, together)), "Completing", leave=False, unit="batch", delay=60)
+        rollouts = tuple(rollout for batch in batches for rollout in self.chains.complete(self.backend, batch))
+        return [replace(start.group, rollouts=own) for start, own in zip(starts, sliced(rollouts, size), strict=True)]
 
     def at(self, temperature: float) -> "FrozenPolicy":
         sampling = replace(self.chains.sampling, temperature=temperature)

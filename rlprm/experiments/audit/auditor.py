@@ -12,6 +12,7 @@ from time import perf_counter
 
 import transformers
 from more_itertools import sliced
+from tqdm.auto import tqdm
 
 from rlprm.experiments.audit.agreement import agreement
 from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
@@ -137,7 +138,8 @@ class Auditor:
         chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)
         strategy = Trees(chains, tree) if tree else chains
         seeds = [(self._plan.job.recipe.seed, place) for place in range(len(problems))]
-        batches = zip(sliced(problems, together), sliced(seeds, together), strict=True)
+        parts = list(zip(sliced(problems, together), sliced(seeds, together), strict=True))
+        batches = tqdm(parts, "Sampling", leave=False, unit="batch", delay=2)
         return [group for batch in batches for group in strategy.sample(self._policy.backend, *batch)]
 
     def _signal(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[Signal, float]:
