@@ -12,7 +12,9 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline)
     assert read_text(path) == "café: €5\n“net”\n"
 
 
-@pytest.mark.parametrize("text", ["CAFÉ\u2019S sales: €5", "«\xa0créé\xa0»", "„süß“", "“NESTLÉ®”", "“voilà…”"])
+@pytest.mark.parametrize(
+    "text", ["CAFÉ\u2019S sales: €5", "«\xa0créé\xa0»", "„süß“", "“NESTLÉ®”", "“voilà…”", "“café…”"]
+)
 def test_windows_1252_that_spells_some_utf8_by_chance_is_read_whole(tmp_path, text):
     path = tmp_path / "notes.txt"
     path.write_text(text, encoding="cp1252")

@@ -48,7 +48,7 @@ def test_a_full_disk_stops_any_command_with_a_remedy(recipe, rlprm, monkeypatch,
     assert "the disk is full. Free some" in rlprm(command, recipe, *PLAIN, status=1).err
 
 
-def test_so_does_one_that_is_met_while_saving_weights(recipe, rlprm, monkeypatch):
+def test_a_disk_that_fills_while_weights_are_saved_is_explained(recipe, rlprm, monkeypatch):
     full = SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
     monkeypatch.setattr("peft.PeftModel.save_pretrained", Mock(side_effect=full))
     assert "the disk is full" in rlprm("train", recipe, "--warm_start.examples", 1, status=1).err
