@@ -33,8 +33,9 @@ class RunFolder:
                 raise FileExistsError
             (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
         except FileExistsError:
-            otherwise = "pass --resume to continue" if resumable else "remove it"
-            raise UserError(f"{output_dir} is in use. Choose another output_dir, or {otherwise}.") from None
+            holds_a_run = cls(path).recipe.exists()
+            otherwise = ", or pass --resume to continue" if resumable and holds_a_run else ""
+            raise UserError(f"{output_dir} is in use. Choose another output_dir{otherwise}.") from None
         except OSError as error:
             raise UserError(
                 f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir."

@@ -54,8 +54,15 @@ def test_a_disk_that_fills_while_weights_are_saved_is_explained(recipe, rlprm, m
     assert "the disk is full" in rlprm("train", recipe, "--warm_start.examples", 1, status=1).err
 
 
-def test_an_audit_whose_folder_is_in_use_is_not_told_to_resume(recipe, rlprm):
-    assert "or remove it." in rlprm("audit", recipe, *PLAIN, "--output_dir", recipe.parent, status=2).err
+@pytest.mark.parametrize(
+    ("command", "held", "resumes"),
+    [("train", "recipe.yaml", True), ("train", "thesis.txt", False), ("audit", "recipe.yaml", False)],
+)
+def test_a_folder_in_use_is_offered_for_resuming_only_if_that_can_work(recipe, rlprm, command, held, resumes):
+    Path("taken").mkdir()
+    Path("taken", held).touch()
+    said = rlprm(command, recipe, *PLAIN, "--output_dir", "taken", status=2).err
+    assert "Choose another output_dir" in said and ("--resume" in said) == resumes and "remove" not in said
 
 
 def test_a_missing_model_or_extra_names_its_remedy(recipe, rlprm, monkeypatch):
