@@ -75,8 +75,10 @@ class Job:
         return Estimator(self.recipe, self.args, layout, prompt_tokens).estimate(self.plugins)
 
 
-def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], object] = lambda: None) -> Job:
-    """`on_joining` is called once this process has joined the other ranks."""
+def prepare(
+    fields: Mapping[str, Any], places: Places, on_joining: Callable[[], object] = lambda: None, like: Job | None = None
+) -> Job:
+    """`on_joining` is called once this process has joined the other ranks. `like` may spare loading the data again."""
     file = places.recipes[0]
     recipe = validate_recipe(fields, file)
     with _naming(file):
@@ -99,7 +101,7 @@ def prepare(fields: Mapping[str, Any], places: Places, on_joining: Callable[[], 
         if recipe.early_stopping_patience and not validates:
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
-        data = load_datasets(recipe.data)
+        data = like.data if like and like.recipe.data == recipe.data else load_datasets(recipe.data)
         check_problems(data.train, panel, tools)
         for prm in prms:
             check_prm(prm, prm.problems_to_label(recipe.data, data.train))

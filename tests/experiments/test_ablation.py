@@ -218,6 +218,11 @@ def test_a_warm_start_with_other_weights_is_pointed_out_after_its_first_run(stud
     assert warning in rlprm("ablate", study, "--arm", "flaky").err
 
 
+def test_arms_are_checked_on_one_copy_of_the_data(study):
+    plain, flaky = Design.read(str(study), {}).check().values()
+    assert plain.data is flaky.data
+
+
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
     design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
     assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]
@@ -238,6 +243,8 @@ def test_accelerate_launch_and_train_hand_an_ablation_over(study, rlprm):
         ("--ablation.baseline plane", "Did you mean 'plain'?"),
         ("--ablation.seeds [1,1]", "stands twice"),
         ("--ablation.arms.flaky.warm_start.examples 2", "must share"),
+        ("--ablation.arms.flaky.data.train finance", "its own `data`"),
+        ('--ablation.tuning.grid {"warm_start.epochs":[1,2]}', "not in an arm or a grid"),
         ("--ablation.arms.flaky.trainer.lerning_rate 1", "The arm 'flaky'"),
         ('--ablation.arms.flaky.rewards [{"preset":"outcome","options":{"optional_scale":true}}]', "graded"),
         ("--ablation.slices [formla]", "Did you mean 'formula'?"),

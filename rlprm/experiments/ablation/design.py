@@ -137,12 +137,14 @@ class Design:
     def check(self) -> dict[str, Job]:
         """All that can be known before any weights load, for each arm."""
         jobs: dict[str, Job] = {}
+        first: Job | None = None
         for arm in self.arms:
             for point in self.tuning_points or [{}]:
                 fields = self.fields(arm, point)
                 try:
-                    jobs[arm] = prepare(fields, self.places)
-                    _check_is_fair(jobs[arm].recipe, next(iter(jobs.values())).recipe)
+                    jobs[arm] = prepare(fields, self.places, like=first)
+                    first = first or jobs[arm]
+                    _check_is_fair(jobs[arm].recipe, first.recipe)
                 except UserError as error:
                     raise UserError(f"The arm '{arm}': {error}") from None
         recipe = jobs[self.baseline].recipe
@@ -163,5 +165,5 @@ def _check_is_fair(recipe: Recipe, first: Recipe) -> None:
     if differing:
         raise UserError(
             f"it has its own `{differing[0]}`, and arms must share their warm start, problems and budget. "
-            "Set it at the top of the recipe."
+            "Set it at the top of the recipe, and not in an arm or a grid."
         )
