@@ -53,7 +53,9 @@ def run_ablation(
         study.runs(arms or ())
         text = study.describe()
         if study.design.base.get("audit") is not None:
-            text += "\n" + Plan.read(recipe, overrides, study.jobs).describe()
+            audit_plan = Plan.read(recipe, overrides, study.jobs)  # checked even if it is left for later
+            if not (arms or pilot):
+                text += "\n" + audit_plan.describe()
         if not dry_run:
             print(text)
             text = (conduct_pilot if pilot else conduct)(study, launcher, arms or ())

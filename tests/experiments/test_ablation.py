@@ -223,6 +223,11 @@ def test_arms_are_checked_on_one_copy_of_the_data(study):
     assert plain.data is flaky.data
 
 
+@pytest.mark.parametrize(("flags", "audits"), [((), True), (("--arm", "plain"), False), (("--pilot",), False)])
+def test_an_audit_is_announced_only_if_it_will_run(study, rlprm, flags, audits):
+    assert ("An audit of" in rlprm("ablate", study, "--audit.problems", 2, "--dry-run", *flags).out) == audits
+
+
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
     design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
     assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]
