@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from bs4 import BeautifulSoup
 
 from rlprm.experiments.ablation.analysis import Analysis
 from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, to_bits
+from rlprm.experiments.report.ablation import ablation_report
 
 HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
 
@@ -38,6 +40,45 @@ def test_costs_to_the_target_and_breaking_even(ledger):
     assert (study.to_target("prm").tokens, study.to_target("prm").seconds) == pytest.approx((25, 60))
     assert study.break_even("prm", "tree") == 10  # 1,330 s, at 140 s saved in each run
     assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    """Seeds 2 and 3 are 30 points easier, and the two best arms did not run on them."""
+    leads = {"outcome": 0, "grounded_prm": 0.08, "tree_siblings": 0.04, "exact_checker": 0.12}
+    seeds = {arm: [0, 1] if lead > 0.05 else [0, 1, 2, 3] for arm, lead in leads.items()}
+    ledger = ledger_of(tmp_path, dict.fromkeys(leads, (0.5, {})), seeds=seeds)
+    for row in ledger.rows():
+        start = 0.3 if row.seed < 2 else 0.6
+        end = start + 0.1 + leads[row.arm]
+        changes = {"correct": to_bits(np.arange(400) < round(400 * end)), "validation": end, "accuracy_before": start}
+        changes |= {"curve": [(0, 0, start), (100, 90, end)], "prm_seconds": 100 * (row.arm == "grounded_prm")}
+        ledger.record(row.model_copy(update=changes))
+    return ledger
+
+
+def test_an_arm_on_harder_seeds_is_held_to_the_baselines_target_on_those(uneven):
+    assert Analysis.of(uneven).to_target("grounded_prm").tokens == pytest.approx(100 * 0.1 / 0.18)
+    sections = ablation_report(uneven).sections
+    assert (
+        "Against outcome, grounded_prm breaks even after 3 run(s) to the target." in sections["Accuracy against cost"]
+    )
+    assert "The arms differ in their seeds" in sections["Accuracy"][1]
+
+
+def test_the_figure_sets_arms_side_by_side_only_on_the_same_seeds(uneven):
+    figure = ablation_report(uneven).sections["Accuracy against cost"][0].figure
+    heights = {
+        axes.get_title(): [round(line.get_ydata()[0]) for line in axes.get_legend_handles_labels()[0]]
+        for axes in figure.axes
+    }
+    assert heights == {"Seeds 0, 1, 2, 3": [45, 55, 59], "Seeds 0, 1": [30, 40, 48, 44, 52]}
+    assert len(figure.legends[0].texts) == 5
+
+
+def test_the_audit_is_set_against_paired_differences(uneven):
+    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", uneven.audit)
+    assert ablation_report(uneven).sections["What the audit predicted"][0].endswith("rank correlation of +1.00.")
 
 
 def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):

@@ -1,6 +1,6 @@
 """What a ledger shows. Arms are compared on the seeds that both have finished."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -58,12 +58,24 @@ class Analysis:
         rates = exchange_rates(rows)
         return cls(outline, [converted(row, rates.get(row.hardware, 1)) for row in rows], rates)
 
+    def on_seeds(self, seeds: Collection[int]) -> Self:
+        return replace(self, rows=[row for row in self.rows if row.seed in seeds])
+
+    def shared_seeds(self, arm: str, rival: str) -> list[int]:
+        return [seed for seed in self.finished.get(arm, ()) if seed in self.finished.get(rival, ())]
+
     @cached_property
     def finished(self) -> dict[str, dict[int, Row]]:
         """By arm and seed, without the arms that have no result."""
         done = sorted((row for row in self.rows if row.status == "finished"), key=lambda row: row.seed)
         by_arm = {arm: {row.seed: row for row in done if row.arm == arm} for arm in self.outline.seeds}
         return {arm: rows for arm, rows in by_arm.items() if rows}
+
+    @property
+    def cohorts(self) -> dict[tuple[int, ...], list[str]]:
+        """For each set of seeds that some arm has finished, every arm that has finished them all. Largest first."""
+        sets = sorted(dict.fromkeys(map(tuple, self.finished.values())), key=len, reverse=True)
+        return {seeds: [arm for arm, rows in self.finished.items() if rows.keys() >= {*seeds}] for seeds in sets}
 
     @property
     def failed(self) -> list[Row]:
@@ -100,14 +112,14 @@ class Analysis:
 
     @property
     def accuracy_before(self) -> float | None:
-        known = [row.accuracy_before for row in self.rows if row.accuracy_before is not None]
-        return fmean(known) if known else None
+        by_seed = {row.seed: row.accuracy_before for row in self.rows if row.accuracy_before is not None}
+        return fmean(by_seed.values()) if by_seed else None
 
     def accuracy(self, arm: str, slice_name: str | None = None) -> Estimate:
         return crossed_mean(self._outcomes(arm, list(self.finished[arm]), slice_name))
 
     def difference(self, arm: str, rival: str, slice_name: str | None = None) -> Estimate:
-        own, other = (self._outcomes(each, self._paired(arm, rival), slice_name) for each in (arm, rival))
+        own, other = (self._outcomes(each, self.shared_seeds(arm, rival), slice_name) for each in (arm, rival))
         return crossed_mean(own - other)
 
     @cached_property
@@ -115,13 +127,15 @@ class Analysis:
         """The primary one first; then each arm against the baseline."""
         primary, baseline = self.outline.primary, self.outline.baseline
         pairs = [(arm, baseline) for arm in self.finished if arm != baseline and {arm, baseline} != {*(primary or ())}]
-        others = [self._contrast(*pair, is_primary=False) for pair in pairs if self._paired(*pair)]
+        others = [self._contrast(*pair, is_primary=False) for pair in pairs if self.shared_seeds(*pair)]
         # An arm that has no test yet counts in the family, or an early look would be too ready to call a gap.
         p_values = [1 if each.p_value is None else each.p_value for each in others]
         planned = len(self.outline.seeds) - 1 - bool(primary and baseline in primary)
         adjusted = holm(p_values + [1] * (planned - len(others)))
         others = [replace(each, p_value=each.p_value and p) for each, p in zip(others, adjusted, strict=False)]
-        return [self._contrast(*primary, is_primary=True), *others] if primary and self._paired(*primary) else others
+        if primary and self.shared_seeds(*primary):
+            return [self._contrast(*primary, is_primary=True), *others]
+        return others
 
     def curves(self, arm: str) -> np.ndarray:
         """(seed, validation, [tokens, seconds, accuracy]). Each begins at its warm start's, if all are known."""
@@ -142,8 +156,13 @@ class Analysis:
         return self.outline.target or (fmean(known) if known else None)
 
     def to_target(self, arm: str) -> Spent | None:
-        """Where the arm's mean curve first reaches the target, between validations by a straight line."""
-        curve, target = self.curves(arm).mean(axis=0), self.target
+        """Where the arm's mean curve first reaches the target, between validations by a straight line.
+
+        A target that the baseline sets is taken on the seeds that the two share, and so is the curve.
+        """
+        seeds = self.shared_seeds(arm, self.outline.baseline)
+        study = self.on_seeds(seeds) if seeds and not self.outline.target else self
+        curve, target = study.curves(arm).mean(axis=0), study.target
         for before, after in pairwise([*curve[:1], *curve]):
             if target and after[2] >= target - 1e-9:
                 share = min((target - before[2]) / (after[2] - before[2]), 1) if after[2] > before[2] else 1
@@ -166,12 +185,9 @@ class Analysis:
         extra = self.mean(arm, "one_off_seconds") - self.mean(rival, "one_off_seconds")
         return max(ceil(extra / (other.seconds - own.seconds)), 1)
 
-    def _paired(self, arm: str, rival: str) -> list[int]:
-        return [seed for seed in self.finished.get(arm, ()) if seed in self.finished.get(rival, ())]
-
     def _contrast(self, arm: str, rival: str, is_primary: bool) -> Contrast:
         difference = self.difference(arm, rival)
-        return Contrast(arm, rival, len(self._paired(arm, rival)), difference, difference.p_value, is_primary)
+        return Contrast(arm, rival, len(self.shared_seeds(arm, rival)), difference, difference.p_value, is_primary)
 
     def _outcomes(self, arm: str, seeds: Sequence[int], slice_name: str | None) -> np.ndarray:
         count = self.outline.problems

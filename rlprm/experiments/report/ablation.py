@@ -1,6 +1,6 @@
 """An ablation's report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from scipy.stats import spearmanr
 
@@ -96,9 +96,13 @@ def _accuracy(study: Analysis) -> list[Block]:
         )
         gap = _points(against.difference) if against else Measure(None)
         rows.append([arm, progress, _percent(study.accuracy(arm)) if done else Measure(None), gap])
+    uneven = (
+        "The arms differ in their seeds, so compare them by their differences, not by their means, curves or slices."
+    )
     return [
         f"Greedy, on held-out problems; {Measure(study.accuracy_before, 'percent')} before RL. Intervals are 95%, and "
         "allow for the choice of both seeds and problems. Differences are paired, so they can be the more precise.",
+        *([uneven] if len(study.cohorts) > 1 else []),
         Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {study.outline.baseline}"], rows),
     ]
 
@@ -140,32 +144,39 @@ def _differences(study: Analysis) -> list[Block]:
 
 def _costs(study: Analysis) -> list[Block]:
     rows: list[list[Cell]] = []
-    points = {}
+    prices = {}
     for arm in study.finished:
         columns = ("training_seconds", "scoring_seconds", "labelling_seconds", "prm_seconds")
         training, scoring, labelling, prm = (study.mean(arm, column) / 60 for column in columns)
         spread, reached = training + study.spread_seconds(arm) / 60, study.to_target(arm)
-        points[arm] = charts.Priced(_percent(study.accuracy(arm)), training + labelling + prm, spread)
-        minutes = map(Measure, (training, scoring, labelling, prm, points[arm].minutes, spread))
+        prices[arm] = charts.Price(training + labelling + prm, spread)
+        minutes = map(Measure, (training, scoring, labelling, prm, prices[arm].minutes, spread))
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
     figure = charts.accuracy_against_cost(
-        points,
-        study.accuracy_before,
+        [_panel(study.on_seeds(seeds), seeds, arms) for seeds, arms in study.cohorts.items()],
+        prices,
         "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)",
     )
+    own_targets = f"For an arm with other seeds, it is what {study.outline.baseline} reached on those that they share."
     return [
         Chart("cost", "Held-out accuracy against total cost", figure),
         f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(study.target, 'percent')} on "
         "validation, read off each arm's mean curve; n/a means that it was not reached.",
+        *([own_targets] if len(study.cohorts) > 1 and not study.outline.target else []),
         Table("costs", [*header, "Tokens to the target"], rows),
         *_conversions(study),
         *(
-            _break_even(study, e)
+            _break_even(study.on_seeds(study.shared_seeds(e.arm, e.rival)), e)
             for e in study.contrasts
             if any(study.mean(a, "one_off_seconds") for a in (e.arm, e.rival))
         ),
     ]
+
+
+def _panel(study: Analysis, seeds: Sequence[int], arms: Sequence[str]) -> charts.Panel:
+    title = f"Seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+    return charts.Panel(title, {arm: _percent(study.accuracy(arm)) for arm in arms}, study.accuracy_before)
 
 
 def _conversions(study: Analysis) -> Iterator[str]:
@@ -204,15 +215,26 @@ def _slices(study: Analysis) -> list[Block]:
 
 
 def _prediction(study: Analysis, findings: Findings) -> list[Block]:
-    audited = {arm: value for arm, value in findings.ranked().items() if arm in study.finished and value is not None}
-    accuracies = [study.accuracy(arm).mean for arm in audited]
-    if min(len(set(accuracies)), len(set(audited.values()))) < 3:
+    """The study's order is by paired differences: by its mean, an arm would gain from having had easier seeds."""
+    baseline = study.outline.baseline
+    audited = {
+        arm: value
+        for arm, value in findings.ranked().items()
+        if value is not None and study.shared_seeds(arm, baseline)
+    }
+    leads = {arm: study.difference(arm, baseline).mean for arm in audited}
+    if min(len(set(leads.values())), len(set(audited.values()))) < 3:
         return []
-    rows: list[list[Cell]] = [[arm, Measure(audited[arm], "signed"), _percent(study.accuracy(arm))] for arm in audited]
-    correlation = spearmanr(list(audited.values()), accuracies).statistic
+    rows: list[list[Cell]] = [
+        [arm, Measure(audited[arm], "signed"), _percent(study.accuracy(arm)), Measure(leads[arm], "points")]
+        for arm in audited
+    ]
+    correlation = spearmanr(list(audited.values()), list(leads.values())).statistic
     return [
         f"Over {len(audited)} arms, the audit's order and the study's have a rank correlation of {correlation:+.2f}.",
-        Table("prediction", ["Arm", "Agreement in the audit", "Accuracy in the study"], rows),
+        Table(
+            "prediction", ["Arm", "Agreement in the audit", "Accuracy in the study", f"Points above {baseline}"], rows
+        ),
     ]
 
 

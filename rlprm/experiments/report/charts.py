@@ -13,6 +13,7 @@ from rlprm.experiments.report.document import Measure
 from rlprm.files.text import printable
 
 _MARKERS = "osD^vP<X>*"
+_WIDTH = 8.5
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,14 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Priced:
-    accuracy: Measure
+class Panel:
+    title: str
+    accuracies: Mapping[str, Measure]
+    before: float | None
+
+
+@dataclass(frozen=True)
+class Price:
     minutes: float
     least_minutes: float
     """With its one-off cost spread over its runs."""
@@ -52,19 +59,17 @@ def intervals(measures: Mapping[str, Measure], x_label: str, scale: float = 100)
     return figure
 
 
-def accuracy_against_cost(points: Mapping[str, Priced], before: float | None, x_label: str) -> Figure:
-    figure, axes = _canvas(4.4, xlabel=x_label, ylabel="Held-out accuracy (%)")
-    if before is not None:
-        axes.axhline(100 * before, color="grey", linestyle="--", linewidth=1, label="before RL")
-    for index, (name, point) in enumerate(points.items()):
-        style, height = _style(index), 100 * (point.accuracy.value or 0)
-        if span := point.accuracy.interval:
-            axes.plot([point.minutes] * 2, _percent(span), color=style["color"], alpha=0.6, linewidth=1.2)
-        if point.least_minutes < 0.99 * point.minutes:
-            axes.plot([point.least_minutes, point.minutes], [height] * 2, ":", color=style["color"], linewidth=1)
-            axes.plot(point.least_minutes, height, markerfacecolor="white", **style)
-        axes.plot(point.minutes, height, linestyle="none", markersize=7, label=_literal(name), **style)
-    axes.set_xlim(left=0)
+def accuracy_against_cost(panels: Sequence[Panel], prices: Mapping[str, Price], x_label: str) -> Figure:
+    figure = Figure(figsize=(_WIDTH, 1.4 + 3 * len(panels)), layout="constrained")
+    column = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
+    for axes, panel in zip(column, panels, strict=True):
+        _dress(axes, title=panel.title, ylabel="Held-out accuracy (%)")
+        if panel.before is not None:
+            axes.axhline(100 * panel.before, color="grey", linestyle="--", linewidth=1, label="before RL")
+        for index, (name, price) in enumerate(prices.items()):
+            if name in panel.accuracies:
+                _mark(axes, _literal(name), panel.accuracies[name], price, _style(index))
+    column[-1].set(xlabel=x_label, xlim=(0, None))
     return _with_legend(figure)
 
 
@@ -79,17 +84,32 @@ def reliability(scorers: Mapping[str, Sequence[Mapping[str, float]]], y_label: s
     return _with_legend(figure)
 
 
+def _mark(axes: Axes, label: str, accuracy: Measure, price: Price, style: dict[str, Any]) -> None:
+    height = 100 * (accuracy.value or 0)
+    if span := accuracy.interval:
+        axes.plot([price.minutes] * 2, _percent(span), color=style["color"], alpha=0.6, linewidth=1.2)
+    if price.least_minutes < 0.99 * price.minutes:
+        axes.plot([price.least_minutes, price.minutes], [height] * 2, ":", color=style["color"], linewidth=1)
+        axes.plot(price.least_minutes, height, markerfacecolor="white", **style)
+    axes.plot(price.minutes, height, linestyle="none", markersize=7, label=label, **style)
+
+
 def _canvas(height: float, **settings: Any) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(8.5, height), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+    return figure, _dress(figure.subplots(), **settings)
+
+
+def _dress(axes: Axes, **settings: Any) -> Axes:
     axes.set(**settings)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    return figure, axes
+    return axes
 
 
 def _with_legend(figure: Figure) -> Figure:
-    figure.legend(loc="outside right center", frameon=False)
+    lines = [line for axes in figure.axes for line in axes.lines if not str(line.get_label()).startswith("_")]
+    distinct = {(line.get_label(), line.get_color()): line for line in lines}
+    figure.legend(handles=list(distinct.values()), loc="outside right center", frameon=False)
     return figure
 
 
