@@ -42,43 +42,61 @@ def test_costs_to_the_target_and_breaking_even(ledger):
     assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
 
 
-@pytest.fixture
-def uneven(tmp_path):
-    """Seeds 2 and 3 are 30 points easier, and the two best arms did not run on them."""
-    leads = {"outcome": 0, "grounded_prm": 0.08, "tree_siblings": 0.04, "exact_checker": 0.12}
-    seeds = {arm: [0, 1] if lead > 0.05 else [0, 1, 2, 3] for arm, lead in leads.items()}
-    ledger = ledger_of(tmp_path, dict.fromkeys(leads, (0.5, {})), seeds=seeds)
+ALL, HARD, EASY = [0, 1, 2, 3], [0, 1], [2, 3]
+LEADS = {"outcome": 0, "tree_siblings": 0.04, "grounded_prm": 0.08, "exact_checker": 0.12}
+
+
+def uneven_report(folder, *seeds, **outline):
+    """Each of LEADS on its seeds. Seeds 2 and 3 begin 30 points higher, and the baseline gains 10 on any."""
+    ledger = ledger_of(folder, dict.fromkeys(LEADS, (0.5, {})), seeds=dict(zip(LEADS, seeds, strict=True)), **outline)
+    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", ledger.audit)
     for row in ledger.rows():
-        start = 0.3 if row.seed < 2 else 0.6
-        end = start + 0.1 + leads[row.arm]
-        changes = {"correct": to_bits(np.arange(400) < round(400 * end)), "validation": end, "accuracy_before": start}
-        changes |= {"curve": [(0, 0, start), (100, 90, end)], "prm_seconds": 100 * (row.arm == "grounded_prm")}
+        start = 0.3 if row.seed in HARD else 0.6
+        end = start + 0.1 + LEADS[row.arm]
+        changes = {"correct": to_bits(np.arange(400) < round(400 * end)), "validation": end}
+        changes |= {"accuracy_before": start if row.arm == "outcome" else None}
+        changes |= {"curve": [(0, 0, start), (100, 90, end)], "prm_seconds": 50 * (row.arm == "grounded_prm")}
         ledger.record(row.model_copy(update=changes))
-    return ledger
+    return ablation_report(ledger).sections
 
 
-def test_an_arm_on_harder_seeds_is_held_to_the_baselines_target_on_those(uneven):
-    assert Analysis.of(uneven).to_target("grounded_prm").tokens == pytest.approx(100 * 0.1 / 0.18)
-    sections = ablation_report(uneven).sections
-    assert (
-        "Against outcome, grounded_prm breaks even after 3 run(s) to the target." in sections["Accuracy against cost"]
-    )
-    assert "The arms differ in their seeds" in sections["Accuracy"][1]
+@pytest.mark.parametrize("target", [None, 0.4])
+def test_arms_race_to_the_target_on_the_same_seeds(tmp_path, target):
+    sections = uneven_report(tmp_path, ALL, ALL, HARD, HARD, primary=("grounded_prm", "tree_siblings"), target=target)
+    _, said, table, payback, *_ = sections["Accuracy against cost"]
+    assert "target is 40.0%" in said and "(seeds 0, 1)" in said
+    assert [row[-1].value for row in table.rows] == pytest.approx([10 / (0.1 + lead) for lead in LEADS.values()])
+    assert payback == "Against tree_siblings, grounded_prm breaks even after 4 run(s) to the target (seeds 0, 1)."
 
 
-def test_the_figure_sets_arms_side_by_side_only_on_the_same_seeds(uneven):
-    figure = ablation_report(uneven).sections["Accuracy against cost"][0].figure
-    heights = {
-        axes.get_title(): [round(line.get_ydata()[0]) for line in axes.get_legend_handles_labels()[0]]
-        for axes in figure.axes
-    }
-    assert heights == {"Seeds 0, 1, 2, 3": [45, 55, 59], "Seeds 0, 1": [30, 40, 48, 44, 52]}
-    assert len(figure.legends[0].texts) == 5
+@pytest.mark.parametrize(
+    ("seeds", "heights"),
+    [
+        ([ALL] * 4, {"Seeds 0, 1, 2, 3": [45, 55, 59, 63, 67]}),
+        ([ALL, ALL, HARD, HARD], {"Seeds 0, 1, 2, 3": [45, 55, 59], "Seeds 0, 1": [30, 40, 44, 48, 52]}),
+        ([[0, 1, 2], [0, 1, 3], ALL, ALL], {"Seeds 0, 1": [30, 40, 44, 48, 52]}),
+        ([HARD, EASY, EASY, EASY], {"Each arm on its own seeds": [40, 74, 78, 82]}),
+    ],
+)
+def test_the_figure_sets_arms_side_by_side_on_the_same_seeds(tmp_path, seeds, heights):
+    """A panel's first height is the accuracy before RL, if that is known for all its seeds."""
+    sections = uneven_report(tmp_path, *seeds)
+    figure = sections["Accuracy against cost"][0].figure
+    lines = {axes.get_title(): axes.get_legend_handles_labels()[0] for axes in figure.axes}
+    assert {title: [round(line.get_ydata()[0]) for line in own] for title, own in lines.items()} == heights
+    assert len(figure.legends[0].texts) == max(map(len, heights.values()))
+    assert ("do not compare" in str(sections["Accuracy"][1])) == (seeds != [ALL] * 4)
 
 
-def test_the_audit_is_set_against_paired_differences(uneven):
-    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", uneven.audit)
-    assert ablation_report(uneven).sections["What the audit predicted"][0].endswith("rank correlation of +1.00.")
+@pytest.mark.parametrize("baselines", [ALL, []])
+def test_the_audit_is_checked_on_the_seeds_that_all_arms_have(tmp_path, baselines):
+    said, _ = uneven_report(tmp_path, baselines, ALL, HARD, HARD)["What the audit predicted"]
+    assert "(seeds 0, 1)" in said and said.endswith("rank correlation of +1.00.")
+
+
+def test_an_arm_shows_its_lead_whichever_way_round_the_primary_contrast_is(tmp_path):
+    table = uneven_report(tmp_path, *[ALL] * 4, primary=("outcome", "grounded_prm"))["Accuracy"][-1]
+    assert [row[-1].value for row in table.rows] == pytest.approx([None, 0.04, 0.08, 0.12])
 
 
 def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):

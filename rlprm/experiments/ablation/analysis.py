@@ -1,6 +1,6 @@
 """What a ledger shows. Arms are compared on the seeds that both have finished."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -58,11 +58,19 @@ class Analysis:
         rates = exchange_rates(rows)
         return cls(outline, [converted(row, rates.get(row.hardware, 1)) for row in rows], rates)
 
-    def on_seeds(self, seeds: Collection[int]) -> Self:
-        return replace(self, rows=[row for row in self.rows if row.seed in seeds])
+    def on_seeds_of(self, arms: Iterable[str]) -> Self:
+        """Only the seeds that all these arms have finished, and the arms that have finished all those seeds.
 
-    def shared_seeds(self, arm: str, rival: str) -> list[int]:
-        return [seed for seed in self.finished.get(arm, ()) if seed in self.finished.get(rival, ())]
+        Seeds differ more than arms do, so this is the view to set means side by side in. If the arms have no seed in
+        common, it is the whole study.
+        """
+        if not (seeds := self.shared_seeds(*arms)):
+            return self
+        complete = {arm for arm, rows in self.finished.items() if rows.keys() >= {*seeds}}
+        return replace(self, rows=[row for row in self.rows if row.arm in complete and row.seed in seeds])
+
+    def shared_seeds(self, *arms: str) -> list[int]:
+        return [seed for seed in self.seeds if all(seed in self.finished.get(arm, ()) for arm in arms)]
 
     @cached_property
     def finished(self) -> dict[str, dict[int, Row]]:
@@ -71,11 +79,15 @@ class Analysis:
         by_arm = {arm: {row.seed: row for row in done if row.arm == arm} for arm in self.outline.seeds}
         return {arm: rows for arm, rows in by_arm.items() if rows}
 
+    @cached_property
+    def seeds(self) -> list[int]:
+        """Those that some arm has finished."""
+        return sorted({seed for rows in self.finished.values() for seed in rows})
+
     @property
-    def cohorts(self) -> dict[tuple[int, ...], list[str]]:
-        """For each set of seeds that some arm has finished, every arm that has finished them all. Largest first."""
-        sets = sorted(dict.fromkeys(map(tuple, self.finished.values())), key=len, reverse=True)
-        return {seeds: [arm for arm, rows in self.finished.items() if rows.keys() >= {*seeds}] for seeds in sets}
+    def is_even(self) -> bool:
+        """Whether every arm with a result has finished the same seeds."""
+        return self.shared_seeds(*self.finished) == self.seeds
 
     @property
     def failed(self) -> list[Row]:
@@ -112,8 +124,9 @@ class Analysis:
 
     @property
     def accuracy_before(self) -> float | None:
+        """Unknown until it has been measured on every seed."""
         by_seed = {row.seed: row.accuracy_before for row in self.rows if row.accuracy_before is not None}
-        return fmean(by_seed.values()) if by_seed else None
+        return fmean(by_seed.values()) if by_seed and by_seed.keys() >= {*self.seeds} else None
 
     def accuracy(self, arm: str, slice_name: str | None = None) -> Estimate:
         return crossed_mean(self._outcomes(arm, list(self.finished[arm]), slice_name))
@@ -156,13 +169,8 @@ class Analysis:
         return self.outline.target or (fmean(known) if known else None)
 
     def to_target(self, arm: str) -> Spent | None:
-        """Where the arm's mean curve first reaches the target, between validations by a straight line.
-
-        A target that the baseline sets is taken on the seeds that the two share, and so is the curve.
-        """
-        seeds = self.shared_seeds(arm, self.outline.baseline)
-        study = self.on_seeds(seeds) if seeds and not self.outline.target else self
-        curve, target = study.curves(arm).mean(axis=0), study.target
+        """Where the arm's mean curve first reaches the target, between validations by a straight line."""
+        curve, target = self.curves(arm).mean(axis=0), self.target
         for before, after in pairwise([*curve[:1], *curve]):
             if target and after[2] >= target - 1e-9:
                 share = min((target - before[2]) / (after[2] - before[2]), 1) if after[2] > before[2] else 1

@@ -1,6 +1,6 @@
 """An ablation's report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from scipy.stats import spearmanr
 
@@ -88,22 +88,18 @@ def _verdict(contrast: Contrast) -> str:
 
 def _accuracy(study: Analysis) -> list[Block]:
     rows: list[list[Cell]] = []
+    baseline = study.outline.baseline
     for arm, seeds in study.outline.seeds.items():
         done, failed = len(study.finished.get(arm, ())), sum(row.arm == arm for row in study.failed)
         progress = f"{done} of {len(seeds)}" + f", {failed} failed" * bool(failed)
-        against = next(
-            (each for each in study.contrasts if (each.arm, each.rival) == (arm, study.outline.baseline)), None
-        )
-        gap = _points(against.difference) if against else Measure(None)
+        is_paired = arm != baseline and study.shared_seeds(arm, baseline)
+        gap = _points(study.difference(arm, baseline)) if is_paired else Measure(None)
         rows.append([arm, progress, _percent(study.accuracy(arm)) if done else Measure(None), gap])
-    uneven = (
-        "The arms differ in their seeds, so compare them by their differences, not by their means, curves or slices."
-    )
     return [
         f"Greedy, on held-out problems; {Measure(study.accuracy_before, 'percent')} before RL. Intervals are 95%, and "
         "allow for the choice of both seeds and problems. Differences are paired, so they can be the more precise.",
-        *([uneven] if len(study.cohorts) > 1 else []),
-        Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {study.outline.baseline}"], rows),
+        *([] if study.is_even else ["Means, curves and slices do not compare between arms with different seeds."]),
+        Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {baseline}"], rows),
     ]
 
 
@@ -144,39 +140,38 @@ def _differences(study: Analysis) -> list[Block]:
 
 def _costs(study: Analysis) -> list[Block]:
     rows: list[list[Cell]] = []
-    prices = {}
+    prices, common = {}, study.on_seeds_of(study.finished)
     for arm in study.finished:
         columns = ("training_seconds", "scoring_seconds", "labelling_seconds", "prm_seconds")
         training, scoring, labelling, prm = (study.mean(arm, column) / 60 for column in columns)
-        spread, reached = training + study.spread_seconds(arm) / 60, study.to_target(arm)
+        spread, reached = training + study.spread_seconds(arm) / 60, common.to_target(arm)
         prices[arm] = charts.Price(training + labelling + prm, spread)
         minutes = map(Measure, (training, scoring, labelling, prm, prices[arm].minutes, spread))
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
     figure = charts.accuracy_against_cost(
-        [_panel(study.on_seeds(seeds), seeds, arms) for seeds, arms in study.cohorts.items()],
+        _panels(study),
         prices,
         "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)",
     )
-    own_targets = f"For an arm with other seeds, it is what {study.outline.baseline} reached on those that they share."
     return [
         Chart("cost", "Held-out accuracy against total cost", figure),
-        f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(study.target, 'percent')} on "
-        "validation, read off each arm's mean curve; n/a means that it was not reached.",
-        *([own_targets] if len(study.cohorts) > 1 and not study.outline.target else []),
+        f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(common.target, 'percent')} on "
+        f"validation, read off each arm's mean curve ({_seeds(common)}); n/a means that it was not reached.",
         Table("costs", [*header, "Tokens to the target"], rows),
         *_conversions(study),
-        *(
-            _break_even(study.on_seeds(study.shared_seeds(e.arm, e.rival)), e)
-            for e in study.contrasts
-            if any(study.mean(a, "one_off_seconds") for a in (e.arm, e.rival))
-        ),
+        *_paybacks(study),
     ]
 
 
-def _panel(study: Analysis, seeds: Sequence[int], arms: Sequence[str]) -> charts.Panel:
-    title = f"Seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-    return charts.Panel(title, {arm: _percent(study.accuracy(arm)) for arm in arms}, study.accuracy_before)
+def _panels(study: Analysis) -> list[charts.Panel]:
+    """The seeds that all arms share, and above them those of the first contrast, if it has more."""
+    views = [study.on_seeds_of([each.arm, each.rival]) for each in study.contrasts[:1]]
+    by_title = {_seeds(view).capitalize(): view for view in [*views, study.on_seeds_of(study.finished)]}
+    return [
+        charts.Panel(title, {arm: _percent(view.accuracy(arm)) for arm in view.finished}, view.accuracy_before)
+        for title, view in by_title.items()
+    ]
 
 
 def _conversions(study: Analysis) -> Iterator[str]:
@@ -190,16 +185,23 @@ def _conversions(study: Analysis) -> Iterator[str]:
             yield f"No arm links {kind} to {reference}, so their minutes do not compare."
 
 
+def _paybacks(study: Analysis) -> Iterator[str]:
+    for contrast in study.contrasts:
+        pair = study.on_seeds_of([contrast.arm, contrast.rival])
+        if any(pair.mean(arm, "one_off_seconds") for arm in (contrast.arm, contrast.rival)):
+            yield _break_even(pair, contrast) + ("." if study.is_even else f" ({_seeds(pair)}).")
+
+
 def _break_even(study: Analysis, contrast: Contrast) -> str:
     rival, arm = sorted((contrast.rival, contrast.arm), key=lambda each: study.mean(each, "one_off_seconds"))
     own, other = study.to_target(arm), study.to_target(rival)
     if not any(each and each.tokens for each in (own, other)):
-        return f"When {arm} breaks even against {rival} cannot be computed: it needs a target that RL climbs to."
+        return f"When {arm} breaks even against {rival} cannot be computed: it needs a target that RL climbs to"
     if runs := study.break_even(arm, rival):
-        return f"Against {rival}, {arm} breaks even after {runs:,} run(s) to the target."
+        return f"Against {rival}, {arm} breaks even after {runs:,} run(s) to the target"
     if own and not other:
-        return f"{arm} reaches the target and {rival} does not, so their costs cannot be set against each other."
-    return f"Against {rival}, {arm} does not break even: it saves no time on the way to the target."
+        return f"{arm} reaches the target and {rival} does not, so their costs cannot be set against each other"
+    return f"Against {rival}, {arm} does not break even: it saves no time on the way to the target"
 
 
 def _slices(study: Analysis) -> list[Block]:
@@ -215,26 +217,17 @@ def _slices(study: Analysis) -> list[Block]:
 
 
 def _prediction(study: Analysis, findings: Findings) -> list[Block]:
-    """The study's order is by paired differences: by its mean, an arm would gain from having had easier seeds."""
-    baseline = study.outline.baseline
-    audited = {
-        arm: value
-        for arm, value in findings.ranked().items()
-        if value is not None and study.shared_seeds(arm, baseline)
-    }
-    leads = {arm: study.difference(arm, baseline).mean for arm in audited}
-    if min(len(set(leads.values())), len(set(audited.values()))) < 3:
+    audited = {arm: value for arm, value in findings.ranked().items() if arm in study.finished and value is not None}
+    common = study.on_seeds_of(audited)
+    accuracies = [common.accuracy(arm).mean for arm in audited]
+    if min(len(set(accuracies)), len(set(audited.values()))) < 3:
         return []
-    rows: list[list[Cell]] = [
-        [arm, Measure(audited[arm], "signed"), _percent(study.accuracy(arm)), Measure(leads[arm], "points")]
-        for arm in audited
-    ]
-    correlation = spearmanr(list(audited.values()), list(leads.values())).statistic
+    rows: list[list[Cell]] = [[arm, Measure(audited[arm], "signed"), _percent(common.accuracy(arm))] for arm in audited]
+    correlation = spearmanr(list(audited.values()), accuracies).statistic
     return [
-        f"Over {len(audited)} arms, the audit's order and the study's have a rank correlation of {correlation:+.2f}.",
-        Table(
-            "prediction", ["Arm", "Agreement in the audit", "Accuracy in the study", f"Points above {baseline}"], rows
-        ),
+        f"Over {len(audited)} arms ({_seeds(common)}), the audit's order and the study's have a rank correlation of "
+        f"{correlation:+.2f}.",
+        Table("prediction", ["Arm", "Agreement in the audit", "Accuracy in the study"], rows),
     ]
 
 
@@ -256,6 +249,12 @@ def _runs(study: Analysis) -> list[Block]:
 def _tuning(trials: list[Row]) -> list[Block]:
     rows: list[list[Cell]] = [[row.arm, _tuned(row), Measure(row.validation, "percent"), row.error] for row in trials]
     return [Table("tuning", ["Arm", "Tried", "Validation accuracy", "Error"], rows)] if rows else []
+
+
+def _seeds(study: Analysis) -> str:
+    if not study.is_even:
+        return "each arm on its own seeds"
+    return f"seed{'s' * (len(study.seeds) > 1)} {', '.join(map(str, study.seeds))}"
 
 
 def _tuned(row: Row) -> str:

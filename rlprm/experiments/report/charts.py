@@ -61,7 +61,7 @@ def intervals(measures: Mapping[str, Measure], x_label: str, scale: float = 100)
 
 def accuracy_against_cost(panels: Sequence[Panel], prices: Mapping[str, Price], x_label: str) -> Figure:
     figure = Figure(figsize=(_WIDTH, 1.4 + 3 * len(panels)), layout="constrained")
-    column = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
+    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, panel in zip(column, panels, strict=True):
         _dress(axes, title=panel.title, ylabel="Held-out accuracy (%)")
         if panel.before is not None:
