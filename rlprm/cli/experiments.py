@@ -44,7 +44,7 @@ def run_ablation(
     results: Path | None = None,
 ) -> None:
     with working():
-        from rlprm.experiments.ablation.conduct import conduct, conduct_pilot
+        from rlprm.experiments.ablation.conduct import conduct, conduct_pilot, needs_audit
         from rlprm.experiments.ablation.design import Design
         from rlprm.experiments.ablation.study import Study
         from rlprm.experiments.audit.plan import Plan
@@ -54,7 +54,7 @@ def run_ablation(
         text = study.describe()
         if study.design.base.get("audit") is not None:
             audit_plan = Plan.read(recipe, overrides, study.jobs)  # checked even if it is left for later
-            if not (arms or pilot):
+            if not pilot and needs_audit(study, arms or ()):
                 text += "\n" + audit_plan.describe()
         if not dry_run:
             print(text)

@@ -78,7 +78,10 @@ class Job:
 def prepare(
     fields: Mapping[str, Any], places: Places, on_joining: Callable[[], object] = lambda: None, like: Job | None = None
 ) -> Job:
-    """`on_joining` is called once this process has joined the other ranks. `like` may spare loading the data again."""
+    """`on_joining` is called once this process has joined the other ranks.
+
+    The data of `like` is reused if its recipe has the same `data` section.
+    """
     file = places.recipes[0]
     recipe = validate_recipe(fields, file)
     with _naming(file):

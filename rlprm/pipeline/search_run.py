@@ -41,7 +41,7 @@ def run_search(job: SearchJob, file: Path, resume: bool) -> str:
     sets, outcome = job.subject.sets(job.spec.split), grader(recipe)
     outcome.check(problems := list(chain(*sets.values())))
     check_prompt_lengths(recipe, job.subject.tools, problems)
-    folder = _reopen(recipe, file) if resume else RunFolder.claim(recipe.output_dir, file.stem)
+    folder = _reopen(recipe, file) if resume else RunFolder.claim(recipe.output_dir, file.stem, ANSWERS)
     answers = folder.path / ANSWERS
     try:
         with FileLock(folder.path.with_name(f".{folder.path.name}.lock"), timeout=0):

@@ -17,6 +17,8 @@ FORMAT = 1
 
 METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions.jsonl"
 ANSWERS, SUMMARY = "answers.jsonl", "summary.json"
+CHECKPOINTS = "checkpoint-*/trainer_state.json"
+"""The pattern of whole ones."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,11 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def claim(cls, output_dir: str | None, name: str, resumable: bool = True) -> Self:
-        """A folder that no other run has: `output_dir`, or by default a new one under runs/."""
+    def claim(cls, output_dir: str | None, name: str, resumes_from: str | None = CHECKPOINTS) -> Self:
+        """A folder that no other run has: `output_dir`, or by default a new one under runs/.
+
+        `resumes_from` is the pattern of the files that the command's --resume needs.
+        """
         try:
             path = Path(output_dir).expanduser() if output_dir else _new_folder(name)
             path.mkdir(parents=True, exist_ok=True)
@@ -33,8 +38,8 @@ class RunFolder:
                 raise FileExistsError
             (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
         except FileExistsError:
-            holds_a_run = cls(path).recipe.exists()
-            otherwise = ", or pass --resume to continue" if resumable and holds_a_run else ""
+            can_resume = resumes_from and any(path.glob(resumes_from))
+            otherwise = ", or pass --resume to continue" if can_resume else ""
             raise UserError(f"{output_dir} is in use. Choose another output_dir{otherwise}.") from None
         except OSError as error:
             raise UserError(
@@ -69,7 +74,7 @@ class RunFolder:
         """The newest whole checkpoint, and its update."""
         found = {
             int(match[1]): state.parent
-            for state in self.path.glob("checkpoint-*/trainer_state.json")
+            for state in self.path.glob(CHECKPOINTS)
             if (match := re.fullmatch(r"checkpoint-(\d+)", state.parent.name))
         }
         if not found:

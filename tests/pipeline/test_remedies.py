@@ -56,10 +56,15 @@ def test_a_disk_that_fills_while_weights_are_saved_is_explained(recipe, rlprm, m
 
 @pytest.mark.parametrize(
     ("command", "held", "resumes"),
-    [("train", "recipe.yaml", True), ("train", "thesis.txt", False), ("audit", "recipe.yaml", False)],
+    [
+        ("train", "checkpoint-1/trainer_state.json", True),
+        ("train", "recipe.yaml", False),
+        ("train", "answers.jsonl", False),
+        ("audit", "checkpoint-1/trainer_state.json", False),
+    ],
 )
 def test_a_folder_in_use_is_offered_for_resuming_only_if_that_can_work(recipe, rlprm, command, held, resumes):
-    Path("taken").mkdir()
+    Path("taken", held).parent.mkdir(parents=True)
     Path("taken", held).touch()
     said = rlprm(command, recipe, *PLAIN, "--output_dir", "taken", status=2).err
     assert "Choose another output_dir" in said and ("--resume" in said) == resumes and "remove" not in said

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from rlprm.errors import RunError
 from rlprm.experiments.ablation.analysis import Analysis
+from rlprm.experiments.ablation.design import Design
 from rlprm.experiments.ablation.pilot import pilot_of, projection
 from rlprm.experiments.ablation.processes import Launcher
 from rlprm.experiments.ablation.runner import Runner, last_error, set_aside
@@ -31,7 +32,7 @@ def conduct(study: Study, launcher: Launcher, arms: Sequence[str] = ()) -> str:
     """Returns the finding, for the terminal."""
     runs = study.runs(arms)
     study.open()
-    if study.design.base.get("audit") is not None and not arms:
+    if needs_audit(study, arms):
         _audit(study, launcher)
     Runner(study.design, study.folder, study.ledger, launcher).run_all(runs)
     with FileLock(study.folder / ".report.lock"):
@@ -54,12 +55,23 @@ def conduct_pilot(study: Study, launcher: Launcher, arms: Sequence[str] = ()) ->
     return projection(study, pilot)
 
 
+def needs_audit(study: Study, arms: Sequence[str] = ()) -> bool:
+    """Not when only some arms are asked for, nor when this very design has had one."""
+    if arms or study.design.base.get("audit") is None:
+        return False
+    stamp = study.ledger.audit / _AUDITED
+    return not stamp.exists() or stamp.read_text(encoding="utf-8") != _audit_stamp(study.design)
+
+
+def _audit_stamp(design: Design) -> str:
+    return json.dumps([design.base["audit"], *map(design.digest, design.arms)], sort_keys=True)
+
+
 def _audit(study: Study, launcher: Launcher) -> None:
     """One worker makes it, while any others go on to runs. If it fails, the study goes on without it."""
     folder, design = study.ledger.audit.resolve(), study.design
-    audited = json.dumps([design.base["audit"], *map(design.digest, design.arms)], sort_keys=True)
     with suppress(Timeout), FileLock(study.folder / ".audit.lock", timeout=0), launcher.forwarding_signals():
-        if (stamp := folder / _AUDITED).exists() and stamp.read_text(encoding="utf-8") == audited:
+        if not needs_audit(study):  # another worker has just made it
             return
         set_aside(folder)
         flags = [f"--{key}={json.dumps(value)}" for key, value in (design.flags | {"output_dir": str(folder)}).items()]
@@ -67,7 +79,7 @@ def _audit(study: Study, launcher: Launcher) -> None:
         if launcher.run(["audit", design.source, *flags], launcher.slots[0], log, launched=False):
             logger.warning("The audit did not finish: %s", last_error(log))
         elif (folder / findings.FILE).exists():
-            write_text(stamp, audited)
+            write_text(folder / _AUDITED, _audit_stamp(design))
 
 
 def _to_wandb(study: Study, document: Document) -> None:

@@ -19,7 +19,7 @@ from rlprm.experiments.ablation.processes import Launcher, Slot
 from rlprm.experiments.ablation.settings import Overrides
 from rlprm.pipeline.recipe import Recipe
 from rlprm.runs.atomic import write_text
-from rlprm.runs.folder import RunFolder
+from rlprm.runs.folder import CHECKPOINTS, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Runner:
         known_prms = {prm for row in self.ledger.rows() for prm in row.prms.split()}
         if is_same and folder.is_finished:
             return measurements(folder, known_prms)
-        resume = is_same and any(folder.path.glob("checkpoint-*/trainer_state.json"))
+        resume = is_same and any(folder.path.glob(CHECKPOINTS))
         if not resume:
             set_aside(folder.path)
         write_text(file, recipe.to_yaml())

@@ -59,7 +59,7 @@ def run_audit(plan: Plan) -> Path:
     """Returns its folder."""
     transformers.logging.disable_progress_bar()
     recipe, train = plan.job.recipe, plan.job.data.train
-    folder = RunFolder.claim(plan.output_dir, f"{plan.file.stem}-audit", resumable=False)
+    folder = RunFolder.claim(plan.output_dir, f"{plan.file.stem}-audit", resumes_from=None)
     with ExitStack() as cleanup:
         cleanup.callback(folder.release_if_unused)
         write_text(folder.recipe, recipe.to_yaml())
