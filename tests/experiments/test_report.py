@@ -9,7 +9,9 @@ from bs4 import BeautifulSoup
 
 from rlprm.experiments.ablation.analysis import Analysis
 from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, to_bits
+from rlprm.experiments.report import charts
 from rlprm.experiments.report.ablation import ablation_report
+from rlprm.experiments.report.document import Measure
 
 HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
 
@@ -44,6 +46,7 @@ def test_costs_to_the_target_and_breaking_even(ledger):
 
 ALL, HARD, EASY = [0, 1, 2, 3], [0, 1], [2, 3]
 LEADS = {"outcome": 0, "tree_siblings": 0.04, "grounded_prm": 0.08, "exact_checker": 0.12}
+PAYBACK = "Against tree_siblings, grounded_prm breaks even after 4 run(s) to the target (40.0%, seeds 0, 1)."
 
 
 def uneven_report(folder, *seeds, **outline):
@@ -66,7 +69,28 @@ def test_arms_race_to_the_target_on_the_same_seeds(tmp_path, target):
     _, said, table, payback, *_ = sections["Accuracy against cost"]
     assert "target is 40.0%" in said and "(seeds 0, 1)" in said
     assert [row[-1].value for row in table.rows] == pytest.approx([10 / (0.1 + lead) for lead in LEADS.values()])
-    assert payback == "Against tree_siblings, grounded_prm breaks even after 4 run(s) to the target (seeds 0, 1)."
+    assert payback == PAYBACK
+
+
+def test_a_baseline_with_fewer_seeds_still_gives_the_target_and_the_start(tmp_path):
+    sections = uneven_report(tmp_path, HARD, ALL, ALL, ALL, primary=("grounded_prm", "tree_siblings"))
+    assert PAYBACK in sections["Accuracy against cost"]
+    assert "; 30.0% before RL (seeds 0, 1)." in sections["Accuracy"][0]
+
+
+def test_each_break_even_names_its_own_target(tmp_path):
+    sections = uneven_report(tmp_path, ALL, ALL, ALL, HARD, primary=("grounded_prm", "tree_siblings"))
+    _, said, _, payback, *_ = sections["Accuracy against cost"]
+    assert "target is 40.0%" in said and payback.endswith("(55.0%, seeds 0, 1, 2, 3).")
+    assert "; 45.0% before RL." in sections["Accuracy"][0]
+
+
+@pytest.mark.parametrize(("spans", "view"), [([(0.4, 0.6), (0.4, 0.8), (0, 1)], (17, 83)), ([None] * 3, (18, 62))])
+def test_one_wild_interval_does_not_flatten_the_figure(spans, view):
+    arms = {str(mean): Measure(mean, "percent", span) for mean, span in zip((0.5, 0.6, 0.2), spans, strict=True)}
+    prices = dict.fromkeys(arms, charts.Price(1, 1))
+    (axes,) = charts.accuracy_against_cost([charts.Panel("", arms, before=None)], prices, "").axes
+    assert axes.get_ylim() == pytest.approx(view)
 
 
 @pytest.mark.parametrize(

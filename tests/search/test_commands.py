@@ -35,7 +35,8 @@ def test_a_search_streams_its_answers_and_goes_on_after_an_interruption(search, 
 
     lines = Path("out/answers.jsonl").read_text().splitlines(keepends=True)
     Path("out/answers.jsonl").write_text("".join(lines[:-7]) + lines[-7][:40])
-    assert "in use" in rlprm("search", search, "--output_dir", "out", status=2).err
+    refusal = rlprm("search", search, "--output_dir", "out", status=2).err
+    assert "in use" in refusal and "--resume" in refusal
     assert "`search` differs" in rlprm("search", "out", "--resume", "--search.total", "mean", status=2).err
     rlprm("train", "out/recipe.yaml", "--resume")
     assert Path("out/answers.jsonl").read_text().startswith("".join(lines[:-7]))

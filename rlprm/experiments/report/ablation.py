@@ -96,11 +96,19 @@ def _accuracy(study: Analysis) -> list[Block]:
         gap = _points(study.difference(arm, baseline)) if is_paired else Measure(None)
         rows.append([arm, progress, _percent(study.accuracy(arm)) if done else Measure(None), gap])
     return [
-        f"Greedy, on held-out problems; {Measure(study.accuracy_before, 'percent')} before RL. Intervals are 95%, and "
-        "allow for the choice of both seeds and problems. Differences are paired, so they can be the more precise.",
+        f"Greedy, on held-out problems{_before_rl(study)}. Intervals are 95%, and allow for the choice of both seeds "
+        "and problems. Differences are paired, so they can be the more precise.",
         *([] if study.is_even else ["Means, curves and slices do not compare between arms with different seeds."]),
         Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {baseline}"], rows),
     ]
+
+
+def _before_rl(study: Analysis) -> str:
+    measured = study.on_seeds_of([study.outline.baseline])  # Only its runs evaluate the warm start.
+    if measured.accuracy_before is None:
+        return ""
+    coverage = "" if measured.seeds == study.seeds else f" ({_seeds(measured)})"
+    return f"; {Measure(measured.accuracy_before, 'percent')} before RL{coverage}"
 
 
 def _curves(study: Analysis) -> list[Block]:
@@ -187,9 +195,12 @@ def _conversions(study: Analysis) -> Iterator[str]:
 
 def _paybacks(study: Analysis) -> Iterator[str]:
     for contrast in study.contrasts:
-        pair = study.on_seeds_of([contrast.arm, contrast.rival])
-        if any(pair.mean(arm, "one_off_seconds") for arm in (contrast.arm, contrast.rival)):
-            yield _break_even(pair, contrast) + ("." if study.is_even else f" ({_seeds(pair)}).")
+        pair = [contrast.arm, contrast.rival]
+        with_baseline = [*pair, study.outline.baseline]  # Its runs give the target, and where each curve starts.
+        race = study.on_seeds_of(with_baseline if study.shared_seeds(*with_baseline) else pair)
+        if any(race.mean(arm, "one_off_seconds") for arm in pair):
+            terms = "" if study.is_even or not race.target else f" ({Measure(race.target, 'percent')}, {_seeds(race)})"
+            yield f"{_break_even(race, contrast)}{terms}."
 
 
 def _break_even(study: Analysis, contrast: Contrast) -> str:

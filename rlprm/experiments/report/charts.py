@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ def accuracy_against_cost(panels: Sequence[Panel], prices: Mapping[str, Price], 
         for index, (name, price) in enumerate(prices.items()):
             if name in panel.accuracies:
                 _mark(axes, _literal(name), panel.accuracies[name], price, _style(index))
+        axes.set_ylim(_view(panel))
     column[-1].set(xlabel=x_label, xlim=(0, None))
     return _with_legend(figure)
 
@@ -92,6 +94,17 @@ def _mark(axes: Axes, label: str, accuracy: Measure, price: Price, style: dict[s
         axes.plot([price.least_minutes, price.minutes], [height] * 2, ":", color=style["color"], linewidth=1)
         axes.plot(price.least_minutes, height, markerfacecolor="white", **style)
     axes.plot(price.minutes, height, linestyle="none", markersize=7, label=label, **style)
+
+
+def _view(panel: Panel) -> tuple[float, float]:
+    """An interval over twice the usual width runs off the panel, since it would flatten the other arms."""
+    spans = [each.interval for each in panel.accuracies.values() if each.interval]
+    widest = 2 * median([high - low for low, high in spans] or [0])
+    ends = [end for low, high in spans if high - low <= widest for end in (low, high)]
+    means = [panel.before, *(each.value for each in panel.accuracies.values())]
+    heights = _percent([*ends, *(mean for mean in means if mean is not None)])
+    margin = max(0.05 * np.ptp(heights), 0.5)
+    return heights.min() - margin, heights.max() + margin
 
 
 def _canvas(height: float, **settings: Any) -> tuple[Figure, Axes]:
