@@ -140,7 +140,7 @@ def finqa_study(tmp_path, monkeypatch, policy_folder, encoder_folder):
 
 
 def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_study, rlprm, launches):
-    printed = rlprm("ablate", finqa_study).out
+    printed, progress = rlprm("ablate", finqa_study)
     rows = {row.arm: row for row in LEDGER.rows()}
     assert list(rows) == ["outcome", "tree_siblings", "grounded_prm", "judge", "sprm", "expert_steps", "ppo"]
     assert [arguments[0] for arguments in launches] == ["audit", *["train"] * 7]
@@ -153,7 +153,7 @@ def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_st
     assert [*audit["signals"], *audit["skipped"]] == list(rows) and audit["reference"] == "monte_carlo"
     assert "grounded_prm against tree_siblings" in printed
     assert "Rollouts, from the audit" in Path("runs/study/report/report.html").read_text()
-    assert "An audit of" in printed and "An audit of" not in rlprm("ablate", finqa_study, "--dry-run").out
+    assert "An audit of" in progress and "An audit of" not in rlprm("ablate", finqa_study, "--dry-run").out
 
 
 def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone(finqa_study, rlprm, launches):
