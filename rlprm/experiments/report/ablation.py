@@ -158,7 +158,7 @@ def _costs(study: Analysis) -> list[Block]:
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
     figure = charts.accuracy_against_cost(
-        _panels(study),
+        _panels(study, common),
         prices,
         "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)",
     )
@@ -172,10 +172,10 @@ def _costs(study: Analysis) -> list[Block]:
     ]
 
 
-def _panels(study: Analysis) -> list[charts.Panel]:
+def _panels(study: Analysis, common: Analysis) -> list[charts.Panel]:
     """The seeds that all arms share, and above them those of the first contrast, if it has more."""
     views = [study.on_seeds_of([each.arm, each.rival]) for each in study.contrasts[:1]]
-    by_title = {_seeds(view).capitalize(): view for view in [*views, study.on_seeds_of(study.finished)]}
+    by_title = {_seeds(view).capitalize(): view for view in [*views, common]}
     return [
         charts.Panel(title, {arm: _percent(view.accuracy(arm)) for arm in view.finished}, view.accuracy_before)
         for title, view in by_title.items()
