@@ -21,6 +21,8 @@ class Query:
     """Letter to text, for multiple choice."""
     given: tuple[str, ...] = ()
     """Steps that are taken already, when the policy is asked only for the next."""
+    document: str = field(default="", repr=False)  # files of labels are stamped with a digest of the repr
+    """The name of the report that the question is about. Evidence is not drawn from other reports."""
 
     @property
     def asked(self) -> str:
@@ -67,7 +69,12 @@ class Problem:
     query: Query
     reference: Reference
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The row's other columns, which reach reward functions."""
+    """The row's other columns, which reach reward functions. The column `document` also becomes the query's."""
+
+    def __post_init__(self) -> None:
+        for name, value in self.columns.items():
+            if str(name).strip().lower() == "document" and isinstance(value, str | int) and str(value).strip():
+                object.__setattr__(self, "query", replace(self.query, document=str(value).strip()))
 
 
 @dataclass(frozen=True)
@@ -130,8 +137,9 @@ class Verdict:
 Prompt = str | list[dict[str, Any]]
 """Plain text or chat messages, as in TRL."""
 
-Role = Literal["step", "thought", "partial"]
-"""Only a "step" is scored. A "thought" is thinking that is set to be skipped; a "partial" step was cut off."""
+Role = Literal["step", "thought", "partial", "markup"]
+"""Only a "step" is scored. A "thought" is thinking that is set to be skipped, a "partial" step was cut off, and
+"markup" has no words and no step to join, as an empty thought."""
 
 
 Failure = Literal["malformed", "error", "timeout", "limit"]

@@ -12,12 +12,13 @@ from rlprm.files.records import Record, read_records
 from rlprm.files.tables import TABLES
 from rlprm.labelling.public_formats import read_public
 from rlprm.labelling.spreadsheets import read_label_rows
+from rlprm.tasks.layout import split_steps
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text, as_truth, check_step_count
 from rlprm.types import LabelledTrace, Query, Trace
 
 FORMAT = 1
 _OWN_KEYS = {"format", "id", "question", "context", "options", "steps", "labels", "errors", "soft", "critiques"}
-_OWN_KEYS |= {"outcome", "trajectory"}
+_OWN_KEYS |= {"outcome", "trajectory", "document"}
 
 
 def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool = True) -> list[LabelledTrace]:
@@ -48,6 +49,7 @@ def label_line(labelled: LabelledTrace) -> str:
     query = labelled.trace.query
     optional: dict[str, Any] = {"context": query.context, "options": dict(query.options), "soft": labelled.soft}
     optional |= {"errors": any(labelled.errors) and labelled.errors, "critiques": labelled.critiques}
+    optional |= {"document": query.document}
     row = {"format": FORMAT, "id": labelled.id, "question": query.question, "steps": labelled.trace.steps}
     row |= {"labels": labelled.labels, "outcome": labelled.outcome, "trajectory": labelled.trajectory}
     return json.dumps(row | {key: value for key, value in optional.items() if value} | dict(labelled.about)) + "\n"
@@ -63,7 +65,7 @@ def _with_blank_labels(fields: dict[str, Any], where: str) -> dict[str, Any]:
     steps = next((fields[key] for key in ("response", "completion", "steps") if key in fields), None)
     if steps is None:
         return fields
-    steps = [line.strip() for line in steps.split("\n") if line.strip()] if isinstance(steps, str) else steps
+    steps = split_steps(steps) if isinstance(steps, str) else steps
     known = {"outcome": fields.get("outcome", fields.get("correct"))}
     return fields | known | {"steps": steps, "labels": [None] * len(as_list(steps, "steps", where))}
 
@@ -76,6 +78,7 @@ def _trace(record: Record) -> Trace:
         as_text(fields.get("question"), "question", where),
         context if isinstance(context, str) else "\n".join(as_list(context, "context", where, of=str)),
         {letter: as_text(text, "options", where) for letter, text in options.items()},
+        document=str(fields.get("document") or "").strip(),
     )
     return Trace(query, tuple(as_list(fields.get("steps"), "steps", where, of=str)))
 

@@ -12,7 +12,7 @@ from rlprm.files.tables import read_table
 
 _LISTS = ("steps", "completions", "labels", "options", "soft", "errors", "critiques", "model_output_steps")
 _OF_A_STEP = {"step": "steps", "label": "labels", "error": "errors", "critique": "critiques"}
-_OF_A_TRACE = ("id", "question", "context")
+_OF_A_TRACE = ("id", "question", "context", "document")
 
 
 def read_label_rows(path: str | Path) -> list[Record]:
@@ -41,7 +41,7 @@ def _with_lists(row: Record) -> Record:
 
 
 def _filled_down(rows: list[Record]) -> Iterator[Record]:
-    """A row may leave its id, question or context empty, for the one above. A new question starts afresh."""
+    """A row may leave its id, question, context or document empty, for the one above. A new question starts afresh."""
     above: dict[str, Any] = {}
     for row in rows:
         own = {heading: row.fields[heading] for heading in _OF_A_TRACE if row.fields.get(heading)}

@@ -11,23 +11,18 @@ from transformers import PreTrainedTokenizerBase
 
 from rlprm.rollout.drafts import Draft, token_texts
 from rlprm.settings import Settings
+from rlprm.tasks.layout import Split, has_words, step_ends
 from rlprm.types import Call, Role, Rollout, Step
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
-# A step ends where a match ends.
-_BOUNDARIES = {
-    "line": re.compile(r"\n(?:[^\S\n]*\n)*"),
-    "blank_line": re.compile(r"\n(?:[^\S\n]*\n)+"),
-    "numbered": re.compile(r"\n(?=[ \t#*]*Step \d)", re.IGNORECASE),
-}
 _STEP_NUMBER = re.compile(r"^[ \t#*]*Step \d+[:.)* ]*", re.IGNORECASE)
 
 
 class StepSettings(Settings):
     """How completions are cut into steps."""
 
-    split: Literal["line", "blank_line", "numbered"] = "line"
+    split: Split = "line"
     """Where a step ends: at a line break, at a blank line, or before a line that starts "Step N"."""
     min_tokens: int = Field(default=3, gt=0)
     """A shorter step joins its neighbour."""
@@ -58,13 +53,13 @@ class StepSettings(Settings):
 
     def end_of_first(self, text: str, beyond: int = 0) -> int | None:
         """How many characters a text's first step takes up; None until a boundary ends `beyond` so many."""
-        boundaries = _BOUNDARIES[self.split].finditer(text, len(text) - len(text.lstrip()))
-        return next((boundary.end() for boundary in boundaries if boundary.end() > beyond), None)
+        return next((end for end in step_ends(text, self.split, finished=False) if end > beyond), None)
 
     def first_step(self, text: str) -> tuple[str, bool]:
         """What a text's first step says, and whether a boundary follows it."""
-        first, *rest = _BOUNDARIES[self.split].split(text.lstrip(), maxsplit=1)
-        return (_STEP_NUMBER.sub("", first) if self.split == "numbered" else first).strip(), bool(rest)
+        end = self.end_of_first(text)
+        first = text[:end].strip()
+        return (_STEP_NUMBER.sub("", first) if self.split == "numbered" else first).strip(), end is not None
 
 
 def cut_steps(
@@ -81,20 +76,22 @@ def cut_steps(
 
     thought_length = _thought_length(text, starts_thinking)
     thought_end = cut_after(thought_length) if text[thought_length:].strip() else len(ids) if thought_length else 0
-    cuts = {cut_after(match.end()) for match in _BOUNDARIES[settings.split].finditer(text)}
+    cuts = set(map(cut_after, step_ends(text, settings.split, finished=draft.finish != "length")))
     cuts |= {reply.stop for reply in draft.replies if outline[reply.stop - 1].endswith("\n")}
     ends_mid_step = draft.finish == "length" and len(ids) not in cuts
 
     middle = max(first, thought_end)
     ends = [
-        *_step_ends(first, middle, sorted(cuts), outline, settings),
-        *_step_ends(middle, len(ids), sorted(cuts), outline, settings),
+        *_within_limits(first, middle, sorted(cuts), outline, settings),
+        *_within_limits(middle, len(ids), sorted(cuts), outline, settings),
     ]
     steps = list(draft.trunk)
     for start, end in pairwise([first, *sorted({_past_exchanges(end, draft.calls) for end in ends})]):
         role: Role = "thought" if end <= thought_end and settings.thinking == "skip" else "step"
         if end == len(ids) and ends_mid_step:
             role = "partial"
+        elif not has_words(text[offsets[start] : offsets[end]]):
+            role = "markup"
         calls = tuple(call for call in draft.calls if start <= call.tokens.start < end)
         prose = _prose(pieces, start, end, calls) if calls else None
         entropy, logprobs = sum(draft.entropies[start:end]), tuple(draft.logprobs[start:end])
@@ -116,7 +113,7 @@ def _without_exchanges(pieces: list[str], calls: Sequence[Call]) -> list[str]:
         start, end = call.tokens.start, call.output_tokens.stop
         exchange = "".join(pieces[start:end])
         ending = THINK_OPEN * exchange.rstrip().endswith(THINK_OPEN) + "\n" * exchange.endswith("\n")
-        outline[start:end] = ["_"] * (end - start - 1) + [f"_{ending}"]
+        outline[start:end] = ["x"] * (end - start - 1) + [f"x{ending}"]
     return outline
 
 
@@ -146,12 +143,11 @@ def _thought_length(text: str, starts_thinking: bool) -> int:
     return len(text) if starts_thinking or THINK_OPEN in text else 0
 
 
-def _step_ends(start: int, end: int, cuts: list[int], pieces: list[str], settings: StepSettings) -> list[int]:
-    """For steps that cover the tokens from start to end, and break at `cuts` as far as the limits on length allow."""
+def _within_limits(start: int, end: int, cuts: list[int], pieces: list[str], settings: StepSettings) -> list[int]:
+    """The ends of steps that cover the tokens from start to end, and break at `cuts` as far as their lengths allow."""
 
     def stands_alone(first: int, last: int) -> bool:
-        words = "".join(pieces[first:last]).replace(THINK_OPEN, "").replace(THINK_CLOSE, "")
-        return last - first >= settings.min_tokens and bool(words.strip())
+        return last - first >= settings.min_tokens and has_words("".join(pieces[first:last]))
 
     edges = [start]
     for cut in cuts:

@@ -19,10 +19,11 @@ class TraceJson(BaseModel):
     question: str
     context: str = ""
     options: dict[str, str] = {}
+    document: str = ""
     steps: list[str]
 
     def trace(self) -> Trace:
-        return Trace(Query(self.question, self.context, self.options), tuple(self.steps))
+        return Trace(Query(self.question, self.context, self.options, document=self.document), tuple(self.steps))
 
 
 class RemoteSettings(ServiceSettings):
@@ -42,6 +43,7 @@ class RemoteScorer:
                 "question": t.query.question,
                 "context": t.query.context,
                 "options": dict(t.query.options),
+                "document": t.query.document,
                 "steps": t.steps,
             }
             for t in traces

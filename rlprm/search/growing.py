@@ -13,6 +13,7 @@ from rlprm.rollout.steps import THINK_OPEN
 from rlprm.search.branches import Branch, ScoredStep
 from rlprm.search.inquiry import Draw
 from rlprm.tasks.answers.checker import final_answer
+from rlprm.tasks.layout import has_words, introduces
 
 Grown = tuple[Branch, int]
 """With the number of tokens that were sampled for it."""
@@ -60,15 +61,24 @@ class Grower:
         parent, new = draw.parent, added.ids[:-1] if added.finish == "end" else added.ids
         if added.finish == "stop" and self.chains.steps.split == "numbered":
             new = self._before_next_heading(new)
-        ids, text = (*parent.ids, *new), self._decode(new).strip()
+        ids = (*parent.ids, *new)
         opening = THINK_OPEN * self.chains.prompter.opens_thought(draw.group.prompt_ids)
         branch = Branch(parent.steps, "open", opening + self._decode(ids), ids=ids)
         if added.finish == "length" and len(new) < self.chains.steps.max_tokens:
             return replace(branch, state="cut")
-        branch = replace(branch, steps=(*parent.steps, ScoredStep(text))) if text else branch
+        branch = replace(branch, steps=self._steps_with(parent, new))
         if added.finish == "end":
             return _finished(branch, draw)
         return replace(branch, state="cut") if len(ids) >= self.chains.sampling.max_tokens else branch
+
+    def _steps_with(self, parent: Branch, new: list[int]) -> tuple[ScoredStep, ...]:
+        """A sentence is known to introduce a formula only once that has come. The two are then scored as one step."""
+        text = self._decode(new)
+        if parent.steps and text.strip() and (not has_words(text) or introduces(parent.texts[-1], text)):
+            before = self._decode(parent.ids)
+            joined = parent.texts[-1] + before[len(before.rstrip()) :] + text.rstrip()
+            return (*parent.steps[:-1], ScoredStep(joined))
+        return (*parent.steps, ScoredStep(text.strip())) if has_words(text) else parent.steps
 
     def _before_next_heading(self, ids: list[int]) -> list[int]:
         """A numbered step is known to have ended only once the next has begun."""

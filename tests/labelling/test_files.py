@@ -9,7 +9,7 @@ from rlprm import UserError, read_labels
 from rlprm.labelling.files import label_line
 from rlprm.labelling.sheets import blind_sheet, read_sheet
 from rlprm.metrics.steps import counted_steps
-from rlprm.types import LabelledTrace, Query, Trace
+from rlprm.types import LabelledTrace, Problem, Query, Reference, Trace
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "step_labels.jsonl"
 
@@ -29,6 +29,14 @@ def test_prm800k_follows_the_chosen_path_and_keeps_the_rejected_steps(neutral):
         ("2 * 3 = 6", (neutral, False)),
         ("5 + 4 = 8", (neutral, True, False)),
     ]
+
+
+def test_a_problems_document_reaches_its_labels(tmp_path):
+    query = Problem("p", Query("Revenue?"), Reference("330"), {"Document": "reports/birch.pdf"}).query
+    (tmp_path / "a.jsonl").write_text(label_line(LabelledTrace(Trace(query, ("330",)), (True,), (None,), id="1")))
+    (tmp_path / "b.csv").write_text("question,document,step,label\nRevenue?,reports/birch.pdf,330,1\n,,So 330,1\n")
+    for file in ("a.jsonl", "b.csv"):
+        assert [item.trace.query.document for item in read_labels(tmp_path / file)] == ["reports/birch.pdf"]
 
 
 def test_what_is_written_is_read_back(tmp_path):

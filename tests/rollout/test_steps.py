@@ -12,6 +12,7 @@ from rlprm.rollout.drafts import Draft
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings, cut_steps
+from rlprm.tasks.layout import split_steps
 from rlprm.types import Problem, Query, Reference
 
 TOKENIZER = byte_tokenizer()
@@ -43,6 +44,36 @@ def test_each_kind_of_boundary(split, expected):
 def test_short_steps_join_a_neighbour_and_long_ones_are_cut_evenly():
     assert cut("a\nsecond\nthird\nz", min_tokens=4).step_texts == ("a\nsecond", "third\nz")
     assert [len(step.ids) for step in cut("x" * 20, max_tokens=10).steps] == [7, 7, 7]
+
+
+DISPLAYS = [
+    ("The growth is:\n$$\n140 / 500\n= 0.28\n$$", "So it is 28%."),
+    ("Divide.\n\n\\[\n\\frac{140}{500}\n\n\\]", "Answer: 28%"),
+    ("We have\n  $$a = 640 - 500$$", "$$b = a / 500$$", "which is 28%"),
+    ("So $$\nx = 2\n$$", "**Final Answer:**\n$$\n\\boxed{36}\n$$"),
+    ("Solve\n\\begin{align*}\nx &= 1 \\\\\ny &= 2\n\\end{align*}", "Answer: 3"),
+    ("Run this.\n```python\nx = 1\n\nprint(x)\n```", "Answer: 1"),
+    ("---\nIt costs $5.", "* * *\nAnd $6 more.", "<answer>\nIt is $11\n</answer>\n-----"),
+]
+
+
+@pytest.mark.parametrize(("split", "separator"), [("line", "\n"), ("line", "\n\n"), ("blank_line", "\n\n")])
+@pytest.mark.parametrize("steps", DISPLAYS)
+def test_a_display_stays_with_its_sentence_and_markup_is_no_step(steps, split, separator):
+    assert cut(separator.join(steps), split=split, min_tokens=1).step_texts == steps
+    assert tuple(split_steps(separator.join(steps))) == steps
+
+
+def test_markup_with_no_step_to_join_is_not_scored():
+    assert cut("<think>\n\n</think>\n\nAnswer: 3").step_texts == ("Answer: 3",)
+    assert cut("$$\n---\n```").step_texts == ()
+    assert all("Sum" in step for step in cut("Sum\n" + "-" * 40, max_tokens=10).step_texts)
+
+
+def test_a_display_that_is_left_open():
+    assert cut("First\nIt costs $$5\nAnswer: 5").step_texts == ("First", "It costs $$5", "Answer: 5")
+    assert cut("First\nThen:\n$$\nx = 1\n", ended=False).step_texts == ("First",)
+    assert StepSettings().first_step("---\n$$\nx = 1\n") == ("---\n$$\nx = 1", False)
 
 
 def test_an_unusual_split_keeps_the_ids_that_were_sampled():

@@ -118,6 +118,13 @@ def test_steps_are_cut_as_in_training(split, monkeypatch):
     assert stepwise.chosen.response == whole.chosen.response and stepwise.answer == "1"
 
 
+def test_a_formula_joins_its_sentence_as_in_training(monkeypatch):
+    monkeypatch.setitem(globals(), "LEVELS", [["Halve it:"], ["$$\n2 / 2\n$$"], ["Answer: 1"], ["---"]])
+    stepwise, whole = (search(method, Table(), n=1) for method in ("beam", "best_of_n"))
+    assert stepwise.chosen.texts == ("Halve it:\n$$\n2 / 2\n$$", "Answer: 1\n---")
+    assert stepwise.steps == whole.steps
+
+
 def test_best_of_n_and_the_weighted_vote_on_med_prms_example():
     branches = [finished("A", 0.9, 0.95), finished("B", 0.8, 0.5), finished("B", 0.6, 0.7), finished(None, 1.0)]
     assert best(branches, "min") is branches[0] and weighted_vote(branches, "min") is branches[2]
