@@ -70,8 +70,8 @@ def continue_sft(name, flags, split):
     job = prepare(*read_recipe(name, parse_overrides(flags)))
     recipe, args, data = job.recipe, job.args, job.data
     groups = args.generation_batch_size // args.num_generations
-    schedule = Schedule(data.train, groups, recipe.seed)
-    problems = [schedule.problem(update, slot) for update in range(args.max_steps) for slot in range(groups)]
+    schedule = Schedule(len(data.train), groups, recipe.seed)
+    problems = [data.train[turn.number] for update in range(args.max_steps) for turn in schedule.deal(update)]
     model = load_policy(starting_policy(recipe, data.train), recipe.lora, model_options(recipe)).to(args.device)
     prompter, start = make_prompter(recipe, job.tools), time.perf_counter()
     settings = WarmStartSettings(batch_size=groups, learning_rate=recipe.warm_start.learning_rate)

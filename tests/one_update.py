@@ -86,6 +86,10 @@ def reinforce(models, output, case, ranks):
         settings |= {"per_device_eval_batch_size": 1}
         settings |= {"beta": 0.1 * ("reference" in case), "activation_checkpointing": "checkpointing" in case}
         settings |= {"critic_model": str(models / "reference")} if "critic" in case else {}
+        rows = ROWS
+        if "idle" in case:  # only the second rank has signal, and then comes an update that momentum must not move
+            rows = [ROWS[0]] * 2 + ROWS[2:] + [ROWS[0]] * 4
+            settings |= {"max_steps": 2, "optim_args": "momentum=0.9"}
         if "vllm" in case:
             draws = defaultdict(count)
             engine = Engine(lambda prompt: script(prompt, next(draws[prompt])))
@@ -101,13 +105,13 @@ def reinforce(models, output, case, ranks):
         )
         options = {"tools": [rlprm.calculator] * ("tools" in case), "processing_class": TOKENIZER}
         trainer = Trainer(
-            model, rewards, args, ROWS, tree=rlprm.TreeSettings(chains=2) if "trees" in case else None, **options
+            model, rewards, args, rows, tree=rlprm.TreeSettings(chains=2) if "trees" in case else None, **options
         )
         start = randomise_new_weights(trainer)
         trainer.train()
         trainer.save_model(str(output))
         answers = trainer.answer(trainer.problems[:3])  # two batches on one rank, and one on the other
-        assert [answer["question"] for answer in answers] == [row["question"] for row in ROWS[:3]]
+        assert [answer["question"] for answer in answers] == [row["question"] for row in rows[:3]]
     if trainer.args.should_save:
         torch.save(start, output / "start.pt")
 

@@ -65,6 +65,8 @@ class Recipe(Settings):
     """In place of trainer.max_steps, num_train_epochs and eval_steps."""
     resample_flat: int = Field(default=0, ge=0, le=100)
     """How many times a group that no reward tells apart is replaced by one for another problem."""
+    rest_problems: bool = True
+    """In GRPO, a problem whose group is all right or all wrong, with no other signal, sits out some passes."""
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""
     share_prefixes: bool = True

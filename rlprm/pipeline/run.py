@@ -115,6 +115,7 @@ def build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: P
         tool_settings=recipe.tools,
         tree=recipe.tree,
         resample_flat=recipe.resample_flat,
+        rest_problems=recipe.rest_problems,
         share_prefixes=recipe.share_prefixes,
         processing_class=load_tokenizer(recipe.model, args.trust_remote_code),
     )

@@ -11,14 +11,17 @@ from rlprm.types import Answer, Group, Problem, Rollout
 
 
 class OutcomeReward(Reward):
-    """1 for the right answer, 0 for any other, and `truncated` for a completion that was cut off.
+    """1 for the right answer and 0 for a wrong one. No answer is worse, or a policy could drift into giving none.
 
+    `truncated` is for a completion that was cut off, and `unparsable` for one that ended with no answer to read.
     `credit` may be a rule for trees. Other keywords set the answer checker.
     """
 
-    def __init__(self, truncated: float | None = 0.0, credit: Any = None, **checker: Any) -> None:
+    def __init__(
+        self, truncated: float | None = -0.5, credit: Any = None, unparsable: float | None = -0.5, **checker: Any
+    ) -> None:
         self.name, self.credit = "outcome", credit
-        self._truncated = truncated
+        self._truncated, self._unparsable = truncated, unparsable
         self.checker = CheckerSettings(**checker)
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -29,11 +32,13 @@ class OutcomeReward(Reward):
                 )
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
-        return [
-            self._truncated if rollout.truncated else float(self.grade(group.problem, rollout).correct)
-            for group in groups
-            for rollout in group.rollouts
-        ]
+        return [self._score(group.problem, rollout) for group in groups for rollout in group.rollouts]
+
+    def _score(self, problem: Problem, rollout: Rollout) -> float | None:
+        if rollout.truncated:
+            return self._truncated
+        graded = self.grade(problem, rollout)
+        return self._unparsable if graded.answer is None else float(graded.correct)
 
     def grade(self, problem: Problem, rollout: Rollout) -> Grade:
         if rollout.truncated:  # "Answer: 1" may be the start of "Answer: 15"

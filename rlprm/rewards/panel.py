@@ -139,6 +139,15 @@ class RewardPanel:
         (advantages,) = rollout_advantages([self.pooled_scores(scored)], self.pooled_weights)
         return not any(advantages) and not any(any(c.steps) or any(c.calls) for c in self.credit(scored))
 
+    def is_settled(self, scored: ScoredGroup) -> bool:
+        """Whether the group is flat once having no answer counts as wrong: all right or all wrong, and nothing more."""
+        outcomes = {
+            term.name: [score and max(score, 0.0) for score in scored.results[term.name]]
+            for term in self.terms
+            if isinstance(term.reward, OutcomeReward)
+        }
+        return self.is_flat(replace(scored, results=scored.results | outcomes))
+
     def _summed(self, scored: ScoredGroup, apply: Callable[[Any, list[Any]], list[list[float]]]) -> list[Credit]:
         credits = list(map(Credit.none, scored.group.rollouts))
         for term in (term for term in self.terms if term.rule is not None):

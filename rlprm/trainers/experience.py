@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from accelerate.utils import gather_object
@@ -16,7 +16,7 @@ from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Strategy
 from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.trainers.batches import Row, token_advantages
-from rlprm.trainers.schedule import Schedule
+from rlprm.trainers.schedule import Schedule, Turn
 from rlprm.types import Problem
 
 
@@ -32,6 +32,8 @@ class Round:
     costs: Counter[str]
     """Tokens and groups, discarded ones included."""
     seconds: dict[str, float]
+    settled: dict[tuple[int, int], tuple[Turn, bool]] = field(default_factory=dict)
+    """By attempt and place, so with discarded groups too: the problem's turn, and whether its group was settled."""
 
     def advantage_rows(self, args: GRPOConfig, drop_flat: bool) -> list[list[Row]]:
         """(group, rollout). A collective call: some scalings need every rank's scores."""
@@ -57,12 +59,14 @@ class Collector:
     min_spread: float = 0.0
     until: int | None = None
     """The first round that is left to the next collector."""
+    rests: bool = False
+    """Whether the problem of a settled group rests."""
 
     def __post_init__(self) -> None:
         args = self.args
         groups = args.generation_batch_size // args.num_generations
         seed = args.seed if args.data_seed is None else args.data_seed
-        self._schedule = Schedule(self.problems, groups, seed, args.shuffle_dataset)
+        self.schedule = Schedule(len(self.problems), groups, seed, args.shuffle_dataset)
         share = groups // args.world_size
         self._slots = range(args.process_index * share, (args.process_index + 1) * share)
 
@@ -70,20 +74,27 @@ class Collector:
         """It makes no collective call, so ranks may resample different numbers of times."""
         kept: dict[int, ScoredGroup] = {}
         costs, seconds = Counter[str](), defaultdict[str, float](float)
-        slots = list(self._slots)
+        settled: dict[tuple[int, int], tuple[Turn, bool]] = {}
+        slots, dealt = list(self._slots), self.schedule.deal(generation)
         for attempt in range(1 + self.refills):
-            problems = [self._schedule.problem(generation, slot, attempt) for slot in slots]
+            turns = [self.schedule.stand_in(generation, slot, attempt) if attempt else dealt[slot] for slot in slots]
             seeds = [(self.args.seed, generation, slot, attempt) for slot in slots]
-            groups = self.strategy.sample(backend, problems, seeds)
+            groups = self.strategy.sample(backend, [self.problems[turn.number] for turn in turns], seeds)
             with timed(seconds, "scoring"):
                 kept.update(zip(slots, self.panel.score(groups), strict=True))
+            for slot, turn in zip(slots, turns, strict=True):
+                settled[attempt, slot] = turn, self.panel.is_settled(kept[slot])
             costs["prompt_tokens"] += sum(len(group.prompt_ids) for group in groups)
             costs["sampled_tokens"] += sum(rollout.sampled_tokens for group in groups for rollout in group.rollouts)
             costs["scorer_tokens"] += sum(kept[slot].scorer_tokens for slot in slots)
             costs["resampled_groups"] += len(groups) if attempt else 0
             if not (slots := [slot for slot in slots if self.panel.is_flat(kept[slot], self.min_spread)]):
                 break
-        return Round(self.panel, kept, set(slots), costs, seconds)
+        return Round(self.panel, kept, set(slots), costs, seconds, settled)
+
+    def rest_settled(self, sampled: Round) -> None:
+        """A collective call, which keeps every rank's schedule the same."""
+        self.schedule.note(result for _, result in sorted(gather_object(list(sampled.settled.items()))))
 
 
 def make_collectors(
@@ -93,6 +104,7 @@ def make_collectors(
     args: GRPOConfig,
     tree: TreeSettings | None,
     resample_flat: int,
+    rest_problems: bool,
 ) -> list[Collector]:
     """In the order in which they take over: one for expert steps, if any, and one for whole answers, if any."""
     collectors = []
@@ -103,7 +115,8 @@ def make_collectors(
             collectors.append(Collector(steps, strategy, own, args, expert.refills, expert.min_spread, expert.rounds))
     if others := [term for term in panel.terms if not isinstance(term.reward, ExpertStepReward)]:
         own = RewardPanel([term.reward for term in others], [term.weight for term in others])
-        collectors.append(Collector(problems, Trees(chains, tree) if tree else chains, own, args, resample_flat))
+        whole = Trees(chains, tree) if tree else chains
+        collectors.append(Collector(problems, whole, own, args, resample_flat, rests=rest_problems))
     return collectors
 
 

@@ -60,6 +60,7 @@ from rlprm.trainers.datasets import Rows, as_problems
 from rlprm.trainers.drift import DriftAlarms
 from rlprm.trainers.evaluation import Prediction, predict_answers, shares
 from rlprm.trainers.experience import Collector, Round, make_collectors
+from rlprm.trainers.idle import SkipIdleUpdates
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.records import round_records
 from rlprm.trainers.series import RolloutLog
@@ -68,6 +69,9 @@ from rlprm.trainers.upkeep import Upkeep
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
+
+_SCHEDULE = "Schedule"
+"""Its key among the states that a checkpoint keeps in trainer_state.json."""
 
 
 class GRPOTrainer(CheckpointingTrainer):
@@ -82,6 +86,7 @@ class GRPOTrainer(CheckpointingTrainer):
         tool_settings: the format of calls, and limits on them.
         tree: sample each group as trees, and not as independent chains.
         resample_flat: how many times a group that no reward tells apart is replaced by one for another problem.
+        rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some passes.
         share_prefixes: compute each group's prompt once. A model that cannot do so exactly falls back, with a warning.
         **options: `processing_class`, `callbacks`, `optimizers`, `peft_config`, `quantization_config`, as in TRL.
     """
@@ -104,6 +109,7 @@ class GRPOTrainer(CheckpointingTrainer):
         tool_settings: ToolSettings | None = None,
         tree: TreeSettings | None = None,
         resample_flat: int = 0,
+        rest_problems: bool = True,
         share_prefixes: bool = True,
         **options: Any,
     ) -> None:
@@ -137,13 +143,16 @@ class GRPOTrainer(CheckpointingTrainer):
         )
         self.chains = Chains(prompter, sampling, steps or StepSettings(), args.num_generations)
         self.panel = panel
-        self.collectors = make_collectors(self.problems, self.chains, panel, args, tree, resample_flat)
+        rest_problems = rest_problems and not isinstance(args, PPOConfig)  # a critic learns from equal rewards too
+        self.collectors = make_collectors(self.problems, self.chains, panel, args, tree, resample_flat, rest_problems)
         self.rollout_log = RolloutLog(self, [term.name for term in panel.terms], has_tools=bool(named_tools))
         self._backbone = backbone_of(self.model)
         self._sprm: Term | None = None
         for term in panel.terms:
             self._equip(term)
         self.add_callback(DriftAlarms([term.name for term in panel.terms if isinstance(term.reward, StepReward)]))
+        self._idle_updates = SkipIdleUpdates()
+        self.add_callback(self._idle_updates)
         match_reference_adapter(self.model)
         self.shares_prefixes = share_prefixes and self._can_share(self.model, "the policy")
         for sharer in filter(None, [self.model, self.ref_model]) if self.shares_prefixes else ():
@@ -200,7 +209,12 @@ class GRPOTrainer(CheckpointingTrainer):
         self._step = self.state.global_step * self.args.gradient_accumulation_steps
         self._buffered_inputs: list[MicroBatch] | None = None
         self.rollout_log.resume(self.state.log_history)
+        self.collectors[-1].schedule.restore(self.state.stateful_callbacks.get(_SCHEDULE, {}))
         return progress
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.state.stateful_callbacks[_SCHEDULE] = self.collectors[-1].schedule.state()
+        super()._save_checkpoint(model, trial)
 
     def _run_epoch(self, **progress: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at its last update, transformers would take another
@@ -219,6 +233,9 @@ class GRPOTrainer(CheckpointingTrainer):
         with self._backend() as backend:
             sampled = collector.collect(backend, generation)
         seconds = perf_counter() - start
+        if collector.rests:
+            collector.rest_settled(sampled)
+            self.rollout_log.note({"resting_problems": collector.schedule.resting})
         rows = self._rows(collector, sampled)
         if self._sprm and all(self._sprm.name in scored.results for scored in sampled.groups.values()):
             rows = with_targets(rows, sampled, self._sprm.name, self._sprm.reward.settings.balance)
@@ -272,7 +289,16 @@ class GRPOTrainer(CheckpointingTrainer):
         finally:
             self._needed_tokens = None
         self.require_finite([loss], "The loss is")
+        self._idle_updates.has_signal |= self._has_signal(inputs)
         return loss
+
+    def _has_signal(self, batch: MicroBatch) -> bool:
+        """Whether this pass can have a gradient on any rank. A collective call."""
+        if self.beta or self._entropy_bonus_enabled or self.aux_loss_enabled:
+            return True
+        signals = (advantages_by_token(batch) * loss_mask(batch)).count_nonzero()
+        signals += (batch.get("sprm_weights", 0) * batch["completion_mask"]).count_nonzero()
+        return bool(self.accelerator.reduce(signals, "sum"))
 
     def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
         if self._sprm is None:

@@ -111,6 +111,10 @@ class PPOTrainer(GRPOTrainer):
         self.rollout_log.note({"value/loss": self.accelerator.reduce(value_loss.detach(), "mean").item()})
         return policy_loss + args.vf_coef * value_loss / self.current_gradient_accumulation_steps
 
+    def _has_signal(self, batch: MicroBatch) -> bool:
+        """The critic learns from any rollout that is counted."""
+        return bool(batch["num_items_in_batch"])
+
     def _critic_body(self) -> PreTrainedModel | None:
         args = self.args
         if args.critic_model is None:

@@ -10,17 +10,17 @@ import torch
 from launching import WHOLE_MATRIX, accelerate_launch, under, weights
 
 QUICK = {
-    "ddp": ["grpo+lora+reference+trees+tools", "ppo+sprm+tools"],
-    "zero2": ["grpo+reference+sprm", "ppo+lora+critic+tools"],
+    "ddp": ["grpo+lora+reference+trees+tools", "ppo+sprm+tools", "grpo+idle"],
+    "zero2": ["grpo+reference+sprm", "ppo+lora+critic+tools", "grpo+idle"],
     "zero3": [
-        *["grpo+reference+trees+tools+checkpointing", "grpo+lora+reference+sprm", "grpo+lora+vllm+tools"],
+        *["grpo+reference+trees+tools+checkpointing", "grpo+lora+reference+sprm", "grpo+lora+vllm+tools", "grpo+idle"],
         *["ppo+lora+reference+tools", "ppo+critic", "prm", "prm+lora"],
     ],
 }
 METHODS = ["grpo", "grpo+trees", "grpo+tools", "grpo+sprm", "grpo+trees+tools+sprm+checkpointing", "grpo+vllm+tools"]
 METHODS += ["ppo", "ppo+critic", "ppo+tools+sprm+checkpointing", "ppo+vllm+colocated+tools"]
 EVERY_CASE = ["".join(words) for words in product(METHODS, ["", "+lora"], ["", "+reference"])]
-EVERY_CASE += ["prm", "prm+lora"]
+EVERY_CASE += ["grpo+idle", "prm", "prm+lora"]
 CASES = dict.fromkeys(["ddp", "zero2", "zero3", "zero3_offload"], EVERY_CASE) if WHOLE_MATRIX else QUICK
 PLANTED = "grpo+planted"
 

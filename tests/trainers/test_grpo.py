@@ -1,15 +1,17 @@
+import copy
 import logging
 
 import pytest
 import torch
 from datasets import Dataset
 from fixed import ROWS, FixedTrainer, config, share_of_forties
-from tiny import END, byte_tokenizer, causal_model, problem
+from tiny import END, byte_tokenizer, causal_model, group, problem, rollout
 from transformers import TrainerCallback
 
 import rlprm
+from rlprm.credit.outcome import rollout_advantages
+from rlprm.rewards.panel import RewardPanel
 from rlprm.trainers.batches import through_last_advantage
-from rlprm.trainers.schedule import Schedule
 
 TOKENIZER = byte_tokenizer()
 
@@ -56,6 +58,35 @@ def test_a_cut_off_completion_is_masked_or_penalised(policy_folder, tmp_path, ma
     assert batch["advantages"][1] < 0 < batch["advantages"][0]
     assert batch["completion_mask"].sum(1).tolist() == [10, 0 if masked else 13]
     assert batch["num_items_in_batch"] == batch["completion_mask"].sum()
+
+
+@pytest.mark.parametrize("credit", [None, "tree_grpo", "treerl", "spo"])
+def test_no_answer_is_worse_than_a_wrong_one_and_is_not_graded_worse(credit):
+    rollouts = [rollout("Answer: 3"), rollout("Answer: 4"), rollout("a", "b"), rollout("Answer: 3", truncated=True)]
+    panel = RewardPanel([rlprm.OutcomeReward(credit=credit)])
+    (scored,) = panel.score([group(*rollouts)])
+    assert panel.totals(scored) == [1, 0, -0.5, -0.5]
+    assert [panel.grader.grade(problem(), each).correct for each in rollouts] == [True, False, False, False]
+    (pooled,) = rollout_advantages([panel.pooled_scores(scored)], panel.pooled_weights)
+    right, wrong, silent, cut = (whole + own.steps[0] for whole, own in zip(pooled, panel.credit(scored), strict=True))
+    assert right > wrong > silent == cut
+
+
+@pytest.mark.parametrize(("settings", "is_idle"), [({}, True), ({"beta": 0.1}, False), ({"entropy_coef": 0.1}, False)])
+def test_an_update_with_no_signal_leaves_the_weights_and_adam_alone(policy_folder, tmp_path, settings, is_idle):
+    states = []
+
+    class States(TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            states.append(copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]]))
+
+    # The first and last updates have one flat micro-batch, and the second has two.
+    rows = [{**ROWS[0], "flat": flat} for flat in (False, True, True, True, True, False)]
+    args = config(tmp_path, max_steps=3, optim="adamw_torch", weight_decay=0.1, **settings)
+    FixedTrainer(policy_folder, share_of_forties, args, rows, callbacks=[States()]).train()
+    assert [float(adam[0]["step"]) for _, adam in states] == ([1, 1, 2] if is_idle else [1, 2, 3])
+    if is_idle:
+        torch.testing.assert_close(states[0], states[1], rtol=0, atol=0)
 
 
 def test_only_tokens_after_the_last_advantage_are_skipped():
@@ -149,11 +180,3 @@ def test_a_model_that_cannot_be_packed_trains_and_says_so(tmp_path, caplog):
 def test_what_cannot_be_honoured_is_refused_before_the_model_loads(tmp_path, settings, message):
     with pytest.raises(rlprm.UserError, match=message):
         rlprm.GRPOTrainer("no/such-model", GoodSteps(), config(tmp_path, **settings), ROWS)
-
-
-def test_the_schedule_shows_each_problem_once_an_epoch_wherever_it_is_entered():
-    problems = [problem(str(number)) for number in range(6)]
-    schedule = Schedule(problems, per_generation=4, seed=1)
-    order = [schedule.problem(generation, slot).id for generation in range(3) for slot in range(4)]
-    assert sorted(order[:6]) == sorted(order[6:]) == list("012345") and order[:6] != order[6:]
-    assert Schedule(problems, 4, seed=1).problem(2, 1).id == order[9]
