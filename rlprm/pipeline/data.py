@@ -1,6 +1,7 @@
 """The `data` section of a recipe, and loading what it names."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from rlprm.errors import UserError
+from rlprm.errors import UserError, suggest
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.reports import cut_report
 from rlprm.pipeline.places import Places
@@ -17,6 +18,7 @@ from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettin
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import Reading, read_source
+from rlprm.tasks.selection import Conditions, column_names, select, values_in
 from rlprm.tasks.splits import hold_out, mix
 from rlprm.types import Problem
 from rlprm.validation import validate
@@ -31,8 +33,10 @@ class Source(Reading):
     """A file, a Hugging Face dataset, or a domain of generated problems: finance, medicine or maths."""
     name: str | None = None
     """An evaluation set's name in the results; by default the file's."""
+    where: Conditions | None = None
+    """In place of data.where; {} keeps every row."""
     size: int | None = Field(default=None, gt=0)
-    """Take only this many problems, from the start."""
+    """Take only this many of the selected problems, from the start."""
     weight: float | None = Field(default=None, gt=0)
     """Its share of a training mixture. Without weights, every problem counts the same."""
     quiz: bool = False
@@ -66,6 +70,10 @@ class DataSettings(Settings):
     """Only for reporting. The first set gives the headline figures."""
     eval_before: bool = True
     """Whether `eval` is answered before RL too."""
+    where: Conditions | None = None
+    """Keep only the rows of each dataset that have this value, or one of these, in each column named."""
+    split_by: str | None = Field(default=None, min_length=1)
+    """A column, such as `filing`, none of whose values may be in two of training, validation and evaluation."""
     max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
     finance: FinanceSettings = FinanceSettings()
@@ -93,6 +101,8 @@ class Datasets:
     train: list[Problem]
     validation: list[Problem]
     eval: dict[str, list[Problem]]
+    notes: tuple[str, ...] = ()
+    """What was left out of each source, and why."""
 
     @property
     def all(self) -> list[Problem]:
@@ -100,30 +110,101 @@ class Datasets:
 
 
 def load_datasets(settings: DataSettings, with_training: bool = True) -> Datasets:
-    train, validation = _train_and_validation(settings, settings.train if with_training else [])
-    evaluation = {}
+    loader = _Loader(settings)
+    evaluation = loader.evaluation()
+    train, validation = loader.train_and_validation(settings.train if with_training else [])
     seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)}
-    for source in settings.eval or ():
-        name = source.name or Path(source.source).stem
-        if name in evaluation:
-            raise UserError(f"data.eval: two sets are called '{name}'. Give each its own `name`.")
-        evaluation[name] = load_source(source, "eval", settings)
-        if leaked := sum((p.query.question, p.query.context) in seen for p in evaluation[name]):
+    for name, problems in evaluation.items():
+        if leaked := sum((problem.query.question, problem.query.context) in seen for problem in problems):
             logger.warning("%d problems of the evaluation set '%s' are also trained or validated on.", leaked, name)
-    return Datasets(train, validation, evaluation)
+    return Datasets(train, validation, evaluation, tuple(loader.notes))
 
 
-def _train_and_validation(settings: DataSettings, sources: list[Source]) -> tuple[list[Problem], list[Problem]]:
-    parts = [load_source(source, "train", settings) for source in sources]
-    validation: list[Problem] = []
-    if isinstance(settings.validation, float):
-        for index, part in enumerate(parts):
-            parts[index], held = hold_out(part, settings.validation)
-            validation += held
-    else:
-        validation = [p for source in settings.validation or () for p in load_source(source, "validation", settings)]
-    weights = [source.weight or len(part) for source, part in zip(sources, parts, strict=True)]
-    return mix(parts, weights) if parts else [], validation
+def load_source(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
+    """One source alone, apart from the evaluation sets as the training data is."""
+    loader = _Loader(settings)
+    if settings.split_by:
+        loader.evaluation()
+    return loader.load(source, split)
+
+
+class _Loader:
+    """Loads evaluation, validation and training in that order, so that each keeps clear of those before it."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        self._settings = settings
+        self._reserved: dict[Split, set[str]] = {"eval": set(), "validation": set()}
+        self.notes: list[str] = []
+
+    def evaluation(self) -> dict[str, list[Problem]]:
+        sets = {}
+        for source in self._settings.eval or ():
+            name = source.name or Path(source.source).stem
+            if name in sets:
+                raise UserError(f"data.eval: two sets are called '{name}'. Give each its own `name`.")
+            sets[name] = self.load(source, "eval")
+        return sets
+
+    def train_and_validation(self, sources: list[Source]) -> tuple[list[Problem], list[Problem]]:
+        wanted = self._settings.validation
+        listed = wanted if isinstance(wanted, list) else []
+        validation = [problem for source in listed for problem in self.load(source, "validation")]
+        parts = [self.load(source, "train") for source in sources]
+        if isinstance(wanted, float):
+            divided = [hold_out(part, wanted, self._settings.split_by) for part in parts]
+            validation = [problem for _, held in divided for problem in held]
+            self._reserved["validation"] = self._groups(validation)
+            parts = [self._apart(kept, each, "validation") for each, (kept, _) in zip(sources, divided, strict=True)]
+        weights = [source.weight or len(part) for source, part in zip(sources, parts, strict=True)]
+        return mix(parts, weights) if parts else [], validation
+
+    def load(self, source: Source, split: Split) -> list[Problem]:
+        problems = self._selected(_read(source, split, self._settings), source)
+        if (column := self._settings.split_by) and _is_dataset(source) and not self._groups(problems):
+            advice = suggest(column, column_names(problems))
+            logger.warning("data.split_by: %s has no '%s', so it is not kept apart. %s", source.source, column, advice)
+        for other in self._reserved:
+            if other == split:
+                self._reserved[split] |= self._groups(problems)
+                break
+            problems = self._apart(problems, source, other)
+        return _with_reports_cut(problems[: source.size], self._settings.max_context_chars)
+
+    def _selected(self, problems: list[Problem], source: Source) -> list[Problem]:
+        is_shared = source.where is None and _is_dataset(source)
+        if not (conditions := self._settings.where if is_shared else source.where):
+            return problems
+        try:
+            kept = select(problems, conditions)
+        except UserError as error:
+            remedy = "data.where, or clear it with `--data.where null`" if is_shared else "its `where`, or remove that"
+            raise UserError(f"{source.source}: {error} Correct {remedy}.") from None
+        asked = " and ".join(f"{column} is {value}" for column, value in conditions.items() if value is not None)
+        self._note(source, problems, kept, f"keeping the {len(kept):,} where {asked or 'anything holds'}")
+        return kept
+
+    def _apart(self, problems: list[Problem], source: Source, other: Split) -> list[Problem]:
+        column, reserved = self._settings.split_by, self._reserved[other]
+        if not column or not reserved:
+            return problems
+        kept = [problem for problem in problems if reserved.isdisjoint(values_in(problem, column))]
+        if not kept:
+            raise UserError(
+                f"{source.source}: every row shares its '{column}' with data.{other}, so none is left. "
+                "Give separate data, or allow it with `--data.split_by null`."
+            )
+        if len(kept) < len(problems) or other == "eval":
+            self._note(source, problems, kept, f"for sharing their {column} with data.{other}")
+        return kept
+
+    def _groups(self, problems: Iterable[Problem]) -> set[str]:
+        column = self._settings.split_by
+        return {value for problem in problems for value in values_in(problem, column)} if column else set()
+
+    def _note(self, source: Source, before: list[Problem], kept: list[Problem], why: str) -> None:
+        note = f"{Path(source.source).name}: left out {len(before) - len(kept):,} of {len(before):,} rows, {why}."
+        logger.info("%s", note)
+        self.notes.append(note)
 
 
 def _is_generated(name: str) -> bool:
@@ -131,24 +212,30 @@ def _is_generated(name: str) -> bool:
     return name == "finance" or (name in DOMAINS and not Path(name).exists())
 
 
-def load_source(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
+def _is_dataset(source: Source) -> bool:
+    return not source.quiz and not _is_generated(source.source)
+
+
+def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
     if source.generator and not _is_generated(source.source):
         raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
-    if (source.quiz or _is_generated(source.source)) and (source.columns or source.sheet or source.decimal):
+    if _is_dataset(source):
+        return read_source(source.source, source)
+    if source.columns or source.sheet or source.decimal:
         raise UserError(f"data.{split}: `columns`, `sheet` and `decimal` are for files of questions. Remove them.")
     if source.quiz:
-        problems = quiz(load_knowledge(source.source), split)[: source.size]
-    elif _is_generated(source.source):
-        if source.split or source.subset:
-            raise UserError(
-                f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."
-            )
-        shared = getattr(settings, source.source)
-        own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
-        problems = generate_problems(own, split, source.size or _GENERATED_SIZES[split])
-    else:
-        problems = read_source(source.source, source)[: source.size]
-    if limit := settings.max_context_chars:
-        queries = [replace(p.query, context=cut_report(p.query.question, p.query.context, limit)) for p in problems]
-        problems = [replace(problem, query=query) for problem, query in zip(problems, queries, strict=True)]
-    return problems
+        return quiz(load_knowledge(source.source), split)
+    if source.split or source.subset:
+        raise UserError(
+            f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."
+        )
+    shared = getattr(settings, source.source)
+    own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
+    return generate_problems(own, split, source.size or _GENERATED_SIZES[split])
+
+
+def _with_reports_cut(problems: list[Problem], limit: int | None) -> list[Problem]:
+    if not limit:
+        return problems
+    queries = [replace(p.query, context=cut_report(p.query.question, p.query.context, limit)) for p in problems]
+    return [replace(problem, query=query) for problem, query in zip(problems, queries, strict=True)]

@@ -58,6 +58,7 @@ class Job:
             f"{args.per_device_train_batch_size} rollouts on each rank.",
             f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"
             + "".join(f", {len(problems)} in '{name}' to evaluate on" for name, problems in data.eval.items()),
+            *map(printable, data.notes),
         ]
         try:
             notes += self.memory(layout).lines()

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from more_itertools import peekable
+
 from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import parse_yaml_value, read_yaml
 from rlprm.pipeline.places import Places
@@ -14,19 +16,23 @@ Fields = dict[str, Any]
 _SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use", "server": "url"} | dict.fromkeys(
     ("train", "validation", "eval"), "source"
 )
+_SPLITS = ("data.train", "data.validation", "data.eval")
 
 
 def parse_overrides(arguments: Sequence[str]) -> Fields:
-    """From `--a.b VALUE` and `--a.b=VALUE`."""
+    """From `--a.b VALUE` and `--a.b=VALUE`. A split takes several files, as a shell expands `*.csv`."""
     overrides = {}
-    words = iter(arguments)
+    words = peekable(arguments)
     for word in words:
         key, has_value, value = word.removeprefix("--").partition("=")
         if not word.startswith("--") or not all(key.split(".")):
             raise UserError(f"Cannot read '{word}'. Write an override as `--key.subkey VALUE`, after the recipe.")
         if not has_value and (value := next(words, "--")).startswith("--"):
             raise UserError(f"--{key} has no value. Write `--{key} VALUE`.")
-        overrides[key] = parse_yaml_value(value)
+        values = [value]
+        while key in _SPLITS and not words.peek("--").startswith("--"):
+            values.append(next(words))
+        overrides[key] = [*map(parse_yaml_value, values)] if len(values) > 1 else parse_yaml_value(value)
     return overrides
 
 

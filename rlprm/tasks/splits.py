@@ -5,6 +5,7 @@ from hashlib import sha256
 from itertools import cycle, islice
 
 from rlprm.errors import UserError
+from rlprm.tasks.selection import values_in
 from rlprm.types import Problem
 
 _LARGEST_MIXTURE = 20_000_000
@@ -24,22 +25,25 @@ def mix(datasets: Sequence[Sequence[Problem]], weights: Sequence[float]) -> list
     ]
 
 
-def hold_out(problems: Sequence[Problem], share: float) -> tuple[list[Problem], list[Problem]]:
-    """The problems kept and those held out. Questions on one document stay together."""
-    documents: dict[str, list[Problem]] = {}
-    for problem in problems:
-        documents.setdefault(_document(problem), []).append(problem)
+def hold_out(problems: Sequence[Problem], share: float, by: str | None = None) -> tuple[list[Problem], list[Problem]]:
+    """The problems kept and those held out. Those with one value in the column `by`, or one document, stay together."""
+    names = [_group(problem, by) for problem in problems]
+    groups: dict[str, list[Problem]] = {}
+    for name, problem in zip(names, problems, strict=True):
+        groups.setdefault(name, []).append(problem)
     held: list[Problem] = []
-    for document in sorted(documents, key=lambda name: sha256(name.encode(errors="replace")).digest()):
+    for name in sorted(groups, key=lambda name: sha256(name.encode(errors="replace")).digest()):
         if len(held) >= share * len(problems):
             break
-        held += documents.pop(document)
-    if not documents:
+        held += groups.pop(name)
+    if not groups:
         raise UserError(
             "data.validation: holding out that share leaves nothing to train on. Lower it, or make it null."
         )
-    return [problem for problem in problems if _document(problem) in documents], held
+    return [problem for name, problem in zip(names, problems, strict=True) if name in groups], held
 
 
-def _document(problem: Problem) -> str:
+def _group(problem: Problem, column: str | None) -> str:
+    if column and (values := values_in(problem, column)):
+        return min(values)
     return str(problem.columns.get("document") or problem.query.context or problem.query.question)
