@@ -1,13 +1,16 @@
 """A problem's report as passages, and cut down to those that its question needs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from string import ascii_letters, digits, punctuation
 
+import numpy as np
+
 from rlprm.knowledge.retrieval import Index
-from rlprm.knowledge.tables import is_table_line, read_table
+from rlprm.knowledge.tables import Row, is_table_line, read_table
 from rlprm.types import Passage
 
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[\"“(]?[A-Z])")
@@ -32,15 +35,32 @@ class _Span:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     """A passage, and the spans that must be kept for it to be read."""
 
     passage: Passage
     spans: tuple[_Span, ...]
+    row: Row | None = None
 
     @property
     def is_row(self) -> bool:
-        return self.spans[-1].table is not None
+        return self.row is not None
+
+
+class IndexedReport:
+    """A report's sentences and rows, ready for many questions."""
+
+    def __init__(self, context: str) -> None:
+        self.pieces = list(_pieces(context))
+        self.texts = Index([piece.passage for piece in self.pieces])
+        self.is_row = np.array([piece.is_row for piece in self.pieces])
+        self.has_amount = np.array([bool(_AMOUNT.search(piece.passage.text)) for piece in self.pieces])
+
+    def best_first(self, relevance: np.ndarray) -> list[Piece]:
+        return [self.pieces[index] for index in np.argsort(-relevance, kind="stable")]
+
+
+_indexed = lru_cache(maxsize=16)(IndexedReport)
 
 
 def split_report(context: str) -> list[Passage]:
@@ -62,35 +82,39 @@ def cut_report(question: str, context: str, max_chars: int) -> str:
     """At most `max_chars` characters: the sentences and rows nearest to the question, in order, with their headers."""
     if len(context) <= max_chars:
         return context
-    ranked = _rank(question, list(_pieces(context)))
+    report = _indexed(context)
+    match = relative(report.texts.scores(question))
+    ranked = report.best_first(match + _ROW_BONUS * report.is_row + _AMOUNT_BONUS * report.has_amount)
     kept: set[_Span] = set()
+    room = max_chars
     for piece in ranked:
-        if len(_join(kept.union(piece.spans))) <= max_chars:
+        if len(piece.spans[-1].text) <= room and (size := len(_join(kept.union(piece.spans)))) <= max_chars:
             kept.update(piece.spans)
+            room = max_chars - size
     if kept or not ranked:
         return _join(kept)
-    return _shorten(ranked[0].passage.text, max_chars)
+    return shorten(ranked[0].passage.text, max_chars)
 
 
-def _shorten(text: str, max_chars: int) -> str:
+def shorten(text: str, max_chars: int) -> str:
     """Ends between words, since part of a number would be a wrong number."""
     if len(text) <= max_chars:
         return text
     return text[: max_chars + 1].rstrip(ascii_letters + digits + punctuation)[:max_chars].rstrip()
 
 
-def _pieces(context: str) -> Iterator[_Piece]:
+def _pieces(context: str) -> Iterator[Piece]:
     for is_table, group in groupby(enumerate(context.split("\n")), key=lambda item: is_table_line(item[1])):
         lines = list(group)
         if is_table:
             spans = [_Span(number, 0, line, table=lines[0][0]) for number, line in lines]
             for row in read_table([span.text for span in spans]):
                 passage = Passage(f"report:{spans[row.position].line + 1}", row.text)
-                yield _Piece(passage, tuple(spans[position] for position in (*row.headers, row.position)))
+                yield Piece(passage, tuple(spans[position] for position in (*row.headers, row.position)), row)
         else:
             for number, line in lines:
                 for count, text in enumerate(sentences_of(line), start=1):
-                    yield _Piece(Passage(f"report:{number + 1}.{count}", text), (_Span(number, count, text),))
+                    yield Piece(Passage(f"report:{number + 1}.{count}", text), (_Span(number, count, text),))
 
 
 def sentences_of(line: str) -> list[str]:
@@ -103,14 +127,9 @@ def sentences_of(line: str) -> list[str]:
     return sentences
 
 
-def _rank(question: str, pieces: Sequence[_Piece]) -> list[_Piece]:
-    matches = Index([piece.passage for piece in pieces]).scores(question)
-    best = max(matches, default=0) or 1
-    worth = {
-        piece: match / best + _ROW_BONUS * piece.is_row + _AMOUNT_BONUS * bool(_AMOUNT.search(piece.passage.text))
-        for piece, match in zip(pieces, matches, strict=True)
-    }
-    return sorted(pieces, key=lambda piece: -worth[piece])
+def relative(scores: np.ndarray) -> np.ndarray:
+    """As shares of the best."""
+    return scores.astype(float) / (scores.max(initial=0) or 1)
 
 
 def _join(spans: set[_Span]) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-_YEAR = re.compile(r"(?<![\d.,$])(?:19|20)\d\d(?!\d|[.,]\d)")
+YEAR = re.compile(r"(?<![\d.,$])(?:19|20)\d\d(?!\d|[.,]\d)")
 _BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w\s*\)|\*)*(?:\s*[$€£%]\S*)?")
 _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)?(?:\s*\(.*\))?\W*", re.IGNORECASE)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
@@ -17,10 +17,23 @@ class Row:
     """A row of values. Positions count the table's lines from 0."""
 
     position: int
-    text: str
-    """The row made self-contained: "Inventory: 2022 = 30; 2023 = 50"."""
     headers: tuple[int, ...]
     """The lines without which the row cannot be read: its column headers and its section's title."""
+    section: str
+    label: str
+    notes: tuple[str, ...]
+    """What the header says of every column, such as "in millions"."""
+    cells: tuple[tuple[str, str], ...]
+    """Each value that is not blank, after its column's name."""
+
+    @property
+    def text(self) -> str:
+        """The row made self-contained: "Inventory: 2022 = 30; 2023 = 50"."""
+        subject = ", ".join(filter(None, [self.section, self.label]))
+        if self.notes:
+            subject = f"{subject} ({'; '.join(self.notes)})".strip()
+        facts = [f"{name} = {value}" if name else value for name, value in self.cells]
+        return ": ".join(filter(None, [subject, "; ".join(facts)]))
 
 
 def format_table(rows: Iterable[Iterable[object]]) -> str:
@@ -46,8 +59,10 @@ def read_table(lines: Sequence[str]) -> Iterator[Row]:
         elif _is_title(cells) and position != positions[-1]:
             section = [position]
         else:
-            titles = [cell for line in section for cell in grid[line] if cell]
-            yield Row(position, _describe(cells, titles, [grid[line] for line in header]), (*header, *section))
+            title = "".join(cell for line in section for cell in grid[line])
+            notes, names = _read_header([grid[line] for line in header], len(values))
+            filled = tuple((name, value) for name, value in zip(names, values, strict=True) if value)
+            yield Row(position, (*header, *section), title.rstrip(":"), label.rstrip(":"), notes, filled)
             if label.lower().startswith("total"):
                 section = []
 
@@ -86,7 +101,7 @@ def _is_heading_number(cell: str) -> bool:
 
 
 def _has_year(cells: Sequence[str]) -> bool:
-    return any(_YEAR.search(cell) for cell in cells)
+    return any(YEAR.search(cell) for cell in cells)
 
 
 def _is_title(cells: Sequence[str]) -> bool:
@@ -94,8 +109,8 @@ def _is_title(cells: Sequence[str]) -> bool:
     return len(filled) == 1 and (bool(cells[0]) or not _has_figure(filled))
 
 
-def _describe(cells: Sequence[str], titles: Sequence[str], header: Sequence[Sequence[str]]) -> str:
-    label, *values = cells
+def _read_header(header: Sequence[Sequence[str]], width: int) -> tuple[tuple[str, ...], list[str]]:
+    """Its notes, and each column's name."""
     notes = [row[0] for row in header if _UNIT.search(row[0]) or not any(row[1:])]
     naming_rows = []
     for _, *names in header:
@@ -105,13 +120,8 @@ def _describe(cells: Sequence[str], titles: Sequence[str], header: Sequence[Sequ
         else:
             naming_rows.append(names)
     naming_rows[:-1] = map(_spread, naming_rows[:-1])
-    columns = [" ".join(filter(None, (row[column] for row in naming_rows))) for column in range(len(values))]
-
-    subject = ", ".join(part.rstrip(":") for part in (*titles, label) if part)
-    if notes:
-        subject = f"{subject} ({'; '.join(map(_bare, notes))})".strip()
-    facts = [f"{name} = {value}" if name else value for name, value in zip(columns, values, strict=True) if value]
-    return ": ".join(filter(None, [subject, "; ".join(facts)]))
+    columns = [" ".join(filter(None, (row[column] for row in naming_rows))) for column in range(width)]
+    return tuple(map(_bare, notes)), columns
 
 
 def _bare(note: str) -> str:

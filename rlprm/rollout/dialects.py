@@ -1,4 +1,4 @@
-"""The two ways of writing tool calls: inline tags, which suit any model, and a chat template's own."""
+"""The ways of writing tool calls: inline tags, a chat template's own, and plain equations for the calculator."""
 
 import json
 import re
@@ -13,6 +13,7 @@ from trl import chat_template_utils as templates
 from rlprm.rollout.sampling import Continuation
 from rlprm.rollout.steps import THINK_CLOSE
 from rlprm.tools.base import Tool
+from rlprm.tools.calculator import is_calculation
 from rlprm.types import Call
 
 Found = tuple[int, Call]
@@ -20,6 +21,7 @@ Found = tuple[int, Call]
 
 _ASK = [{"role": "user", "content": "?"}]
 _STAND_IN = "stand_in_tool"
+_CLAUSE_START = re.compile(r".*[\n=:]\s*|\s*", re.DOTALL)
 
 
 class Dialect(Protocol):
@@ -76,6 +78,43 @@ class Inline:
 
     def write_reply(self, calls: Sequence[Call]) -> str:
         return "".join(f"<result>{call.output}</result>" for call in calls)
+
+
+class Equations:
+    """The policy writes `6 * 7 =`, and the calculator ends the line with ` 42`. No token is spent on markup.
+
+    The calculation must be all that follows the start of the line, a colon or an equals sign, so that algebra or prose
+    is never worked out in part.
+    """
+
+    stop_texts: tuple[str, ...] = ()  # not every "=" is a call
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool]) -> None:
+        parameter = _text_parameter(tools["calculator"]) if list(tools) == ["calculator"] else None
+        if parameter is None:
+            raise ValueError("the calculator must be the only tool")
+        self._tokenizer, self._parameter = tokenizer, parameter
+        self.template_options: dict[str, Any] = {}
+        self.instructions: str | None = 'Write a calculation and "=", and a calculator gives the result.'
+
+    def stops(self, ids: Sequence[int]) -> bool:
+        return self._tokenizer.decode(ids[-1:]).endswith("=") and bool(self._calls(self._tokenizer.decode(ids)))
+
+    def find_calls(self, text: str, turn: Continuation, prefix: Sequence[int]) -> list[Found]:
+        return self._calls(text) if turn.finish == "stop" else []
+
+    def write_call(self, lead: str, call: Call) -> str:
+        lead = f"{lead.rstrip()}: " if _CLAUSE_START.sub("", lead, count=1) else lead
+        return f"{lead}{call.argument_text} ="
+
+    def write_reply(self, calls: Sequence[Call]) -> str:
+        return "".join(f" {call.output}\n" for call in calls)
+
+    def _calls(self, text: str) -> list[Found]:
+        before = text.removesuffix("=")
+        clause = _CLAUSE_START.sub("", before, count=1)
+        call = Call("calculator", {self._parameter: clause.strip()})
+        return [(len(before) - len(clause), call)] if is_calculation(clause) else []
 
 
 class Native:

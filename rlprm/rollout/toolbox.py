@@ -11,7 +11,7 @@ from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
-from rlprm.rollout.dialects import Dialect, Inline, Native
+from rlprm.rollout.dialects import Dialect, Equations, Inline, Native
 from rlprm.rollout.drafts import Draft, token_texts
 from rlprm.rollout.markup import defuse
 from rlprm.rollout.sampling import Continuation
@@ -28,8 +28,8 @@ _CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut befo
 class ToolSettings(Settings):
     """How tools are called, and how much of their output the policy sees."""
 
-    format: Literal["auto", "native", "inline"] = "auto"
-    """The chat template's own calls, or inline tags; by default the former if the template has them."""
+    format: Literal["auto", "native", "inline", "equations"] = "auto"
+    """The chat template's own calls, inline tags, or `6 * 7 =` for the calculator. auto is native if it can be."""
     max_turns: int = Field(default=4, gt=0)
     """How many times a rollout may stop for tools. One more attempt cuts it off."""
     max_output_tokens: int = Field(default=256, gt=0)
@@ -105,12 +105,15 @@ class Toolbox:
         return True
 
     def _choose_dialect(self, template_options: Mapping[str, Any]) -> Dialect:
-        if self.settings.format != "inline":
-            try:
+        wanted = self.settings.format
+        try:
+            if wanted == "equations":
+                return Equations(self._tokenizer, self.tools)
+            if wanted != "inline":
                 return Native(self._tokenizer, self.tools, template_options)
-            except ValueError as error:
-                if self.settings.format == "native":
-                    raise UserError(f"tools.format cannot be native for this model: {error}. Use inline.") from None
+        except ValueError as error:
+            if wanted != "auto":
+                raise UserError(f"tools.format cannot be {wanted} here: {error}. Use inline.") from None
         return Inline(self._tokenizer, self.tools)
 
     def _calls_in(self, turn: Turn) -> list[Call]:

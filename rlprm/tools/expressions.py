@@ -1,0 +1,58 @@
+"""A solution as one expression for the calculator, and then the calculator's result as the answer."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from rlprm.tasks.answers import CheckerSettings, grade
+from rlprm.tools.calculator import calculator, is_calculation
+from rlprm.types import Problem, Reference
+
+_OPERATION = re.compile(r"(-?[\d.]+) ([-+*/^>]) (-?[\d.]+)")
+_PRECEDENCE = {">": 0, "+": 1, "-": 1, "*": 2, "/": 2, "^": 3}
+_ATOM = 4
+_UNIT = re.compile(r"\D*$")
+
+
+def in_one_expression(problem: Problem, checker: CheckerSettings) -> Problem:
+    """The problem is unchanged unless its steps are bare arithmetic that comes to its answer."""
+    expression = join_operations(problem.reference.steps)
+    return (expression and solved_by(expression, problem, checker)) or problem
+
+
+def join_operations(steps: Sequence[str]) -> str | None:
+    """From "640 - 500 = 140" and "140 / 500 = 0.28" to "(640 - 500) / 500"."""
+    unused: dict[str, tuple[str, int]] = {}  # a result, to its expression and that one's precedence
+
+    def operand(number: str, least: int) -> str:
+        text, precedence = unused.pop(number, (number, _ATOM))
+        return text if precedence >= least else f"({text})"
+
+    expression = None
+    for step in steps:
+        calculation, _, result = (part.strip() for part in step.partition("="))
+        if operation := _OPERATION.fullmatch(calculation):
+            left, symbol, right = operation.groups()
+            own = _PRECEDENCE[symbol]
+            expression = f"{operand(left, own + (symbol == '^'))} {symbol} {operand(right, own + 1)}"
+            unused[result] = expression, own
+        elif is_calculation(calculation) and len(steps) == 1:
+            expression = calculation
+        else:
+            return None
+    return expression
+
+
+def solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> Problem | None:
+    """The problem with this as its one step, if the result is a right answer.
+
+    The answer copies the result: a small policy cannot round, and would guess a unit that the checker does not need.
+    """
+    gold = problem.reference.answer
+    with suppress(ValueError):
+        result, unit = calculator(expression), "".join(_UNIT.findall(str(gold)))
+        for answer in [result + unit, result] if unit == "%" else [result, result + unit]:
+            if grade(f"Answer: {answer}", gold, settings=checker).correct:
+                return replace(problem, reference=Reference(answer, (f"{expression} = {result}",)))
+    return None
