@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,9 +11,10 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from rlprm.errors import UserError, suggest
 from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.reports import cut_report
+from rlprm.knowledge.evidence import EvidenceSettings
 from rlprm.pipeline.places import Places
 from rlprm.settings import Settings
+from rlprm.tasks.excerpts import with_excerpt
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.quiz import quiz
@@ -76,6 +77,8 @@ class DataSettings(Settings):
     """A column, such as `filing`, none of whose values may be in two of training, validation and evaluation."""
     max_context_chars: int | None = Field(default=None, gt=0)
     """Cut longer reports to the passages that their questions need."""
+    evidence: EvidenceSettings | None = None
+    """Show only a report's most relevant rows and sentences, one a line, with plain figures beside their headers."""
     finance: FinanceSettings = FinanceSettings()
     """This and the next two set the generator. Its problems do not depend on `seed`."""
     medicine: MedicineSettings = MedicineSettings()
@@ -168,7 +171,8 @@ class _Loader:
                 self._reserved[split] |= self._groups(problems)
                 break
             problems = self._apart(problems, source, other)
-        return _with_reports_cut(problems[: source.size], self._settings.max_context_chars)
+        evidence, max_chars = self._settings.evidence, self._settings.max_context_chars
+        return [with_excerpt(problem, evidence, max_chars) for problem in problems[: source.size]]
 
     def _selected(self, problems: list[Problem], source: Source) -> list[Problem]:
         is_shared = source.where is None and _is_dataset(source)
@@ -232,10 +236,3 @@ def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]
     shared = getattr(settings, source.source)
     own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
     return generate_problems(own, split, source.size or _GENERATED_SIZES[split])
-
-
-def _with_reports_cut(problems: list[Problem], limit: int | None) -> list[Problem]:
-    if not limit:
-        return problems
-    queries = [replace(p.query, context=cut_report(p.query.question, p.query.context, limit)) for p in problems]
-    return [replace(problem, query=query) for problem, query in zip(problems, queries, strict=True)]

@@ -21,7 +21,7 @@ from rlprm.labelling.files import label_line, read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.labels import labelling_inputs, write_labels
-from rlprm.pipeline.policies import make_prompter
+from rlprm.pipeline.policies import grader, make_prompter
 from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.tools import build_tools
@@ -29,6 +29,7 @@ from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool
+from rlprm.tools.expressions import in_one_expression
 from rlprm.trainers.prm import train_prm
 from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
 from rlprm.types import LabelledTrace, Passage, Problem
@@ -42,6 +43,9 @@ def starting_policy(recipe: Recipe, problems: Sequence[Problem], tools: Sequence
     if recipe.warm_start is None:
         return recipe.model
     demonstrations = choose_demonstrations(problems, recipe.warm_start.examples, recipe.seed)
+    if recipe.warm_start.one_expression:
+        checker = grader(recipe).checker
+        demonstrations = [in_one_expression(problem, checker) for problem in demonstrations]
     examples = make_examples(make_prompter(recipe, tools), recipe.steps, demonstrations)
     inputs = [
         recipe.model_dump(include={"seed", "lora", "warm_start"}),

@@ -35,6 +35,8 @@ class WarmStartSettings(Settings):
     epochs: int = Field(default=1, gt=0)
     batch_size: int = Field(default=4, gt=0)
     learning_rate: float = Field(default=1e-3, gt=0)
+    one_expression: bool = False
+    """Join steps of bare arithmetic into one expression, whose result is the answer."""
 
 
 def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) -> list[Problem]:
