@@ -19,7 +19,7 @@ _AROUND_YEAR = re.compile(
 )
 _ASKED_YEAR = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _SEVERAL_YEARS = re.compile(r"years|-year|year period|since|cumulative", re.IGNORECASE)
-_CHANGE = re.compile(r"change|increase|decrease|variance|difference|growth|\binc\b|\bvs\b", re.IGNORECASE)
+_CHANGE = re.compile(r"change|increase|decrease|variance|difference|growth|\binc\b|\bvs\b|\d over \d", re.IGNORECASE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _FIGURE = re.compile(rf"(?P<sign>[-\u2212\u2013(]?)(?P<digits>{_DIGITS})(?P<close>%?\)?%?)")
 _NIL = re.compile(r"[-\u2012-\u2015]+%?")
