@@ -1,7 +1,7 @@
 """All the tuning that is particular to CPUs, mostly through the oneDNN kernels that ship in torch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,9 @@ from rlprm.models.patching import replaced_forward
 _TYPICAL_ROWS = 16  # oneDNN chooses a weight layout for a batch size; any size then works
 _SMALLEST_SIDE = 64  # below this, a product is over before oneDNN has set up
 _MOST_KEPT_KEYS = 1536  # with more, attention weights are computed again in the backward pass, and not kept for it
+
+_Adapter = tuple[Tensor, Tensor, float]
+"""LoRA's down and up projections, and its scaling."""
 
 
 def is_tuned(device: torch.device) -> bool:
@@ -60,16 +63,14 @@ def processor_name(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
 
 @contextmanager
 def packed_linears(model: nn.Module) -> Iterator[None]:
-    """For inference: run linear layers from packed copies of their weights, with LoRA merged into the copies.
+    """For inference: run linear layers from packed copies of their weights.
 
     The model's own weights are not written to, so they cannot drift. Does nothing off the CPU.
     """
     dtype = _compute_dtype(model)
     with ExitStack() as patches:
         for layer in _linear_layers(model) if dtype else ():
-            weight = torch.ops.mkldnn._reorder_linear_weight(_merged_weight(layer).to(dtype), _TYPICAL_ROWS)
-            bias = None if layer.bias is None else layer.bias.to(dtype)
-            patches.enter_context(replaced_forward(layer, partial(_linear, weight=weight, bias=bias)))
+            patches.enter_context(replaced_forward(layer, _packed_forward(layer, dtype)))
         yield
 
 
@@ -143,13 +144,33 @@ def _is_plain_lora(layer: Any) -> bool:
     )
 
 
-def _merged_weight(layer: Any) -> Tensor:
-    weight = layer.weight.detach()
-    for name in getattr(layer, "active_adapters", ()):
-        if name in layer.lora_A:
-            up, down = layer.lora_B[name].weight.to(weight.dtype), layer.lora_A[name].weight.to(weight.dtype)
-            weight = torch.addmm(weight, up, down, alpha=layer.scaling[name])
-    return weight
+def _packed_forward(layer: Any, dtype: Any) -> Callable[[Tensor], Tensor]:
+    """LoRA is merged only in float32. In bf16, most of its change to a weight would be lost to rounding."""
+    weight, bias = layer.weight.detach().to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    adapters = [
+        (layer.lora_A[name].weight.to(dtype), layer.lora_B[name].weight.to(dtype), layer.scaling[name])
+        for name in getattr(layer, "active_adapters", ())
+        if name in layer.lora_A
+    ]
+    if dtype == torch.float32:
+        for down, up, scaling in adapters:
+            weight = torch.addmm(weight, up, down, alpha=scaling)
+        adapters = []
+    plain = partial(_linear, weight=_packed(weight), bias=bias)
+    return partial(_with_adapters, plain, adapters) if adapters else plain
+
+
+def _with_adapters(plain: Callable[[Tensor], Tensor], adapters: list[_Adapter], inputs: Tensor) -> Tensor:
+    """The same arithmetic as in training."""
+    rows = inputs.flatten(0, -2)
+    outputs = plain(rows)
+    for down, up, scaling in adapters:
+        outputs.addmm_(rows.to(down.dtype) @ down.T, up.T, alpha=scaling)
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+def _packed(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

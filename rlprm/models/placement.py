@@ -48,7 +48,7 @@ class Placement(Settings):
         return self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
 
     def load(self, loader: Any, name: str, **options: Any) -> PreTrainedModel:
-        """`loader` is one of transformers' auto classes. An adapter is merged into an unquantised base."""
+        """`loader` is one of transformers' auto classes. An adapter is merged only in float32, which keeps it whole."""
         self.check()
         base, quantised = base_of_adapter(name), self.precision.endswith("bit")
         natural = "bfloat16" if bf16_is_fast() else "float32"
@@ -61,7 +61,7 @@ class Placement(Settings):
             model = loader.from_pretrained(base or name, device_map={"": self.own_device()}, **options)
             if base:
                 model = PeftModel.from_pretrained(model, name, torch_device=str(model.device))
-                model = model if quantised else model.merge_and_unload()
+                model = model.merge_and_unload() if options["dtype"] == "float32" and not quantised else model
         return model.eval()
 
 

@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from rlprm.errors import UserError
 from rlprm.models.loading import load_tokenizer
 from rlprm.models.placement import Placement, by_size
+from rlprm.models.step_head import backbone_of
 from rlprm.scorers.causal import Row
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.public.heads import head_in_checkpoint
@@ -102,9 +103,9 @@ class PublicPRM:
         model = self._placement.load(loader, settings.model, trust_remote_code=settings.trust_remote_code)
         if words:
             bad_and_good = [self.layout.encode(word)[-1] for word in reversed(words)]
-            return model.base_model, lambda h: _probability(model.get_output_embeddings()(h)[:, bad_and_good])
+            return backbone_of(model), lambda h: _probability(model.get_output_embeddings()(h)[:, bad_and_good])
         head = head_in_checkpoint(settings.model).to(model.device)
-        return model.base_model, lambda hidden: _probability(head(hidden.float()))
+        return backbone_of(model), lambda hidden: _probability(head(hidden.float()))
 
 
 def _probability(logits: Tensor) -> Tensor:
