@@ -47,7 +47,8 @@ class Logbook:
         self.folder.write_summary(summary)
         if self.wandb_run is not None:
             self.wandb_run.summary.update(summary)
-        return "\n".join([*describe_results(results, manner), f"Results: {self.folder.path}", *self._wandb_line()])
+        lines = [*describe_results(results, manner), facts.get("stalled"), f"Results: {self.folder.path}"]
+        return "\n".join([*filter(None, lines), *self._wandb_line()])
 
     def _wandb_line(self) -> list[str]:
         if (run := self.wandb_run) is None or run.disabled:

@@ -67,6 +67,8 @@ class Recipe(Settings):
     """How many times a group that no reward tells apart is replaced by one for another problem."""
     rest_problems: bool = True
     """In GRPO, a problem whose group is all right or all wrong, with no other signal, sits out some passes."""
+    stop_when_stalled: bool = True
+    """End the run early once nearly all groups are all wrong, all right or cut off, with no other signal."""
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many validations in a row that bring no new best."""
     share_prefixes: bool = True
@@ -90,13 +92,14 @@ class Recipe(Settings):
             }
         )
 
-    def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]]) -> None:
-        """That this is the folder's recipe, but for the named keys of the named sections."""
+    def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]], *switches: str) -> None:
+        """That this is the folder's recipe, but for the named keys of the named sections, and top-level `switches`."""
         saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
-        left_out: Any = {"output_dir": True, **may_change}
+        left_out: Any = dict.fromkeys(["output_dir", *switches], True) | may_change
         old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved, self))
         if changed := [key for key in old if old[key] != new[key]]:
-            allowed = " and ".join(f"{section}.{key}" for section, keys in may_change.items() for key in sorted(keys))
+            nested = (f"{section}.{key}" for section, keys in may_change.items() for key in sorted(keys))
+            allowed = " and ".join([*nested, *switches])
             raise UserError(
                 f"`{changed[0]}` differs from {folder.recipe}, and only {allowed} can change when a run resumes. "
                 f"Run `rlprm train {folder.recipe} --resume`."

@@ -82,6 +82,7 @@ def run(job: Job, resume: bool = False) -> str | None:
         facts = {
             "best": read_best(folder.path / "best"),
             "updates": trainer.state.global_step,
+            "stalled": trainer.stalled,
             "world_size": trainer.args.world_size,
             "device": device_name(),
             "threads": torch.get_num_threads(),
@@ -116,6 +117,7 @@ def build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: P
         tree=recipe.tree,
         resample_flat=recipe.resample_flat,
         rest_problems=recipe.rest_problems,
+        stop_when_stalled=recipe.stop_when_stalled,
         share_prefixes=recipe.share_prefixes,
         processing_class=load_tokenizer(recipe.model, args.trust_remote_code),
     )
@@ -131,7 +133,7 @@ def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
 def _reopen(job: Job) -> tuple[RunFolder, str]:
     folder = RunFolder.reopen(job.recipe.output_dir, job.file)
     checkpoint, update = folder.last_checkpoint()
-    job.recipe.check_resumes(folder, {"trainer": {"max_steps", "num_train_epochs"}})
+    job.recipe.check_resumes(folder, {"trainer": {"max_steps", "num_train_epochs"}}, "stop_when_stalled")
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
     if not is_between_rounds(job.args, update):

@@ -29,6 +29,7 @@ from rlprm.models.patching import evaluating
 from rlprm.models.step_head import StepHead, backbone_of
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.functions import FunctionReward
+from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.panel import AnyReward, RewardPanel, Term
 from rlprm.rewards.process import ProcessReward
 from rlprm.rewards.sprm import SprmReward
@@ -65,6 +66,7 @@ from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.records import round_records
 from rlprm.trainers.series import RolloutLog
 from rlprm.trainers.sprm import sprm_loss, with_targets
+from rlprm.trainers.stalls import WatchForStalls
 from rlprm.trainers.upkeep import Upkeep
 from rlprm.types import Problem
 
@@ -87,6 +89,7 @@ class GRPOTrainer(CheckpointingTrainer):
         tree: sample each group as trees, and not as independent chains.
         resample_flat: how many times a group that no reward tells apart is replaced by one for another problem.
         rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some passes.
+        stop_when_stalled: end training once nearly all groups have no signal, and say why in `stalled`.
         share_prefixes: compute each group's prompt once. A model that cannot do so exactly falls back, with a warning.
         **options: `processing_class`, `callbacks`, `optimizers`, `peft_config`, `quantization_config`, as in TRL.
     """
@@ -110,6 +113,7 @@ class GRPOTrainer(CheckpointingTrainer):
         tree: TreeSettings | None = None,
         resample_flat: int = 0,
         rest_problems: bool = True,
+        stop_when_stalled: bool = True,
         share_prefixes: bool = True,
         **options: Any,
     ) -> None:
@@ -151,13 +155,21 @@ class GRPOTrainer(CheckpointingTrainer):
         for term in panel.terms:
             self._equip(term)
         self.add_callback(DriftAlarms([term.name for term in panel.terms if isinstance(term.reward, StepReward)]))
+        others = [term.name for term in panel.terms if not isinstance(term.reward, OutcomeReward)]
+        self._stalls = WatchForStalls(others, stop_when_stalled, validates=bool(validation))
         self._idle_updates = SkipIdleUpdates()
+        self.add_callback(self._stalls)
         self.add_callback(self._idle_updates)
         match_reference_adapter(self.model)
         self.shares_prefixes = share_prefixes and self._can_share(self.model, "the policy")
         for sharer in filter(None, [self.model, self.ref_model]) if self.shares_prefixes else ():
             enable_sharing(self.accelerator.unwrap_model(sharer))
         self._needed_tokens: Tensor | None = None
+
+    @property
+    def stalled(self) -> str | None:
+        """Why training ended early for want of signal, with the remedy; or None."""
+        return self._stalls.reason
 
     def _equip(self, term: Term) -> None:
         """Gives a reward what only the trainer has."""

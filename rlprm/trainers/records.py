@@ -18,7 +18,7 @@ def round_records(sampled: Round, advantages: Iterator[list[float]]) -> Iterator
     """`advantages` has those that reach the loss, for each rollout's tokens in turn."""
     panel = sampled.panel
     for slot, scored in sampled.groups.items():
-        problem = scored.group.problem
+        problem, is_settled = scored.group.problem, panel.is_settled(scored)
         for index, (rollout, total) in enumerate(zip(scored.group.rollouts, panel.totals(scored), strict=True)):
             grade = panel.grader.grade(problem, rollout) if problem.reference.answer else None
             results = {name: column[index] for name, column in scored.results.items()}
@@ -32,6 +32,7 @@ def round_records(sampled: Round, advantages: Iterator[list[float]]) -> Iterator
                 "checker_timed_out": bool(grade and grade.timed_out),
                 "truncated": rollout.truncated,
                 "flat_group": slot in sampled.flat,
+                "settled_group": is_settled,
                 "fork": rollout.fork and asdict(rollout.fork),
                 "prompt_tokens": len(scored.group.prompt_ids),
                 "tokens": sum(rollout.policy_mask),

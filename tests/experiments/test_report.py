@@ -12,6 +12,7 @@ from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, to_bits
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Measure
+from rlprm.experiments.report.writing import as_text
 
 HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
 
@@ -42,6 +43,13 @@ def test_costs_to_the_target_and_breaking_even(ledger):
     assert (study.to_target("prm").tokens, study.to_target("prm").seconds) == pytest.approx((25, 60))
     assert study.break_even("prm", "tree") == 10  # 1,330 s, at 140 s saved in each run
     assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
+
+
+def test_a_stalled_run_is_named_and_does_not_shorten_its_arms_curve(ledger):
+    stalled = {"stalled": "All wrong.", "curve": [(0, 0, 0.5), (20, 40, 0.3)]}
+    ledger.record(ledger.rows()[0].model_copy(update=stalled))
+    assert Analysis.of(ledger).curves("outcome")[:, :, 2].mean(0) == pytest.approx([0.5, 0.525, 0.6])
+    assert "before their budget was spent: outcome seed 0." in as_text(ablation_report(ledger))
 
 
 ALL, HARD, EASY = [0, 1, 2, 3], [0, 1], [2, 3]

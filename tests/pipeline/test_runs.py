@@ -9,8 +9,10 @@ import torch
 from launching import accelerate_launch, log, summary, weights
 from peft import AutoPeftModelForCausalLM
 
+from rlprm.experiments.ablation.harvest import measurements
 from rlprm.files.bundled import BUNDLED
 from rlprm.runs import tracking
+from rlprm.runs.folder import RunFolder
 from rlprm.trainers.grpo import GRPOTrainer
 
 
@@ -83,6 +85,18 @@ def test_best_is_the_best_on_validation_and_patience_stops_the_run(recipe, rlprm
     assert summary("out")["updates"] == 4
     assert summary("out")["best"] == {"update": 2, "validation_accuracy": 0.6}
     torch.testing.assert_close(weights("out/best"), weights("out/checkpoint-2"), atol=0, rtol=0)
+
+
+def test_a_stalled_run_reports_as_usual_and_resumes_to_the_end_of_its_budget(recipe, rlprm, monkeypatch):
+    monkeypatch.setattr("rlprm.trainers.stalls.WINDOW", {"groups": 4})
+    flags = "--rewards [outcome] --warm_start null --budget.updates 5 --budget.validations 1"
+    printed = rlprm("train", recipe, "--output_dir", "out", *flags.split())
+    stopped = summary("out")
+    assert "at update 2, with nothing to learn from" in stopped["stalled"] and stopped["stalled"] in printed.out
+    assert stopped["accuracy_after"] == 0 and stopped["best"]["update"] == 2 and weights("out/final")
+    assert measurements(RunFolder(Path("out")))["stalled"] == stopped["stalled"]
+    rlprm("train", "out/recipe.yaml", "--resume", "--stop_when_stalled", "false")
+    assert (summary("out")["updates"], summary("out")["stalled"]) == (5, None)
 
 
 @pytest.mark.parametrize(("logged_in", "mode"), [(True, "online"), (False, "offline")])

@@ -155,6 +155,9 @@ class Analysis:
         rows = self.finished[arm].values()
         starts = {row.seed: point for row in self.rows for point in row.curve[:1] if not point[0]}
         later = [[point for point in row.curve if point[0]] for row in rows]
+        longest = max(map(len, later))
+        for row, own in zip(rows, later, strict=True):
+            own += own[-1:] * (longest - len(own)) if row.stalled else []  # it stays where it stopped
         has_starts, length = all(row.seed in starts for row in rows), min(map(len, later))
         curves = [
             [*([starts[row.seed]] if has_starts else []), *own[len(own) - length :]]

@@ -35,6 +35,7 @@ def measurements(folder: RunFolder, known_prms: Collection[str] = ()) -> dict[st
         "prms": " ".join(_prm_identity(Path(path), known_prms) for path in summary["prms"].values() if path),
         "warm_start": _weights_digest(Path(summary["starting_policy"])),
         "hardware": f"{devices} x {summary['device']}",
+        "stalled": summary.get("stalled") or "",
         "curve": curve,
         "correct": to_bits(answers["after"]) if answers["after"] else "",
     }

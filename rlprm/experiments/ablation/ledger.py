@@ -64,6 +64,8 @@ class Row(Settings):
     design: str = ""
     ended: str = ""
     error: str = ""
+    stalled: str = ""
+    """Why a finished run stopped before its budget was spent."""
     curve: InCell[list[tuple[int, float, float]]] = []
     """Sampled tokens, seconds and accuracy at each validation."""
     correct: Bits = ""

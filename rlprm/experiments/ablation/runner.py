@@ -67,7 +67,7 @@ class Runner:
             about: dict[str, Any] = {"tuned": tuned or {}, "design": self.design.digest(run.arm), "ended": _now()}
             row = Row(arm=run.arm, seed=run.seed, **about, **found)
             self._ledger_of(run).record(row, by_tuning=run.trial is not None)
-            logger.info("%s %s. %s", run.name, row.status, row.error)
+            logger.info("%s %s. %s", run.name, row.status, row.error or row.stalled)
             self._check_pairing(row)
 
     def _check_pairing(self, row: Row) -> None:

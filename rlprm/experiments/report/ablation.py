@@ -65,6 +65,8 @@ def _finding(study: Analysis) -> Iterator[str]:
 def _caveats(study: Analysis) -> Iterator[str]:
     if study.unfinished:
         yield f"The study is incomplete: {study.unfinished} run(s) have no result, and {len(study.failed)} failed."
+    if stalled := [f"{row.arm} seed {row.seed}" for row in study.rows if row.stalled]:
+        yield f"These runs had nothing to learn from, and stopped before their budget was spent: {', '.join(stalled)}."
     if any(each.separates and study.is_early(each) for each in study.contrasts):
         yield "A gap called before all its seeds are in is provisional: each early look adds a chance of a false one."
     if seeds := study.unpaired_seeds:
