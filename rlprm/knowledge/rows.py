@@ -62,12 +62,11 @@ def _shorten_names(cells: Sequence[Cell]) -> tuple[list[Cell], str]:
     names = [name for name, _ in cells]
     undated = [_AROUND_YEAR.sub("", name) if YEAR.search(name) else name for name in names]
     words = [name.split() for name in (undated if len(set(undated)) == len(set(names)) else names)]
-    is_shared = {word: len(words) > 1 and all(word in other for other in words) for own in words for word in own}
-    own_words = [[word for word in own if not is_shared[word]] for own in words]
-    if not all(own_words):
-        return [(" ".join(own), value) for own, (_, value) in zip(words, cells, strict=True)], ""
-    shortened = [(" ".join(own), value) for own, (_, value) in zip(own_words, cells, strict=True)]
-    return shortened, " ".join(word for word, shared in is_shared.items() if shared)
+    shared = [word for own in words[:1] for word in own if all(word in each for each in words) and not word.isdigit()]
+    if any(set(own) <= set(shared) for own in words) or len(words) == 1:
+        shared = []
+    shortened = [" ".join(word for word in own if word not in shared) for own in words]
+    return [(name, value) for name, (_, value) in zip(shortened, cells, strict=True)], " ".join(shared)
 
 
 def _plain(value: str) -> str:

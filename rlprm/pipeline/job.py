@@ -23,7 +23,7 @@ from rlprm.rewards.base import BaseReward
 from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
-from rlprm.trainers.sft import choose_demonstrations
+from rlprm.trainers.sft import worked_problems
 
 _CHARACTERS_A_TOKEN = 3
 
@@ -110,7 +110,8 @@ def prepare(
         for prm in prms:
             check_prm(prm, prm.problems_to_label(recipe.data, data.train))
         if recipe.warm_start:
-            choose_demonstrations(data.train, 1, recipe.seed)
+            one = recipe.warm_start.model_copy(update={"examples": 1})
+            worked_problems(data.train, one, panel.grader.checker, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)
 
 

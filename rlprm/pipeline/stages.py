@@ -29,9 +29,8 @@ from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool
-from rlprm.tools.expressions import in_one_expression
 from rlprm.trainers.prm import train_prm
-from rlprm.trainers.sft import Example, choose_demonstrations, fine_tune, make_examples
+from rlprm.trainers.sft import Example, fine_tune, make_examples, worked_problems
 from rlprm.types import LabelledTrace, Passage, Problem
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
@@ -42,10 +41,7 @@ def starting_policy(recipe: Recipe, problems: Sequence[Problem], tools: Sequence
     """The folder of the warm start, or the recipe's own model if it has none."""
     if recipe.warm_start is None:
         return recipe.model
-    demonstrations = choose_demonstrations(problems, recipe.warm_start.examples, recipe.seed)
-    if recipe.warm_start.one_expression:
-        checker = grader(recipe).checker
-        demonstrations = [in_one_expression(problem, checker) for problem in demonstrations]
+    demonstrations = worked_problems(problems, recipe.warm_start, grader(recipe).checker, recipe.seed)
     examples = make_examples(make_prompter(recipe, tools), recipe.steps, demonstrations)
     inputs = [
         recipe.model_dump(include={"seed", "lora", "warm_start"}),

@@ -1,24 +1,28 @@
 """A solution as one expression for the calculator, and then the calculator's result as the answer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations, permutations
 
+from rlprm.knowledge.tables import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
-from rlprm.tools.calculator import calculator, is_calculation
+from rlprm.tools.calculator import calculator, is_calculation, numbers_in
 from rlprm.types import Problem, Reference
 
 _OPERATION = re.compile(r"(-?[\d.]+) ([-+*/^>]) (-?[\d.]+)")
 _PRECEDENCE = {">": 0, "+": 1, "-": 1, "*": 2, "/": 2, "^": 3}
 _ATOM = 4
 _UNIT = re.compile(r"\D*$")
+_FIGURE = re.compile(r"(?<![\w.,])-?\d+(?:,\d{3})*(?:\.\d+)?(?!\w)")
+_MOST_FIGURES = 6  # with more, some expression would too often reach the answer by chance
 
 
 def in_one_expression(problem: Problem, checker: CheckerSettings) -> Problem:
     """The problem is unchanged unless its steps are bare arithmetic that comes to its answer."""
     expression = join_operations(problem.reference.steps)
-    return (expression and solved_by(expression, problem, checker)) or problem
+    return (expression and _solved_by(expression, problem, checker)) or problem
 
 
 def join_operations(steps: Sequence[str]) -> str | None:
@@ -44,7 +48,29 @@ def join_operations(steps: Sequence[str]) -> str | None:
     return expression
 
 
-def solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> Problem | None:
+def find_solution(problem: Problem, checker: CheckerSettings) -> Problem | None:
+    """The problem with a step, if exactly one usual calculation on its context's first figures gives its answer."""
+    if not numbers_in(str(problem.reference.answer)):
+        return None
+    figures = [figure for figure in _FIGURE.findall(problem.query.context) if not YEAR.fullmatch(figure)]
+    figures = list(dict.fromkeys(figure.replace(",", "") for figure in figures))[:_MOST_FIGURES]
+    is_percentage = str(problem.reference.answer).endswith("%")
+    found = [solved for each in _candidates(figures, is_percentage) if (solved := _solved_by(each, problem, checker))]
+    return found[0] if len(found) == 1 else None
+
+
+def _candidates(figures: Sequence[str], is_percentage: bool) -> Iterator[str]:
+    yield from figures
+    for terms in (*combinations(figures, 2), *combinations(figures, 3)):
+        yield (total := " + ".join(terms))
+        yield f"({total}) / {len(terms)}"
+    for a, b in permutations(figures, 2):
+        yield f"{a} - {b}"
+        yield f"{a} / {b}" + " * 100" * is_percentage
+        yield f"({a} - {b}) / {b}" + " * 100" * is_percentage
+
+
+def _solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> Problem | None:
     """The problem with this as its one step, if the result is a right answer.
 
     The answer copies the result: a small policy cannot round, and would guess a unit that the checker does not need.
@@ -52,7 +78,8 @@ def solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> Pr
     gold = problem.reference.answer
     with suppress(ValueError):
         result, unit = calculator(expression), "".join(_UNIT.findall(str(gold)))
-        for answer in [result + unit, result] if unit == "%" else [result, result + unit]:
+        step = f"{expression} = {result}" if is_calculation(expression) else f"The report gives {result}."
+        for answer in dict.fromkeys([result + unit, result] if unit == "%" else [result, result + unit]):
             if grade(f"Answer: {answer}", gold, settings=checker).correct:
-                return replace(problem, reference=Reference(answer, (f"{expression} = {result}",)))
+                return replace(problem, reference=Reference(answer, (step,)))
     return None

@@ -4,6 +4,7 @@ import logging
 import random
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 from pydantic import Field
@@ -18,6 +19,8 @@ from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.settings import Settings
+from rlprm.tasks.answers import CheckerSettings
+from rlprm.tools.expressions import find_solution, in_one_expression
 from rlprm.trainers.supervised import fit
 from rlprm.types import Problem
 
@@ -36,7 +39,22 @@ class WarmStartSettings(Settings):
     batch_size: int = Field(default=4, gt=0)
     learning_rate: float = Field(default=1e-3, gt=0)
     one_expression: bool = False
-    """Join steps of bare arithmetic into one expression, whose result is the answer."""
+    """Show arithmetic as one expression. If too few problems have steps, look for one that gives their answer."""
+
+
+def worked_problems(
+    problems: Sequence[Problem], settings: WarmStartSettings, checker: CheckerSettings, seed: int
+) -> list[Problem]:
+    """The problems that the warm start shows, each with the solution that it shows."""
+    if not settings.one_expression:
+        return choose_demonstrations(problems, settings.examples, seed)
+    distinct = list({id(problem): problem for problem in problems}.values())
+    worked = [problem for problem in distinct if problem.reference.steps]
+    unworked = [problem for problem in distinct if not problem.reference.steps]
+    random.Random(seed).shuffle(unworked)
+    solutions = filter(None, (find_solution(problem, checker) for problem in unworked))
+    worked += islice(solutions, max(settings.examples - len(worked), 0))
+    return [in_one_expression(problem, checker) for problem in choose_demonstrations(worked, settings.examples, seed)]
 
 
 def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) -> list[Problem]:

@@ -29,7 +29,7 @@ def test_finqa_has_its_executed_answer_and_a_clean_report():
     growth, comparison = read("finqa.json")
     assert growth.reference == Reference("0.28", ("640 - 500 = 140", "140 / 500 = 0.28"))
     assert comparison.reference == Reference("yes", ("640 > 500 = yes",))
-    assert growth.columns == {"document": "KILN/2022/page_7.pdf"}
+    assert growth.columns == {"document": "KILN/2022/page_7.pdf", "filing": "KILN/2022"}
     assert growth.query.context.split("\n") == [
         "the company's kilns ran at 82% of capacity in 2019 .",
         "( in millions ) | 2022 | 2021",
