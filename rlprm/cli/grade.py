@@ -14,14 +14,18 @@ from rlprm.types import Answer
 
 
 def grade(
-    file: Annotated[Path, typer.Argument(help="JSON Lines with `answer` (gold), `response` and optional `options`.")],
+    file: Annotated[
+        Path, typer.Argument(help="JSON Lines with `answer` (gold), `response`, and optional `question` and `options`.")
+    ],
 ) -> None:
     """Check responses against gold answers, and print the rows with `correct` added."""
     from rlprm.tasks import answers
 
-    rows = [(record, _response(record), _gold(record), _options(record)) for record in read_records(file)]
-    for record, response, gold, options in rows:
-        result = answers.grade(response, gold, options)
+    rows = [
+        (record, _response(record), _gold(record), _options(record), _question(record)) for record in read_records(file)
+    ]
+    for record, response, gold, options, question in rows:
+        result = answers.grade(response, gold, options, question=question)
         if result.timed_out:
             print(f"{record.where}: the comparison reached its deadline and counts as wrong.", file=sys.stderr)
         print(json.dumps(record.fields | {"correct": result.correct}))
@@ -49,6 +53,13 @@ def _options(record: Record) -> dict[str, str] | None:
     if not isinstance(options, dict) or not all(map(_is_filled, options.values())):
         raise _unusable(record, "options", 'an object from letter to text, such as {"A": "cash", "B": "debt"}')
     return {letter: str(text) for letter, text in options.items()}
+
+
+def _question(record: Record) -> str:
+    question = record.fields.get("question")
+    if not isinstance(question, str | None):
+        raise _unusable(record, "question", "a string, or leave it out")
+    return question or ""
 
 
 def _required(record: Record, key: str, meaning: str) -> Any:

@@ -58,7 +58,7 @@ def corrupted_trace(problem: Problem, rng: Random) -> LabelledTrace:
     after = (None,) * (len(steps) - position - 1)
     labels = (*(True,) * position, False, *after)
     errors = (*(None,) * position, error, *after)
-    outcome = grade(steps[-1], problem.reference.answer).correct
+    outcome = grade(steps[-1], problem.reference.answer, question=problem.query.question).correct
     return LabelledTrace(
         Trace(problem.query, tuple(steps)), labels, errors, outcome=outcome, about=about_problem(problem)
     )

@@ -7,7 +7,7 @@ from typing import Any
 from rlprm.errors import UserError
 from rlprm.rewards.base import Reward
 from rlprm.tasks.answers import CheckerSettings, Grade, grade
-from rlprm.types import Answer, Group, Problem, Rollout
+from rlprm.types import Answer, Group, Problem, Query, Rollout
 
 
 class OutcomeReward(Reward):
@@ -43,10 +43,12 @@ class OutcomeReward(Reward):
     def grade(self, problem: Problem, rollout: Rollout) -> Grade:
         if rollout.truncated:  # "Answer: 1" may be the start of "Answer: 15"
             return Grade(correct=False, answer=None, timed_out=False)
-        golds, options = (problem.reference.answer, *problem.reference.aliases), tuple(problem.query.options.items())
-        return max((_grade(rollout.response, gold, options, self.checker) for gold in golds), key=lambda g: g.correct)
+        golds = (problem.reference.answer, *problem.reference.aliases)
+        return max(
+            (_grade(rollout.response, gold, problem.query, self.checker) for gold in golds), key=lambda g: g.correct
+        )
 
 
 @lru_cache(maxsize=4096)  # the reward and the logs ask about the same rollouts, and a symbolic check can be slow
-def _grade(response: str, gold: Answer, options: tuple[tuple[str, str], ...], settings: CheckerSettings) -> Grade:
-    return grade(response, gold, dict(options), settings)
+def _grade(response: str, gold: Answer, query: Query, settings: CheckerSettings) -> Grade:
+    return grade(response, gold, query.options, settings, question=query.question)

@@ -19,6 +19,10 @@ class TestLetters:
             "The answer is (B).",
             "The best option is B.",
             "Answer: Option B",
+            "The answer is B. Option A is a common trap.",
+            "Answer: B. Heparin would be too slow, and C is wrong.",
+            "The answer is (B). Option A might be tempting.",
+            "Answer: B (option A is a common trap)",
             "Answer: **B**, because A is too slow and C does not work.",
             "With C = A / V the level is high.\nAnswer: B",
             "Answer: B\nCheck: $C = A / V$",
@@ -30,7 +34,21 @@ class TestLetters:
 
     @pytest.mark.parametrize(
         "answer",
-        ["B or C", "B, C", "B/C", "B C", "B and C", "(B) or (C)", "B. aspirin C. vitamin", "not B", "B. Or maybe C"],
+        [
+            "B or C",
+            "B, C",
+            "B/C",
+            "B C",
+            "B and C",
+            "(B) or (C)",
+            "B. aspirin C. vitamin",
+            "not B",
+            "B. Or maybe C",
+            "B. Option C is also correct",
+            "B. Aspirin. C is possible too",
+            "B. It could be C",
+            "B. Aspirin C. Vitamin pills",
+        ],
     )
     def test_hedging_earns_nothing(self, answer, options):
         assert not any(grade(f"Answer: {answer}", letter, options).correct for letter in "BC")
@@ -80,6 +98,8 @@ def test_yes_and_no(response, verdict):
         ("straight line method.", "The straight-line method", True),
         ("The auditor is Hale & Moss", "Hale and Moss", True),
         ("2031", "During 2031", True),
+        ("Hale and Moss (see note 4). They signed it.", "Hale and Moss", True),
+        ("Hale (or Moss)", "Hale", False),
         ("The auditor is not Hale", "Hale", False),
         ("Hale or Moss", "Hale", False),
         ("sales", "net sales", False),

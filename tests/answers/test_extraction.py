@@ -25,6 +25,22 @@ from rlprm.tasks.answers import Grade, extract_answer, grade
         ("Answer: 6\n</think>Answer: 7", "7"),
         ("\\boxed{0.25}\nAnswer: 25%", "25%"),
         ("Answer: 7\nAnswer: 7", "7"),
+        ("**Final Answer:**\n$$\n\\boxed{36}\n$$", "36"),
+        ("Final answer:\n\\[\n36\n\\]", "36"),
+        ("**Answer**\n```text\n36\n```", "36"),
+        ("### Final Answer\n**B**", "B"),
+        ("#### Final Answer:\n\nThe total is:\n\n**36**", "36"),
+        ("Final Answer: The 3 boxes hold $\\boxed{36}$ eggs.", "36"),
+        ("<answer>The answer is \\boxed{7}</answer>", "7"),
+        ("So \\boxed{12}. Wait, I misread the table: it is \\boxed{14}", "14"),
+        ("The sum is \\boxed{12}, so the mean is \\boxed{4}.", "4"),
+        ("The sum is \\boxed{12}.\nAnswer: 4", "4"),
+        ("Answer: 12\nThat left out a row.\nAnswer: 14", "14"),
+        ("Answer: 12. Wait, that is the wrong year.\nAnswer: 14", "14"),
+        ("The answer is 12. Actually, the answer is 14.", "14"),
+        ("Answer: 12. No, it is \\boxed{14}", "14"),
+        ("Answer: 12\nWait, let me check: 3 * 4 = 12.", "12"),
+        ('Answer: 7\nWork one step per line, then end with "Answer: " and the answer.', "7"),
     ],
 )
 def test_finds_the_stated_answer(response, answer):
@@ -48,6 +64,13 @@ def test_finds_the_stated_answer(response, answer):
         "The answer is 6.\nAnswer: 7",
         "#### 6\n#### 7",
         "Answer: 6. The answer is 7.",
+        "Answer: 6\n\\boxed{7}",
+        "Answer: 6\nOr maybe:\nAnswer: 7",
+        "It is \\boxed{6}. It could also be \\boxed{7}.",
+        "It is \\boxed{6}. Alternatively, it is \\boxed{7}.",
+        "$x = \\boxed{6}$ or $x = \\boxed{7}$",
+        "Answer: 6 or the answer is 7",
+        "So \\boxed{12}. Wait, I misread the table: it is 14.",
     ],
 )
 def test_finds_nothing_without_one_finished_answer(response):
@@ -56,7 +79,15 @@ def test_finds_nothing_without_one_finished_answer(response):
 
 @pytest.mark.parametrize(
     "response",
-    ["3 + 4 = 7", "Sum the rows.\n7", "Step 7: add the rows", "7. Add the rows", "There are 7 rows. Next we add them"],
+    [
+        "3 + 4 = 7",
+        "Sum the rows.\n7",
+        "Step 7: add the rows",
+        "7. Add the rows",
+        "There are 7 rows. Next we add them",
+        "Use 7 steps.",
+        "Let us start with row 7.",
+    ],
 )
 def test_working_without_a_final_answer_earns_nothing(response):
     assert not grade(response, "7").correct

@@ -20,11 +20,12 @@ def test_prints_the_same_rows_with_correct(tmp_path, capsys):
         {"answer": 0, "response": 0},
         {"answer": ["cash", "debt"], "response": "debt and cash"},
         {"answer": "B", "options": {"A": "cash", "B": "debt"}, "response": "debt"},
+        {"answer": "5%", "question": "How far did it fall?", "response": "It fell by 5%."},
         {"answer": "5 g", "response": "5 mg", "correct": True},
         {"answer": "5", "response": ""},
     ]
     grade(write_rows(tmp_path, rows))
-    verdicts = [True, True, True, True, False, False]
+    verdicts = [True, True, True, True, True, False, False]
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert printed == [row | {"correct": verdict} for row, verdict in zip(rows, verdicts, strict=True)]
 
@@ -39,6 +40,7 @@ def test_prints_the_same_rows_with_correct(tmp_path, capsys):
         (GOOD_ROW | {"answer": []}, "'answer' is"),
         (GOOD_ROW | {"answer": float("nan")}, "'answer' is NaN"),
         (GOOD_ROW | {"options": ["cash"]}, "'options' is"),
+        (GOOD_ROW | {"question": ["why"]}, "'question' is"),
     ],
 )
 def test_a_bad_row_is_named_before_anything_is_printed(tmp_path, capsys, row, problem):

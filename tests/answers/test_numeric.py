@@ -57,6 +57,25 @@ SAME = [
     ("It peaked in 2019.", "2019"),
     ("Costs decreased by 5%.", "-0.05"),
     ("Costs fell to $5.", "5"),
+    ("She has three pears.", "3"),
+    ("14.46%, rounded to 2 decimal places", "0.14464"),
+    ("½", "0.5"),
+    ("-1¾", "-1.75"),
+    ("1.2 \N{MULTIPLICATION SIGN} 10⁻³", "0.0012"),
+    ("\N{FULLWIDTH DIGIT ONE}\N{FULLWIDTH DIGIT TWO}", "12"),
+    ("1\N{NARROW NO-BREAK SPACE}250", "1250"),
+    ("5 m²", "5 m^2"),
+    ("9.33333%", "9.33%"),
+    ("-12.1393%", "-12.14%"),
+    ("14.46405%", "0.14464"),
+    ("0.14462", "0.14"),
+    ("0.03158", "0.03"),
+    ("0.3148%", "0.31%"),
+    ("-0.19724%", "-0.2%"),
+    ("60.99712%", "61%"),
+    ("2.497", "2.5"),
+    ("14.46", "14.5"),
+    ("4.58%", "4.6%"),
 ]
 DIFFERENT = [
     ("5 billion", "5 million"),
@@ -100,6 +119,16 @@ DIFFERENT = [
     ("5 hundred thousand", "500"),
     ("twenty-five", "20"),
     ("9 - 4", "5"),
+    ("0.15", "0.14"),
+    ("0.146", "0.14"),
+    ("0.54", "0.5"),
+    ("2.52", "2.5"),
+    ("18.01", "18"),
+    ("0.004", "0"),
+    ("Work one step per line.", "1"),
+    ("Let me do this in two steps.", "2"),
+    ("It is one of the largest.", "1"),
+    ("Round it to 2 decimal places.", "2"),
 ]
 HEDGES = [
     "5 or 6",
@@ -118,6 +147,10 @@ HEDGES = [
     "less than 5",
     "not 5",
     "5 (6)",
+    "5 (or 6)",
+    "5 (about 6)",
+    "5 (6 if leases count)",
+    "5. It could also be 6",
     "5. Or maybe 6",
     "5\nor 6",
     "x = 6, x = 5",
@@ -144,6 +177,9 @@ class TestBareAndStated:
     "response",
     [
         "Answer: 9 - 4 = 5",
+        "Answer: 5 (rounded to two decimal places)",
+        "Answer: 5 (9 - 4)",
+        "Answer: 5 (see row 9 of the table).",
         "The answer is 5, because 9 - 4 leaves that.",
         r"Final Answer: The final answer is $\boxed{5}$. I hope it is correct.",
         r"Answer: \boxed{5 \text{ days}}",
@@ -166,6 +202,7 @@ def test_an_optional_scale_may_be_left_out_but_not_contradicted():
     settings = CheckerSettings(optional_scale=True)
     assert grade("$94 million", "94.0", settings=settings).correct
     assert grade("94", "94 million", settings=settings).correct
+    assert grade("140.5", "140.5 million", settings=settings).correct
     assert not grade("94 billion", "94 million", settings=settings).correct
     assert not grade("0.5%", "0.5", settings=settings).correct
 

@@ -27,9 +27,9 @@ def stated(expected, answers, gold, options=None):
 
 
 def wrong_values(value):
-    """A sign flip, scale errors, and misses by 2% and by one."""
+    """A sign flip, scale errors, and misses by 2% and by one, unless they round to the value at two decimals."""
     candidates = [-value, value * 100, value / 100, value * 1000, value * 1.02, value * 0.98, value + 1]
-    return [candidate for candidate in candidates if candidate != value]
+    return [candidate for candidate in candidates if abs(candidate - value) > 0.0051]
 
 
 @pytest.mark.parametrize("gold_form", ["number", "A:", "####"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from rlprm.tasks.answers.choices import VERDICTS, chosen_letter, chosen_verdict, gold_letter
 from rlprm.tasks.answers.extraction import (
@@ -12,9 +12,11 @@ from rlprm.tasks.answers.extraction import (
     stated_answers,
     unmarked_answer,
 )
-from rlprm.tasks.answers.markup import plain, trim
+from rlprm.tasks.answers.hedging import without_explanation
+from rlprm.tasks.answers.markup import as_latex, plain, trim
 from rlprm.tasks.answers.numeric import result_of, states_number
 from rlprm.tasks.answers.quantities import parse_quantity
+from rlprm.tasks.answers.questions import Asked, asked_for
 from rlprm.tasks.answers.settings import CheckerSettings
 from rlprm.tasks.answers.spans import states_span, states_spans
 from rlprm.tasks.answers.symbolic import looks_symbolic, same_expression
@@ -56,21 +58,29 @@ def same_answer(first: str, second: str) -> bool:
     enough = all if parse_quantity(plain(first)) and parse_quantity(plain(second)) else any
     try:
         pairs = (first, second), (second, first)
-        return first == second or enough(_matches(*pair, _DEFAULTS, explicit=True) for pair in pairs)
+        return first == second or enough(_matches(*pair, Asked(), _DEFAULTS, marked=True) for pair in pairs)
     except TimeoutError:
         return False
 
 
 def grade(
-    response: str, gold: Answer, options: Mapping[str, str] | None = None, settings: CheckerSettings = _DEFAULTS
+    response: str,
+    gold: Answer,
+    options: Mapping[str, str] | None = None,
+    settings: CheckerSettings = _DEFAULTS,
+    *,
+    question: str = "",
 ) -> Grade:
-    """Checks every answer that the response states or, if it marks none and is one line, the response itself."""
-    options = options or {}
+    """Checks the last answer that the response states or, if it marks none and is one line, the response itself.
+
+    `question` settles whether a bare gold is a percentage, whether a fall is negative, and whether order matters.
+    """
+    options, asked = options or {}, asked_for(question)
     gold = _final_gold(gold)
     letter = gold_letter(plain(gold), options) if isinstance(gold, str) else None
     reply = after_thinking(response)
     stated = stated_answers(reply, multiple_choice=letter is not None)
-    answers = stated or list(filter(None, [unmarked_answer(reply)]))
+    answers = stated or list(filter(None, [unmarked_answer(reply, question)]))
     if not _within_limits(answers):
         return Grade(correct=False, answer=None)
 
@@ -78,8 +88,9 @@ def grade(
         if letter is not None:
             return chosen_letter(plain(answer), options) == letter
         if isinstance(gold, str):
-            return _matches(answer, gold, settings, explicit=bool(stated))
-        return states_spans(plain(answer), [*map(plain, gold)], lambda piece, span: _matches(piece, span, settings))
+            return _matches(answer, gold, asked, settings, marked=bool(stated))
+        matches = partial(_matches, asked=asked, settings=settings, marked=bool(stated))
+        return states_spans(plain(answer), [*map(plain, gold)], matches, in_order=asked.in_order)
 
     try:
         correct = all(map(is_right, answers))
@@ -102,14 +113,19 @@ def _final_gold(gold: Answer) -> Answer:
     return extract_answer(gold) or gold
 
 
-def _matches(answer: str, gold: str, settings: CheckerSettings, *, explicit: bool = False) -> bool:
+def _matches(answer: str, gold: str, asked: Asked, settings: CheckerSettings, *, marked: bool) -> bool:
     answer_text, gold_text = plain(answer), plain(gold)
     if quantity := parse_quantity(gold_text):
-        return states_number(result_of(answer_text) if explicit else answer_text, quantity, settings)
+        return states_number(
+            result_of(answer_text) if marked else answer_text, quantity, asked, settings, marked=marked
+        )
     if verdict := VERDICTS.get(gold_text.lower()):
         return chosen_verdict(answer_text) == verdict
     if looks_symbolic(gold_text):
-        return same_expression(trim(answer), trim(gold), settings.deadline_seconds)
+        expression, explained = trim(answer), without_explanation(trim(answer))
+        if not looks_symbolic(expression.removeprefix(explained)):  # What was cut is prose, and no factor.
+            expression = trim(explained)
+        return same_expression(as_latex(expression), as_latex(trim(gold)), settings.deadline_seconds)
     return states_span(answer_text, gold_text)
 
 
@@ -128,7 +144,7 @@ def _agreed(answers: list[str]) -> str | None:
 def _restates(answer: str, original: str) -> bool:
     answer, original = plain(answer), plain(original)
     if quantity := parse_quantity(original):
-        return states_number(result_of(answer), quantity, _DEFAULTS)
+        return states_number(result_of(answer), quantity, Asked(), _DEFAULTS, marked=True)
     if letter := chosen_letter(original, {}):
         return chosen_letter(answer, {}) == letter
     return answer.casefold().replace(" ", "") == original.casefold().replace(" ", "")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from rlprm.tasks.answers.hedging import is_hedged, without_explanation
+from rlprm.tasks.answers.hedging import has_second_thought, is_hedged, without_explanation
 from rlprm.tasks.answers.markup import plain
 from rlprm.tasks.answers.spans import readings, words
 
@@ -18,6 +18,11 @@ _NAMED_LETTER = re.compile(
     r"|(?:\b(?i:option|choice|is|be|choose|pick|select|with|or|and) |[,/] ?|^)([A-Z])(?=$|[,.:;)/]| (?:is|or|and)\b)"
     r"|(?<= )([A-Z])[.:)](?= )"
 )
+_ENDORSEMENT = re.compile(
+    r"\b(?:is|are|be|seems?) (?:also |equally )?(?:correct|right|possible|plausible|valid|acceptable|the answer)\b"
+    r"|\balso works\b|\b(?:too|as well)$"
+)
+_LIST_ITEM = re.compile(r"(?<![Oo]ption) \(?[A-J][.:)] ")
 
 
 def gold_letter(gold: str, options: Mapping[str, str]) -> str | None:
@@ -34,13 +39,15 @@ def chosen_letter(answer: str, options: Mapping[str, str]) -> str | None:
     if lone and (not options or lone[1].upper() in by_capital):
         return by_capital.get(lone[1].upper(), lone[1].upper())
     if by_text := _options_with_text(answer, options):
-        return by_text[0] if len(by_text) == 1 else None
+        return by_text[0] if len(by_text) == 1 and not _endorses_another(answer, by_text[0], options) else None
 
     if labelled := _LABELLED_LETTER.fullmatch(answer):
         letter, label = by_capital.get(labelled[1], labelled[1]), labelled[2]
+        if _endorses_another(label, letter, options):
+            return None
         if by_text := _options_with_text(label, options):
             return letter if letter in by_text else None
-        return None if _offers_another(without_explanation(label), letter, options) else letter
+        return letter if _stands_by(letter, label, options) else None
 
     statement = without_explanation(answer)
     letters = _named_letters(statement)
@@ -48,7 +55,12 @@ def chosen_letter(answer: str, options: Mapping[str, str]) -> str | None:
         return None
     capital = letters.pop()
     letter = by_capital.get(capital, capital)
-    return None if _offers_another(statement, letter, options) else letter
+    explanation = answer.removeprefix(statement)
+    return (
+        None
+        if _offers_another(statement, letter, options) or _endorses_another(explanation, letter, options)
+        else letter
+    )
 
 
 def chosen_verdict(answer: str) -> str | None:
@@ -69,6 +81,23 @@ def _options_with_text(answer: str, options: Mapping[str, str]) -> list[str]:
 
 def _named_letters(text: str) -> set[str]:
     return {"".join(groups) for groups in _NAMED_LETTER.findall(text)}
+
+
+def _stands_by(letter: str, label: str, options: Mapping[str, str]) -> bool:
+    """After a letter, a sentence may discuss other options. A label or a list that names them is a hedge."""
+    first = without_explanation(label)
+    if _LIST_ITEM.search(label, 0, len(first) + 2):
+        return False
+    if not _offers_another(first, letter, options):
+        return True
+    own_words = set(words(first)).difference(*map(words, options.values()), ["option", "or", "and"])
+    is_sentence = sum(len(word) > 1 for word in own_words) >= 2
+    return is_sentence and not has_second_thought(label) and not re.match(r"\S+(?: \S+)? or ", first)
+
+
+def _endorses_another(text: str, letter: str, options: Mapping[str, str]) -> bool:
+    clauses = re.split(r"[.;,] | but | because | while ", text)
+    return any(_ENDORSEMENT.search(clause) and _offers_another(clause, letter, options) for clause in clauses)
 
 
 def _offers_another(text: str, letter: str, options: Mapping[str, str]) -> bool:

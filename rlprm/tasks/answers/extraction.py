@@ -1,8 +1,13 @@
-"""Finds the places where a response states its final answer."""
+"""Finds a response's final answer: the last that it states, with any that it offers beside that one."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
 
+from rlprm.tasks.answers.directions import FALL, LOSS
+from rlprm.tasks.answers.hedging import ALTERNATIVE, CORRECTION, without_explanation
 from rlprm.tasks.answers.markup import plain, trim
 from rlprm.tasks.answers.quantities import SCALE_WORDS, parse_quantity
 
@@ -10,21 +15,44 @@ MAX_ANSWER_LENGTH = 2000
 """Longer text is not an answer. This bounds the cost of all that follows extraction."""
 MAX_STATEMENTS = 8
 """A response may word its answer in this many ways; more is guessing."""
+_MARKERS_READ = 100
+"""Only the last ones can matter."""
 
-# The rest of the line, or else the next line or bulleted list; and any lines that go on with "or".
-_CONTENT = r"(?:\s*+(?P<list>(?:[-*•] .*+\n?)++)|\s*+(?P<line>.*+(?:\n\s*+(?i:or)\b.*+)*+))"
-_ANSWER_LABEL = re.compile(rf"(?:^[ #*>-]{{0,8}}(?i:answer)|\bAnswer|\b(?i:final answer))\**+ ?:\**+{_CONTENT}", re.M)
-_ANSWER_PHRASE = re.compile(rf"\banswer(?: is\b:?|:){_CONTENT}", re.I)
-_LEADING_MARKER = re.compile(r"^(?:the )?(?:final |correct )?answer(?: is\b:?|:) ", re.I)
-_MARKER_WITHIN_LINE = re.compile(r"(?<=[.,;!]) (?=(?:so )?(?:the )?(?:final |correct )?answer(?: is\b|:))", re.I)
-_SHORT_LABEL = re.compile(r"(?:(?<!#)####|^(?P<letter>A):)(?P<line>.*)", re.M)
+_ANSWER = r"(?i:(?:final |correct )?answer)"
+_MARKER = re.compile(
+    rf"""(?P<label>^[ #*>-]{{0,8}}{_ANSWER}\**+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)\**+"""
+    rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: is\b:?|:))"""
+    r"|(?P<hashes>(?<!#)####)|(?P<letter>^A:)|(?P<tag><answer>)|(?P<box>\\(?:boxed|fbox) ?\{)",
+    re.M,
+)
+# Past any lines of bare markup or that only lead in: a bulleted list, or a line and those that go on with "or".
+_CONTENT = re.compile(
+    r"(?:\s*+(?:(?:\$\$|\\\[|```\w*+|-{3,}+|\*\*)[ \t]*+|.*:\**+ *+)\n)*+"
+    r"\s*+(?:(?P<list>(?:[-*•] .*+\n?)++)|(?P<line>.*+(?:\n\s*+(?i:or)\b.*+)*+))"
+)
 _OPTION_LIST = re.compile(r"^B:", re.M)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BRACE = re.compile(r"\\.|[{}]")
-# What follows a box can change its meaning.
-_BOX_SEQUEL = re.compile(rf"\$?(?:\\\))?( ?\\?%| (?:{'|'.join(SCALE_WORDS)})\b|,? or\b.{{0,40}})")
+# Words beside a box can change its meaning.
+_BOX_PRELUDE = re.compile(
+    rf"\b((?:{FALL}|{LOSS})(?: from \d+ to \d+)? (?:of|by) )(?:about |approximately )?(?:\\?\$|\\\(|[* ])*$", re.I
+)
+_BOX_SEQUEL = re.compile(
+    rf"\$?(?:\\\))?((?: ?\\?%| (?:{'|'.join(SCALE_WORDS)})\b)?(?: (?:{FALL}|{LOSS})\b)?(?:,? or\b.{{0,40}}|, [\d.]+$)?)"
+)
+_RULED_OUT = re.compile(r"\b(?:or|not)\W*(?=\\(?:boxed|fbox))")
+_FILLER = re.compile(r"(?:\W|\b(?:and|then|text|quad|\w)\b)*+", re.I)
 _LETTER = re.compile(r"\(?[A-J]\)?")
 _STEP = re.compile(r"(?i:step) ?\d|\d+[.)] [A-Z][a-z]")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+
+
+@dataclass(frozen=True)
+class _Statement:
+    kind: str
+    start: int
+    end: int
+    text: str
 
 
 def after_thinking(response: str) -> str:
@@ -34,88 +62,112 @@ def after_thinking(response: str) -> str:
 
 
 def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
-    """Every distinct answer that the reply commits to."""
-    tagged = list(_tagged(reply))
-    # A marker's content runs to the end of its line, so the next marker needs a line of its own.
-    reply = _MARKER_WITHIN_LINE.sub("\n", reply.replace("<answer>", "").replace("</answer>", "\n"))
-    firm = [*map(_content, _ANSWER_LABEL.finditer(reply)), *tagged, *_boxed(reply)]
-    # These markers also occur in prose, headings and lists of options. They count when they
-    # introduce a bare number or letter, or when the reply has nothing firmer.
-    loose = [*map(_content, _ANSWER_PHRASE.finditer(reply)), *_short_labelled(reply, multiple_choice)]
-    answers = _tidy(firm) or _tidy(loose[-1:])
-    return list(dict.fromkeys([*answers, *filter(_is_bare, _tidy(loose))]))
+    """The last answer stated, after any that are offered together with it. Each wording is given once."""
+    found = [statement for statement in _statements(reply, multiple_choice) if statement.text]
+    # These markers also occur in prose and headings. They count when they introduce a bare
+    # number or letter, or when the reply has nothing firmer.
+    firm = [each for each in found if each.kind in ("label", "tag", "box") or _is_bare(each.text)]
+    if not (statements := firm or found[-1:]) or _is_withdrawn(statements[-1], reply):
+        return []
+    standing = [statements.pop()]
+    while statements and _offered_together(statements[-1], standing[-1], reply):
+        standing.append(statements.pop())
+    return list(dict.fromkeys(statement.text for statement in reversed(standing)))
 
 
-def unmarked_answer(reply: str) -> str | None:
-    """The reply itself, when it is one line and not the start of a derivation."""
+def unmarked_answer(reply: str, question: str = "") -> str | None:
+    """The reply itself, when it is one line that neither starts a derivation nor repeats the question."""
     if "\n" in reply or len(reply) > MAX_ANSWER_LENGTH or _STEP.match(reply):
         return None
-    return trim(reply) or None
+    answer = trim(reply)
+    is_echo = len(answer.split()) > 3 and reply.endswith(".") and answer.casefold() in question.casefold()
+    return None if is_echo else answer or None
 
 
-def _content(marker: re.Match[str]) -> str:
-    if marker["list"]:
-        return "; ".join(item[2:] for item in marker["list"].splitlines())
-    return marker["line"]
-
-
-def _tagged(reply: str) -> Iterator[str]:
-    for piece in reply.split("<answer>")[1:]:
-        content, closed, _ = piece.partition("</answer>")
-        if closed:
-            yield content
-
-
-def _short_labelled(reply: str, multiple_choice: bool) -> Iterator[str]:
+def _statements(reply: str, multiple_choice: bool) -> Iterator[_Statement]:
     lists_options = _OPTION_LIST.search(reply) is not None
-    for marker in _SHORT_LABEL.finditer(reply):
-        content = marker["line"].strip()
-        if marker["letter"] and (lists_options or (multiple_choice and not _LETTER.fullmatch(content))):
+    markers = [
+        marker
+        for marker in deque(_MARKER.finditer(reply), maxlen=_MARKERS_READ)
+        if not marker["letter"] or not (lists_options or (multiple_choice and not _is_bare(reply[marker.end() :])))
+    ]
+    # What follows a label may hold a box, but ends at any other marker.
+    labels = [marker.start() for marker in markers if not marker["box"]]
+    limits = dict(pairwise([*labels, len(reply)]))
+    read_to = 0
+    for marker in markers:
+        kind, (start, end) = str(marker.lastgroup), marker.span()
+        if start < read_to:
             continue
-        if marker.end() == len(reply) or (_is_bare(content) and not _STEP.match(content)):
-            yield content
-
-
-def _boxes(text: str) -> Iterator[tuple[int, str, int]]:
-    """The start, content and end of each outermost box."""
-    end = 0
-    while box := _BOX.search(text, end):
-        depth = 1
-        for brace in _BRACE.finditer(text, box.end()):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                end = brace.end()
-                yield box.start(), text[box.end() : brace.start()], end
-                break
+        if kind == "box":
+            if (close := _closing_brace(reply, end)) is None:
+                return
+            text, read_to = _boxed(reply, start, end, close)
+        elif kind == "tag":
+            if (close := reply.find("</answer>", end)) < 0:
+                return
+            text, read_to = _MARKER.sub(lambda inner: inner["box"] or "", reply[end:close]), close + len("</answer>")
         else:
-            return
+            content = _CONTENT.match(reply, end, limits[start])
+            assert content
+            text = content["line"] or "; ".join(item[2:] for item in (content["list"] or "").splitlines())
+            is_heading = kind in ("hashes", "letter") and (content.end() < len(reply) or "\n" in content[0])
+            if is_heading and (not _is_bare(text) or _STEP.match(text)):
+                continue
+            if _BOX.search(text) and not (_is_bare(text) or _RULED_OUT.search(text)):
+                continue  # The box says it more exactly than the sentence around it.
+            read_to = content.end()
+        yield _Statement(kind, start, read_to, _tidy(text))
 
 
-def _boxed(reply: str) -> Iterator[str]:
-    for _, content, end in _boxes(reply):
-        sequel = _BOX_SEQUEL.match(reply, end)
-        yield content + (sequel[1] if sequel else "")
+def _offered_together(earlier: _Statement, later: _Statement, reply: str) -> bool:
+    """Whether two answers are alternatives. If not, the earlier was a step on the way, or has been corrected."""
+    since = reply[earlier.start : later.start].rstrip()
+    last_sentence = re.split(r"[.!] |\n", since)[-1]
+    if ALTERNATIVE.search(last_sentence) or re.search(r"\bor\b\W*(?:\w ?=\W*)?$", last_sentence):
+        return True
+    is_list = earlier.kind == later.kind or (earlier.kind != "box" and _is_bare(earlier.text))
+    return is_list and not CORRECTION.search(since) and bool(_FILLER.fullmatch(reply, earlier.end, later.start))
 
 
-def _unbox(text: str) -> str:
-    pieces, position = [], 0
-    for start, content, end in _boxes(text):
-        pieces += [text[position:start], content]
-        position = end
-    return "".join(pieces) + text[position:]
+def _is_withdrawn(statement: _Statement, reply: str) -> bool:
+    """Whether the reply goes on to think again, and ends on another number."""
+    rest = reply[statement.end :]
+    doubt = CORRECTION.search(rest) or ALTERNATIVE.search(rest)
+    numbers = _NUMBER.findall(rest, doubt.end()) if doubt else []
+    return bool(numbers) and numbers[-1] not in _NUMBER.findall(statement.text)
 
 
-def _tidy(contents: list[str]) -> list[str]:
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def _boxed(reply: str, start: int, opening: int, close: int) -> tuple[str, int]:
+    """A box's content with the words that qualify it, and where it ends."""
+    content = reply[opening:close]
+    prelude = _BOX_PRELUDE.search(reply, max(start - 80, 0), start)
+    sequel = _BOX_SEQUEL.match(reply, close + 1)
+    assert sequel
+    return (prelude[1] if prelude and _is_bare(content) else "") + content + sequel[1], close + 1
+
+
+def _tidy(text: str) -> str:
     # Overlong content stays as it is, so that it spoils the response instead of being overlooked.
-    tidied = (
-        content if len(content) > MAX_ANSWER_LENGTH else _LEADING_MARKER.sub("", trim(_unbox(content)))
-        for content in dict.fromkeys(contents)
-    )
-    return [answer for answer in tidied if answer]
+    if len(text) > MAX_ANSWER_LENGTH:
+        return text
+    while (box := _BOX.search(text)) and (close := _closing_brace(text, box.end())):
+        text = text[: box.start()] + text[box.end() : close] + text[close + 1 :]
+    return trim(text)
 
 
 def _is_bare(answer: str) -> bool:
-    if len(answer) > MAX_ANSWER_LENGTH:
+    """Whether it is a number or a letter, with at most an explanation."""
+    if len(answer) > MAX_ANSWER_LENGTH or len(_BOX.findall(answer)) > 1:
         return False
-    text = plain(answer)
+    text = without_explanation(plain(_tidy(answer))) if not _BOX.search(answer) else plain(_tidy(answer))
     return _LETTER.fullmatch(text) is not None or parse_quantity(text) is not None

@@ -5,13 +5,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
+from rlprm.tasks.answers.directions import has_direction, sign_in
 from rlprm.tasks.answers.hedging import is_hedged, without_explanation
 from rlprm.tasks.answers.quantities import SCALE_WORDS, Quantity, find_quantities, parse_quantity
+from rlprm.tasks.answers.questions import Asked
 from rlprm.tasks.answers.settings import CheckerSettings
 from rlprm.tasks.answers.units import in_units_of
 
 _YEAR = r"(?:fiscal |year |FY ?){0,2}(?:19|20)\d\d\b(?![.,]?\d| ?%)"
-_PERIOD = re.compile(rf"\b(?:(?:from|between) {_YEAR} (?:to|and)|in|for|during|since) {_YEAR}", re.I)
+_PERIOD = re.compile(
+    rf"\b(?:(?:from|between) {_YEAR} (?:to|and)|in|for|during|since|from|compared (?:to|with)) {_YEAR}", re.I
+)
+_PRECISION = re.compile(
+    r",? (?:(?:when )?rounded |correct )?to (?:\w+ (?:decimals?(?: places?| points?)?|d\.?p\b\.?|significant \w+)"
+    r"|the nearest \w+(?: number)?)",
+    re.I,
+)
 _QUALIFIER = re.compile(
     r"\b(?:than|between|at least|at most|up to|plus|minus|half|twice|double|squared|cubed|root|sqrt|log|ln|pi"
     rf"|{'|'.join(SCALE_WORDS)})\b|\b(?:over|under|above|below) #",
@@ -19,14 +28,17 @@ _QUALIFIER = re.compile(
 )
 # Beside its number, a statement holds only words and ordinary punctuation: no operator, and no second sentence.
 _PROSE = re.compile(r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()~≈= ]|(?<=[A-Za-z])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+")
-_FALL = r"(?:decreas(?:e|ed)|declin(?:e|ed)|drop(?:ped)?|fell|fall|down|reduction|reduced|shrank)"
-_FALL_OF_NUMBER = re.compile(
-    rf"\b{_FALL} (?:(?:by|of) )?(?:about |approximately |roughly )?#|# (?:{_FALL}|lower)\b", re.I
+# A small count is asserted only after such a word. "Work one step per line" asserts nothing.
+_ASSERTED = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|ha[sd]|have|needs?|gets?|takes?|by|to|of|at)|[=≈]|^\W*)"
+    r" ?(?:about |approximately |roughly |exactly |only )?#(?! of\b)",
+    re.I,
 )
 _SEVERAL_EQUATIONS = re.compile(r"^[^=\n]*=(?>.*?(?:[,;.] | and )).*=", re.MULTILINE)
 
 _YEARS_AND_COUNTS_END = 10_000
 _SMALL_PERCENTAGE = Fraction(5, 100)
+_TWO_DECIMALS = Fraction(1, 100)
 
 
 def result_of(statement: str) -> str:
@@ -34,32 +46,36 @@ def result_of(statement: str) -> str:
     statement = without_explanation(statement)
     if is_hedged(statement) or _SEVERAL_EQUATIONS.search(statement):
         return statement
-    return re.split("(?<![<>!])[=≈]", statement)[-1].strip()
+    *working, result = re.split("(?<![<>!])[=≈]", statement)
+    label = working[0] if working and has_direction(working[0]) and not re.search(r"\d", working[0]) else ""
+    return (label + result).strip()
 
 
-def states_number(answer: str, gold: Quantity, settings: CheckerSettings) -> bool:
+def states_number(answer: str, gold: Quantity, asked: Asked, settings: CheckerSettings, *, marked: bool) -> bool:
     """Whether the answer offers a number, and every number that it offers is the gold."""
-    candidates = _candidates(answer)
-    return bool(candidates) and all(same_quantity(candidate, gold, settings) for candidate in candidates)
+    candidates = _candidates(answer, asked, marked)
+    return bool(candidates) and all(_same_quantity(candidate, gold, asked, settings) for candidate in candidates)
 
 
-def same_quantity(answer: Quantity, gold: Quantity, settings: CheckerSettings) -> bool:
+def _same_quantity(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerSettings) -> bool:
     converted = in_units_of(gold, answer)
     return converted is not None and any(
         _agree_after_rounding(reading, gold, settings.relative_tolerance)
-        for reading in _readings(converted, gold, settings)
+        for reading in _readings(converted, gold, asked, settings)
     )
 
 
-def _candidates(answer: str) -> list[Quantity]:
+def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
     if is_hedged(answer):
         return []
     if quantity := parse_quantity(answer):
         return [quantity]
     # A year that dates the statement is no candidate, unless there is no other.
-    undated = _PERIOD.sub("", answer)
-    text = undated if find_quantities(undated) else answer
+    text = _PRECISION.sub("", answer)
+    undated = " ".join(_PERIOD.sub("", text).split())
+    text = undated if find_quantities(undated) else text
     found = find_quantities(text)
+    in_digits = [(quantity, start, end) for quantity, start, end in found if re.search(r"\d", text[start:end])]
     prose = text
     for _, start, end in reversed(found):
         prose = f"{prose[:start]}#{prose[end:]}"
@@ -71,21 +87,34 @@ def _candidates(answer: str) -> list[Quantity]:
         # These brackets hold a restatement, as in "25% (0.25)", and not a negative number.
         restated = parse_quantity(text[found[1][1] :].strip("()"))
         return [candidates[0], restated] if restated else []
-    if _FALL_OF_NUMBER.search(prose):
-        return [replace(quantity, number=-abs(quantity.number)) for quantity in candidates]
-    return candidates
+    if all(map(_is_small_count, candidates)) and not ((marked and in_digits) or _ASSERTED.search(prose)):
+        return []
+    sign = sign_in(prose, of_fall=asked.fall, of_loss=asked.loss)
+    return [replace(each, number=sign * each.number) if each.number > 0 else each for each in candidates]
 
 
-def _readings(answer: Quantity, gold: Quantity, settings: CheckerSettings) -> Iterator[Quantity]:
-    """The answer at face value, then in the gold's scale where one side may leave its scale unsaid."""
-    yield answer
-    if (answer.scale == 1) == (gold.scale == 1):
+def _is_small_count(quantity: Quantity) -> bool:
+    return quantity.last_place == quantity.scale == 1 and not quantity.currency and 0 <= quantity.number <= 20
+
+
+def _readings(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerSettings) -> Iterator[Quantity]:
+    """The answer at face value, or in the gold's scale where one side may leave its scale unsaid."""
+    in_golds_scale = replace(answer, scale=gold.scale)
+    if answer.is_percentage and _omits_percent_sign(gold, asked):
+        yield in_golds_scale
         return
+    yield answer
     # Up to 1, a bare number reads as a fraction, and ignoring the sign would pass a 100-fold error.
-    optional_percent_sign = (answer.is_percentage or gold.is_percentage) and 1 < abs(gold.number) < 1000
-    optional_scale_word = settings.optional_scale and max(answer.scale, gold.scale) > 1
-    if optional_percent_sign or optional_scale_word:
-        yield replace(answer, scale=gold.scale)
+    if gold.is_percentage and answer.scale == 1 and 1 < abs(gold.number) < 1000:
+        yield in_golds_scale
+    if settings.optional_scale and min(answer.scale, gold.scale) == 1:
+        yield in_golds_scale
+
+
+def _omits_percent_sign(gold: Quantity, asked: Asked) -> bool:
+    """Whether a bare 50 means 50%, and so not 5000%. Without a question, only a whole number may."""
+    is_percentage = gold.last_place == 1 if asked.percentage is None else asked.percentage
+    return is_percentage and gold.scale == 1 and abs(gold.number) >= 1
 
 
 def _agree_after_rounding(answer: Quantity, gold: Quantity, tolerance: float) -> bool:
@@ -94,8 +123,12 @@ def _agree_after_rounding(answer: Quantity, gold: Quantity, tolerance: float) ->
     if error == 0:
         return True
     rounded = max(gold, answer, key=lambda quantity: quantity.last_place * quantity.scale)
-    if rounded is gold and gold.last_place == 1:
-        return False  # A gold without decimals is exact: 18.1 is not 18.
+    if rounded is gold:
+        # Datasets round to two decimals or more and drop closing zeros, so 0.14 may be 0.1446 and 2.5 may be 2.497.
+        if tolerance and gold.number and 2 * error <= min(gold.last_place, _TWO_DECIMALS) * gold.scale:
+            return True
+        if gold.last_place == 1 or (abs(gold.number) < 10 and not gold.is_percentage):
+            return False  # 18 and 2.5 are more often exact than rounded from 18.1 and 2.52.
     if gold.scale == 1 and abs(gold.value) < _YEARS_AND_COUNTS_END and answer.last_place * answer.scale > 1:
         return False  # Otherwise "2.02 thousand" would match every recent year.
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from rlprm.tasks.answers.directions import FALL, LOSS, RISE
+
 SCALE_WORDS = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 """Each word's power of ten."""
 
@@ -32,8 +34,8 @@ _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL_NUMBERS.split()
 _CURRENCY = "|".join(map(re.escape, sorted(_CURRENCIES, key=len, reverse=True)))
 _NOT_A_UNIT = (
     r"(?:a|an|and|or|to|of|in(?= )|on|at|by|for|from|per|each|the|is|was|are|were|as|over|during|than|times"
-    r"|increase|decrease|decline|drop|higher|lower|more|less|total|plus|minus|squared|cubed|pi"
-    rf"|{'|'.join([*_NUMBER_WORDS, *SCALE_WORDS])}"
+    r"|more|less|total|plus|minus|squared|cubed|pi|up|down|gain|profit|net|respectively"
+    rf"|{'|'.join([*_NUMBER_WORDS, *SCALE_WORDS, FALL, RISE, LOSS])}"
     r"|january|february|march|april|may|june|july|august|september|october|november|december)\b"
 )
 _UNIT_WORD = r"(?:(?:square|cubic|degrees?)\ )?(?:°\ ?)?[a-zµ]{1,20}(?:\^?[23]|[²³])?"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from rlprm.tasks.answers.hedging import is_hedged
+from rlprm.tasks.answers.hedging import is_hedged, without_explanation
 from rlprm.tasks.answers.quantities import SCALE_WORDS, parse_quantity
 
 # Punctuation is dropped, except where it carries meaning: "-1.5%", "CD4+", "Rh-", "< 5", "↑".
@@ -14,12 +14,13 @@ _ARTICLE = re.compile(r"\b(?:the|an)\b|^a(?= )|(?<= )a(?= [a-z$\d])")
 _LEADING_PREPOSITION = re.compile(r"^(?:in|on|at|during) ")
 _COPULA = re.compile(r" (?:is|are|was|were):? ")
 _SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d{3}\b)|(?:^| )and | & ", re.I)
+_RESPECTIVELY = re.compile(r",? \(?(?:respectively|in that order)\b\)?", re.I)
 _LAST_SCALE = re.compile(rf" (?:{'|'.join(SCALE_WORDS)})$", re.I)
 
 
 def words(text: str) -> list[str]:
     """What remains of plain text without case, articles and punctuation."""
-    text = _THOUSANDS_SEPARATOR.sub("", text.casefold()).replace("&", " and ")
+    text = _THOUSANDS_SEPARATOR.sub("", _RESPECTIVELY.sub("", text.casefold())).replace("&", " and ")
     return _TOKEN.findall(_ARTICLE.sub("", _LEADING_PREPOSITION.sub("", text)))
 
 
@@ -36,24 +37,29 @@ def holds_span(text: str, span: str) -> bool:
     return bool(wanted := words(span)) and f" {' '.join(wanted)} " in f" {' '.join(words(text))} "
 
 
-def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool]) -> bool:
-    """Whether the answer lists every gold span, in any order, and nothing else."""
-    # Longest first, so that "Cash" does not take the start of "Cash and equivalents".
-    wanted = sorted(map(_split, golds), key=len, reverse=True)
+def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool], *, in_order: bool) -> bool:
+    """Whether the answer lists every gold span and nothing else."""
+    wanted = [*map(_split, golds)]
+    in_order = in_order or _RESPECTIVELY.search(answer) is not None
+    if not in_order:  # Longest first, so that "Cash" does not take the start of "Cash and equivalents".
+        wanted.sort(key=len, reverse=True)
     return any(
-        _covers(pieces, wanted, matches) or _covers(_share_scale(pieces), wanted, matches)
+        _covers(pieces, wanted, matches, in_order) or _covers(_share_scale(pieces), wanted, matches, in_order)
         for pieces in map(_split, readings(answer))
     )
 
 
 def readings(answer: str) -> list[str]:
-    """The answer and, if it is a sentence such as "The auditor is X", its X."""
-    subject, *complement = _COPULA.split(answer, maxsplit=1)
-    return [answer] if is_hedged(subject) else [answer, *complement]
+    """The answer with and without its explanation and, if it is a sentence such as "The auditor is X", its X."""
+    found = []
+    for statement in dict.fromkeys([answer, without_explanation(answer)]):
+        subject, *complement = _COPULA.split(statement, maxsplit=1)
+        found += [statement] if is_hedged(subject) else [statement, *complement]
+    return found
 
 
 def _split(text: str) -> list[str]:
-    return [piece.strip() for piece in _SEPARATOR.split(text) if piece.strip()]
+    return [piece.strip() for piece in _SEPARATOR.split(_RESPECTIVELY.sub("", text)) if piece.strip()]
 
 
 def _share_scale(pieces: list[str]) -> list[str]:
@@ -64,13 +70,13 @@ def _share_scale(pieces: list[str]) -> list[str]:
     return pieces
 
 
-def _covers(pieces: list[str], wanted: list[list[str]], matches: Callable[[str, str], bool]) -> bool:
+def _covers(pieces: list[str], wanted: list[list[str]], matches: Callable[[str, str], bool], in_order: bool) -> bool:
     """A span that holds separators of its own must appear as consecutive pieces."""
     if len(pieces) != sum(map(len, wanted)):
         return False
     unused = list(pieces)
     for span in wanted:
-        for start in range(len(unused) - len(span) + 1):
+        for start in range(1 if in_order else len(unused) - len(span) + 1):
             if all(map(matches, unused[start:], span)):
                 del unused[start : start + len(span)]
                 break

@@ -12,6 +12,7 @@ from rlprm.knowledge.tables import format_table
 from rlprm.tasks.readers.finqa import page_of, report_of
 from rlprm.tasks.readers.finqa_programs import program_steps, program_value
 from rlprm.tasks.readers.finqa_text import clean_table, clean_text
+from rlprm.tasks.readers.percentages import with_percent_sign
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text
 from rlprm.types import Problem, Query, Reference
 
@@ -51,7 +52,7 @@ def _conversation(record: Record, default_id: str, report: str, turns: Sequence[
     history: list[str] = []
     for number, (question, program, answer) in enumerate(turns, start=1):
         asked = "\n".join([*history, f"Q: {clean_text(question)}" if history else clean_text(question)])
-        reference = Reference(answer, program_steps(program, [], answer))
+        reference = Reference(with_percent_sign(answer, program, question), program_steps(program, [], answer))
         yield Problem(f"{name}#{number}", Query(asked, report), reference, {"document": page, "turn": number})
         history.append(f"Q: {clean_text(question)} A: {answer}")
 

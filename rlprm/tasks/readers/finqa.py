@@ -7,6 +7,7 @@ from rlprm.files.records import Record
 from rlprm.knowledge.tables import format_table
 from rlprm.tasks.readers.finqa_programs import program_steps
 from rlprm.tasks.readers.finqa_text import clean_table, clean_text
+from rlprm.tasks.readers.percentages import with_percent_sign
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text
 from rlprm.types import Problem, Query, Reference
 
@@ -27,10 +28,11 @@ def read_finqa(record: Record, default_id: str) -> Problem:
     problem_id = as_text(fields.get("id") or default_id, "id", where)
     page, program = fields.get("filename") or page_of(problem_id), str(qa.get("program", ""))
     is_percent = bool(_NUMBER.fullmatch(answer)) and _is_times_100(answer, str(qa.get("answer")), program, question)
+    gold = f"{answer}%" if is_percent else with_percent_sign(answer, program, question)
     return Problem(
         id=problem_id,
         query=Query(question, report_of(record)),
-        reference=Reference(answer + "%" * is_percent, program_steps(program, table, answer)),
+        reference=Reference(gold, program_steps(program, table, answer)),
         columns={"document": page, "filing": str(page).rpartition("/")[0] or page},
     )
 

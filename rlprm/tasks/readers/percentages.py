@@ -1,0 +1,23 @@
+"""Writes the value of a FinQA or ConvFinQA program as a percentage, where a bare number would be misread."""
+
+import re
+from decimal import Decimal
+
+from rlprm.tasks.answers.questions import asked_for
+from rlprm.tasks.readers.values import format_number
+
+_NUMBER = re.compile(r"-?\d*\.?\d+")
+_TIMES_100 = re.compile(r"divide\([^()]*\), multiply\((?:#\d+, (?:const_)?100|(?:const_)?100, #\d+)\)$")
+_RATIO = re.compile(r"divide\([^()]*, (?!(?:const_)?(?:[2-9]|10)\))[^(),]*\)$")  # by a small count, it is a mean
+_LARGEST_RATIO = 20
+
+
+def with_percent_sign(value: str, program: str, question: str) -> str:
+    """A ratio times 100 gets its sign. Asked for as a percentage, a ratio of 2.04 is 204%, not 2.04%."""
+    if not _NUMBER.fullmatch(value):
+        return value
+    if _TIMES_100.search(program):
+        return f"{value}%"
+    if _RATIO.search(program) and 1 <= abs(Decimal(value)) < _LARGEST_RATIO and asked_for(question).percentage:
+        return f"{format_number(Decimal(value) * 100)}%"
+    return value
