@@ -11,8 +11,8 @@ from rlprm.knowledge.dense import DenseIndex, HybridIndex
 from rlprm.knowledge.reports import split_report
 from rlprm.knowledge.retrieval import Index, tokenize
 from rlprm.knowledge.terms import Glossary
+from rlprm.scorers.arithmetic import checks
 from rlprm.settings import Settings
-from rlprm.tasks.equations import Line
 from rlprm.types import Passage, Query
 
 CALCULATOR, TERMS = MADE_FOR_THE_STEP = "calculator:step", "terms:question"
@@ -31,7 +31,7 @@ class EvidenceSettings(Settings):
     named_cells: bool = False
     """Find a table's rows by the step's words and not its figures, and show them in the years that it is about."""
     calculator: bool = False
-    """Add a passage that says whether each plain equation in the step holds."""
+    """Add a passage that says whether each equation in the step holds."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """For dense and hybrid retrieval from the knowledge base."""
@@ -54,8 +54,8 @@ class Retriever:
         ]
         if terms := self._glossary.reached_from(query.question, self._settings.terms):
             passages.append(Passage(TERMS, f"Relevant: {', '.join(terms)}"))
-        if self._settings.calculator and (checks := " ".join(Line.parse(step).checks())):
-            passages.append(Passage(CALCULATOR, f"Calculator: {checks}"))
+        if self._settings.calculator and (said := " ".join(checks(step))):
+            passages.append(Passage(CALCULATOR, f"Calculator: {said}"))
         return tuple(dict.fromkeys(passages))
 
     def closed_book(self) -> "Retriever":

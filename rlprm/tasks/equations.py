@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
-from rlprm.tasks.generated.arithmetic import OPERATORS, decimal_places, rounded, rounds_to, show
+from rlprm.tasks.generated.arithmetic import OPERATORS, rounds_to, show
 
 # A minus that follows a number or a word is an operator or a hyphen, not a sign.
 _NUMBER = re.compile(r"((?:(?<![\w)%])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+))")
 _SIGN = re.compile(r"\s*([-+*/=x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}])\s*\$?")
 _NAME = re.compile(r"[^=]*[^\W\d_]{2}\s*=\s*\$?")  # as in "Late fee = 2 * 3 = 6"; one letter would be algebra
-_CHECKED_DECIMALS = 2
 _SYNONYMS = {"x": "*", "\N{MULTIPLICATION SIGN}": "*", "\N{DIVISION SIGN}": "/"}
 
 
@@ -81,23 +80,6 @@ class Line:
         found = [equation for equation in self._runs() if self._holds(equation)]
         is_named = bool(found) and found[0].first == 0 and bool(_NAME.fullmatch(self.gaps[0]))
         return found if len(found) + is_named == "".join(self.gaps).count("=") else []
-
-    def checks(self) -> Iterator[str]:
-        """A calculator's word on each plain equation in the line."""
-        for equation in self._runs():
-            written = self.values[equation.result]
-            left = " ".join(f"{self.sign_before(n) or ''} {self.numbers[n]}" for n in equation.operands[1:])
-            left = f"{self.numbers[equation.first]} {left}"
-            try:
-                exact = self.evaluate(equation)
-                readings = [exact, exact * 100] if self.gaps[equation.result + 1].startswith("%") else [exact]
-                if any(rounds_to(value, written, _CHECKED_DECIMALS) for value in readings):
-                    yield f"{left} = {self.numbers[equation.result]} is right."
-                else:
-                    right = show(rounded(readings[-1], max(_CHECKED_DECIMALS, decimal_places(written))))
-                    yield f"{left} is {right}, not {self.numbers[equation.result]}."
-            except ArithmeticError:
-                yield f"{left} cannot be calculated."
 
     def _runs(self) -> Iterator[Equation]:
         first = 0

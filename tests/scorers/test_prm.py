@@ -108,22 +108,6 @@ def test_a_prm_of_format_1_opens_and_scores_the_same(prm, tmp_path):
     assert load_scorer(tmp_path).score([with_options]) == GroundedPRM.load(tmp_path).score([trace]) == expected
 
 
-@pytest.mark.parametrize(
-    ("step", "said"),
-    [
-        ("Equity = assets - debts = 80 - 50 = 30", "80 - 50 = 30 is right."),
-        ("So 2 + 3 * 4 = 20 and 1 / 3 = 0.33", "2 + 3 * 4 is 14, not 20. 1 / 3 = 0.33 is right."),
-        ("10 / 3 = 3", "10 / 3 is 3.33, not 3."),
-        ("10 / 40 = 25%", "10 / 40 = 25 is right."),
-        ("1 / 0 = 1", "1 / 0 cannot be calculated."),
-        ("(2 + 3) * 4 = 20", None),
-    ],
-)
-def test_the_calculator_speaks_only_of_plain_equations(step, said):
-    evidence = Retriever([], EvidenceSettings(calculator=True)).evidence(Query("q"), step)
-    assert [passage.text for passage in evidence] == ([f"Calculator: {said}"] if said else [])
-
-
 @pytest.mark.parametrize("backbone", ["encoder_folder", "policy_folder"])
 @pytest.mark.parametrize("lora", [None, {"r": 8}])
 def test_each_backbone_learns_both_heads_and_reopens(request, tmp_path, backbone, lora):

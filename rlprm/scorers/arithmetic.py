@@ -1,0 +1,131 @@
+"""The calculator's word on the equations in a step.
+
+A false alarm teaches against right steps. So an equation is checked only where both of its sides can be read whole,
+and it is wrong only if no usual reading of its notation makes it hold.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from itertools import pairwise, product
+
+from rlprm.tasks.generated.arithmetic import decimal_places, show
+from rlprm.tools.calculator import calculator, is_calculation
+
+_DECIMALS = 2
+"""A result is right if it is so to this many decimals, or to all that it shows."""
+_CALCULATOR_ERROR = Decimal("0.5e-5")
+
+# Markdown, LaTeX and prose, into the calculator's notation.
+_SPELLINGS = {
+    r"(?<=[\d)])\s?\*\*\s?(?=[\d(-])": "^",
+    r"\\[\])]\s*\\[\[(]": "; ",
+    r"^\s*(?:[-*•]|\d+[.)]) +|\*\*|\\left|\\right|\\[,!()\[\]]|\\?[$€£]|&(?==)": "",
+    r"\\times|\\cdot\b|[\N{MULTIPLICATION SIGN}·]|(?<=[\d)%]) ?[xX] ?(?=[\d(]|\.\d)": " * ",
+    r"\\div|÷": " / ",
+    r"(?<![\d.])(\d+) and (\d/\d+)": r"\1 \2",
+    r"[\N{MINUS SIGN}\N{EN DASH}]": "-",
+    r"\\%|(?<=\d) ?(?:%|per ?cent\b)": "%",
+    r"\{,\}": ",",
+    r"(?<=\d) ?\\[dt]?frac": r" \\mixed",  # a mixed number or a product: it is left unread
+    r"\\[dt]?frac\{([\d.,]+)\}\{([\d.,]+)\}": r"(\1 / \2)",
+    r"\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}": r"((\1) / (\2))",
+    r"\^\{([^{}]+)\}": r"^(\1)",
+    r"\\(?:boxed|text)\{([^{}]*)\}": r"\1",
+    r"(?<=[\d)])\(": " * (",
+}
+_RUN = re.compile(r"(?:\b(?:abs|exp|ln|sqrt)(?=\()|\b(?:max|min)\([-\d., ]+\)|[-+*/^()\[\]%\d \t]|[.,](?=\d))+")
+_NUMBER = re.compile(r"(-?[\d,]*\.?\d+)%?")
+# What stands beside a run of arithmetic that is only part of a side: algebra, or an operator in words.
+_GOES_BACK = re.compile(
+    r"(?:[^\s,:;]|\d:|(?:\\[a-z]+|[^\w\s,:;.!?]|[\d%)] of|\b(?:[b-z]|times|plus|minus|over|twice|half|than"
+    r"|mod|log|sin|cos|tan|(?:multiplied|divided) by|(?:half|thirds?|quarters?|root|square) of"
+    r"|(?:on|in|from|for) (?:day|week|month|quarter|year)s?))\s+)\Z",
+    re.IGNORECASE,
+)
+_GOES_ON = re.compile(
+    r"[^\s,;.?]|\.[.\\]| *(?:[^\w\s,;.?]|(?:[b-z]|times|plus|minus|of|and \(?\d+/\d+|remainder|mod|pi)\b)",
+    re.IGNORECASE,
+)
+_SCALE = re.compile(r"\b(?:cents?|percent\w*|hundreds?|thousands?|[mb]illions?|trillions?)\b", re.IGNORECASE)
+_POWERS_OF_SCALES = (-9, -6, -3, -2, 2, 3, 6, 9)
+_ROUNDING = re.compile(r"\b(?:remain(?:der|ing)|left over|full|whole|round\w*|about|approx\w*)\b", re.IGNORECASE)
+_PERIOD = re.compile(r"(?:19|20)\d\d(?: ?[-/] ?(?:19|20)|[-/])\d\d")  # as in "Growth 2018-19 = 5%"
+
+
+def checks(step: str) -> Iterator[str]:
+    """A sentence on each equation that can be checked."""
+    for pattern, plain in _SPELLINGS.items():
+        step = re.sub(pattern, plain, step, flags=re.MULTILINE)
+    for before, after in pairwise(map(str.strip, step.split("="))):
+        left, right = _last_expression(before), _first_expression(after)
+        if is_calculation(left) and (said := _check(left, right, step)):
+            yield said
+
+
+def _last_expression(text: str) -> str:
+    expression = next((run[0].strip() for run in _RUN.finditer(text) if run.end() == len(text)), "")
+    lead = text.removesuffix(expression)
+    is_operator = expression.startswith(("+", "- ")) or (expression.startswith("-") and re.search(r"\d \w+ \Z", lead))
+    is_label = lead and _PERIOD.fullmatch(expression)
+    return "" if is_operator or is_label or _GOES_BACK.search(lead) else " ".join(expression.split())
+
+
+def _first_expression(text: str) -> str:
+    expression = run[0].rstrip() if (run := _RUN.match(text)) else ""
+    if expression.endswith(" ("):  # a remark follows
+        return "" if "mod" in text else expression.removesuffix(" (")
+    return "" if _GOES_ON.match(text, len(expression)) else " ".join(expression.split())
+
+
+def _check(left: str, right: str, step: str) -> str | None:
+    exact, written = _readings(left), _readings(right)
+    if not exact or not written:
+        return f"{left} cannot be calculated." if written and re.search(r"/ ?0(?![\d.^])", left) else None
+    if number := _NUMBER.fullmatch(right):
+        written = [Decimal(number[1].replace(",", ""))]
+        if right.endswith("%"):
+            hundredfold = _readings(f"({left}) * 100")
+            exact = [*exact, *hundredfold] if re.search(r"\* ?100\b(?!%)", left) else [*hundredfold, *exact]
+    pairs, decimals = list(product(exact, written)), max(_DECIMALS, decimal_places(written[0]))
+    if any(_agree(value, shown, decimals) for value, shown in pairs):
+        return f"{left} = {right} is right."
+    if number:
+        for value, shown in pairs:
+            if len(shown.as_tuple().digits) > 1 and _agree(value, shown, decimal_places(shown)):
+                return f"{left} is {_shown(value, decimals)}, which rounds to {right}."
+    elif (first := _NUMBER.match(right)) and _check(left, first[0], step) == f"{left} = {first[0]} is right.":
+        return None  # a running total, as in "2 + 3 = 5 * 2 = 10"
+    if any(_is_loose(value, shown, step) for value, shown in pairs):
+        return None
+    return f"{left} is {_shown(exact[0], decimals)}, not {right}."
+
+
+def _readings(expression: str) -> list[Decimal]:
+    """Its values. "(8)" may be an accountant's -8, "3 / 1/4" may divide by a quarter, and "8%" may be 8 points."""
+    negated = re.sub(r"\(([\d,.]+%?)\)", r"(-\1)", expression)
+    texts = [expression, negated, re.sub(r"/ ?([\d.]+ ?/ ?[\d.]+)", r"/ (\1)", expression)]
+    values = []
+    for text in dict.fromkeys([*texts, *(text.replace("%", "") for text in texts)]):
+        with suppress(ValueError):
+            values.append(Decimal(calculator(text)))
+    return values
+
+
+def _agree(value: Decimal, shown: Decimal, decimals: int) -> bool:
+    return abs(value - shown) <= Decimal("0.5").scaleb(-decimals) + _CALCULATOR_ERROR
+
+
+def _is_loose(value: Decimal, shown: Decimal, step: str) -> bool:
+    """Whether decimals are cut off, or the step speaks of rounding or of another unit that accounts for the gap."""
+    decimals = decimal_places(shown)
+    is_near = abs(value - shown).scaleb(decimals) < 1
+    if is_near and ((decimals and abs(shown) < abs(value)) or _ROUNDING.search(step)):
+        return True
+    in_other_units = (_agree(value.scaleb(power), shown, decimals) for power in _POWERS_OF_SCALES)
+    return bool(shown and _SCALE.search(step)) and any(in_other_units)
+
+
+def _shown(value: Decimal, decimals: int) -> str:
+    return show(Decimal(f"{value:.{decimals}f}"))
