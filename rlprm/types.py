@@ -83,6 +83,8 @@ class Passage:
 
     id: str
     text: str
+    document: str = ""
+    """The name of the document that it is from; empty if it holds for all, as a definition does."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,11 @@ class Step:
     """Of each token as vLLM sampled it, and 0 for tool output. The trainer's own sampler gives none."""
 
     @property
+    def read_as(self) -> str:
+        """The text that is scored, with calls written as prose."""
+        return (self.prose or self.text).strip()
+
+    @property
     def policy_tokens(self) -> int:
         return len(self.ids) - sum(map(len, {call.output_tokens for call in self.calls}))
 
@@ -243,7 +250,7 @@ class Rollout:
     @property
     def step_texts(self) -> tuple[str, ...]:
         """The text of each scorable step, with calls written as prose."""
-        return tuple((self.steps[index].prose or self.steps[index].text).strip() for index in self.scorable)
+        return tuple(self.steps[index].read_as for index in self.scorable)
 
 
 @dataclass(frozen=True)

@@ -10,23 +10,30 @@ from rlprm.credit.process_grpo import ProcessGrpo
 from rlprm.types import Rollout, Verdict
 
 Verdicts = Sequence[Verdict | None]
+Outcomes = Sequence[bool]
+"""Whether each rollout's answer is right; empty where there is no gold answer."""
 
 
-def step_advantages(rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdicts) -> list[list[float]]:
+def step_advantages(
+    rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdicts, outcomes: Outcomes = ()
+) -> list[list[float]]:
     """(rollout, step)"""
 
     def compare(group: list[ScoredSteps]) -> list[list[float]]:
         all_alike = len({(tuple(member.scores), member.complete) for member in group}) == 1
         return [[0.0] * len(member.scores) for member in group] if all_alike else rule.advantages(group)
 
-    return _by_step(compare, rollouts, verdicts)
+    return _by_step(compare, rollouts, verdicts, outcomes)
 
 
-def step_rewards(rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdicts) -> list[list[float]]:
+def step_rewards(
+    rule: StepRule, rollouts: Sequence[Rollout], verdicts: Verdicts, outcomes: Outcomes = ()
+) -> list[list[float]]:
     """(rollout, step): the rule's shape without its baseline, for a trainer that has a critic."""
     assert not isinstance(rule, ProcessGrpo), "it is all baseline"
     # With no group to be compared with, a rollout that is cut off inside its first step must not get away with 0.
-    return _by_step(rule.rewards, [r if r.scorable else replace(r, truncated=False) for r in rollouts], verdicts)
+    rollouts = [r if r.scorable else replace(r, truncated=False) for r in rollouts]
+    return _by_step(rule.rewards, rollouts, verdicts, outcomes)
 
 
 def tree_advantages(rule: TreeRule, rollouts: Sequence[Rollout], scores: Sequence[float | None]) -> list[list[float]]:
@@ -48,7 +55,10 @@ def call_advantages(
 
 
 def _by_step(
-    convert: Callable[[list[ScoredSteps]], list[list[float]]], rollouts: Sequence[Rollout], verdicts: Verdicts
+    convert: Callable[[list[ScoredSteps]], list[list[float]]],
+    rollouts: Sequence[Rollout],
+    verdicts: Verdicts,
+    outcomes: Outcomes,
 ) -> list[list[float]]:
     scored = [_scores_by_step(rollout, verdict) for rollout, verdict in zip(rollouts, verdicts, strict=True)]
     members = [index for index, scores in enumerate(scored) if scores]
@@ -57,6 +67,8 @@ def _by_step(
             scores=list(scored[index].values()),
             lengths=[rollouts[index].steps[step].policy_tokens for step in scored[index]],
             complete=not rollouts[index].truncated and len(scored[index]) >= len(rollouts[index].scorable),
+            texts=[rollouts[index].steps[step].read_as for step in scored[index]],
+            correct=outcomes[index] if outcomes else None,
         )
         for index in members
     ]

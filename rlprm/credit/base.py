@@ -16,6 +16,9 @@ class ScoredSteps:
     """The tokens in each step."""
     complete: bool = True
     """False if the rollout was cut off, or has a step that the scorer could not read."""
+    texts: Sequence[str] = ()
+    correct: bool | None = None
+    """Whether the answer is right; None where there is no gold answer."""
 
 
 def spread(values: Sequence[float]) -> float:

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from rlprm.credit.base import ScoredSteps
+from rlprm.credit.corrections import corrections
 from rlprm.settings import Settings
 
 
@@ -14,7 +15,8 @@ class Survivor(Settings):
     """At each index, a step earns 1 if it passes and 0 if not, less the mean among rollouts with no earlier failure.
 
     That alone pays a rollout for putting off its error with filler. So each rollout is then *settled*: its steps are
-    made to sum to 1 if it is sound and 0 if not, less the share of sound rollouts. No added step can raise that sum.
+    made to sum to 1 if it is sound and 0 if not, less the share of sound rollouts. No filler can raise that sum.
+    An error that the rollout corrects is no failure: the wrong step loses, and the correction wins that back.
     """
 
     rule: Literal["survivor"] = "survivor"
@@ -35,7 +37,7 @@ class Survivor(Settings):
         advantages = [[0.0] * len(rollout.scores) for rollout in group]
         for index in range(max(map(len, advantages), default=0)):
             passes = {
-                survivor: failure != index
+                survivor: group[survivor].scores[index] >= self.threshold
                 for survivor, failure in enumerate(failures)
                 if index < len(advantages[survivor]) and (failure is None or index <= failure)
             }
@@ -46,15 +48,27 @@ class Survivor(Settings):
 
         sound = [failure is None and rollout.complete for failure, rollout in zip(failures, group, strict=True)]
         return [
-            _settle(steps, failure, is_sound - fmean(sound))
-            for steps, failure, is_sound in zip(advantages, failures, sound, strict=True)
+            _settle(steps, failure, self._corrections(rollout), is_sound - fmean(sound))
+            for rollout, steps, failure, is_sound in zip(group, advantages, failures, sound, strict=True)
         ]
 
+    def _corrections(self, rollout: ScoredSteps) -> dict[int, int]:
+        return corrections(rollout, [score >= self.threshold for score in rollout.scores])
+
     def _first_failure(self, rollout: ScoredSteps) -> int | None:
-        return next((index for index, score in enumerate(rollout.scores) if score < self.threshold), None)
+        failed = {index for index, score in enumerate(rollout.scores) if score < self.threshold}
+        return min(failed - self._corrections(rollout).keys(), default=None)
 
 
-def _settle(steps: list[float], failure: int | None, total: float) -> list[float]:
+def _settle(steps: list[float], failure: int | None, corrected: dict[int, int], total: float) -> list[float]:
+    settled = _scaled([0.0 if index in corrected else step for index, step in enumerate(steps)], failure, total)
+    for error, fix in corrected.items():
+        settled[fix] += settled[error] - steps[error]
+        settled[error] = steps[error]
+    return settled
+
+
+def _scaled(steps: list[float], failure: int | None, total: float) -> list[float]:
     if failure is not None:  # the wrong step pays back what the steps before it earned
         return [*steps[:failure], total - sum(steps[:failure]), *steps[failure + 1 :]]
     if total > 0 and sum(steps) > 0:

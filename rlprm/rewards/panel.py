@@ -115,7 +115,9 @@ class RewardPanel:
         def compare(rule: Any, results: list[Any]) -> list[list[float]]:
             if isinstance(rule, TreeRule):
                 return tree_advantages(rule, rollouts, results)
-            return (step_advantages if isinstance(rule, StepRule) else call_advantages)(rule, rollouts, results)
+            if isinstance(rule, StepRule):
+                return step_advantages(rule, rollouts, results, self._outcomes(scored.group))
+            return call_advantages(rule, rollouts, results)
 
         return self._summed(scored, compare)
 
@@ -127,7 +129,7 @@ class RewardPanel:
 
         def shape(rule: Any, results: list[Any]) -> list[list[float]]:
             if isinstance(rule, StepRule):
-                return step_rewards(rule, rollouts, results)
+                return step_rewards(rule, rollouts, results, self._outcomes(scored.group))
             return [rule.shape(scores or []) for scores in results]
 
         return self._summed(scored, shape)
@@ -147,6 +149,9 @@ class RewardPanel:
             if isinstance(term.reward, OutcomeReward)
         }
         return self.is_flat(replace(scored, results=scored.results | outcomes))
+
+    def _outcomes(self, group: Group) -> list[bool]:
+        return [self.grader.grade(group.problem, r).correct for r in group.rollouts if group.problem.reference.answer]
 
     def _summed(self, scored: ScoredGroup, apply: Callable[[Any, list[Any]], list[list[float]]]) -> list[Credit]:
         credits = list(map(Credit.none, scored.group.rollouts))

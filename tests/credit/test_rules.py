@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -10,7 +11,9 @@ from rlprm.credit import DEFAULT_RULE, credit_rule
 from rlprm.credit.applying import step_advantages
 from rlprm.credit.base import ScoredSteps, suffix_sums
 from rlprm.credit.outcome import rollout_advantages
-from rlprm.types import Verdict
+from rlprm.rewards.base import StepReward
+from rlprm.rewards.panel import RewardPanel
+from rlprm.types import Group, Problem, Query, Reference, Verdict
 
 RULES = ["survivor", "process_grpo", "min_form", "clip_delta", "outcome"]
 
@@ -71,6 +74,54 @@ def test_putting_off_an_error_pays_only_until_settled():
 def test_a_rollout_that_is_cut_off_is_not_sound():
     group = [ScoredSteps([1, 1], [1, 1]), ScoredSteps([1, 1, 1, 1], [1] * 4, complete=False)]
     assert [sum(steps) for steps in credit_rule("survivor").advantages(group)] == [0.5, -0.5]
+
+
+SOUND = {"Rise = 640 - 500 = 140": 1, "140 / 500 = 0.28": 1, "Answer: 28%": 1}
+SLIP = {"Rise = 640 - 500 = 150": 0}
+UNCORRECTED = SLIP | {"150 / 500 = 0.3": 1, "Answer: 30%": 1}
+
+
+def credited(*solutions, gold="28%"):
+    """Through the panel, which alone knows the outcomes."""
+
+    class Given(StepReward):
+        def score(self, groups):
+            return [list(solution.values()) for solution in solutions]
+
+    rollouts = tuple(replace(rollout(*solution), response="\n".join(solution)) for solution in solutions)
+    panel = RewardPanel([Given()])
+    (scored,) = panel.score([Group(Problem("p", Query("Growth?"), Reference(gold)), "", (), rollouts)])
+    return [[credit.steps for credit in by(scored)] for by in (panel.credit, panel.shaped_rewards)]
+
+
+@pytest.mark.parametrize("gold", ["28%", ""])
+@pytest.mark.parametrize("fix", ["Wait, that is 140, not 150.", "Rise = 140", "Rise = 640 - 500 = 140"])
+def test_a_correction_wins_back_what_its_error_lost(fix, gold):
+    corrected = SLIP | {fix: 1, "140 / 500 = 0.28": 1, "Answer: 28%": 1}
+    (sound, own, failed), rewards = credited(SOUND, corrected, UNCORRECTED, gold=gold)
+    assert sum(own) == approx(sum(sound)) and sum(own) > 0 > sum(failed)
+    assert own[0] < 0 < own[1] and min(own[2:]) >= 0
+    assert list(map(sum, rewards)) == [0, 0, -1]
+
+
+def test_steps_that_built_on_a_corrected_error_are_corrected_with_it():
+    corrected = SLIP | {"150 / 500 = 0.3": 0, "I misread it": 0, "So 140 / 500 = 0.28": 1, "Answer: 28%": 1}
+    (own, failed), _ = credited(corrected, UNCORRECTED)
+    assert (sum(own), sum(failed)) == approx((0.5, -0.5)) and max(own[:3]) <= 0
+
+
+@pytest.mark.parametrize("gold", ["28%", ""])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        {"Now divide.": 1, "Answer: 28%": 1},
+        {"Wait, let me check.": 1, "150 / 500 = 0.3": 1, "Answer: 30%": 1},
+        {"Wait, it is 140.": 1, "140 / 500 = 0.29": 0, "Answer: 28%": 1},
+    ],
+)
+def test_luck_and_empty_words_correct_nothing(rest, gold):
+    (_, own), _ = credited(SOUND, SLIP | rest, gold=gold)
+    assert sum(own) == approx(-0.5)
 
 
 @given(groups, st.data())
