@@ -7,6 +7,7 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from rlprm.errors import UserError
+from rlprm.tools.state import is_stateless
 from rlprm.types import Problem, Query
 
 
@@ -27,6 +28,8 @@ class Tool:
         self.name: str = self.schema["function"]["name"]
         self.parameters: dict[str, Any] = self.schema["function"]["parameters"]["properties"]
         self.is_async = inspect.iscoroutinefunction(function)
+        self.has_state = type(self) is not Tool or not is_stateless(function)
+        """If so, its calls must run in this process."""
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Raise `UserError` if the tool cannot serve these problems."""

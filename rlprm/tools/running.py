@@ -1,13 +1,13 @@
 """Running calls so that no fault in a tool, or in its arguments, can stop training."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import cache, partial
-from threading import Thread
-from typing import Any
+from threading import Thread, current_thread, main_thread
 
 from rlprm.tools.base import Tool
+from rlprm.tools.limits import Result, Work, run_apart, run_here
 from rlprm.types import Call, Query
 
 _MOST_ERROR_CHARACTERS = 160
@@ -16,16 +16,21 @@ _MOST_ERROR_CHARACTERS = 160
 def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], seconds: float) -> list[Call]:
     """The calls with their outputs. As in TRL, plain functions run one at a time and async ones together."""
     checked = [(query, _checked(call, tools)) for query, call in calls]
-    running: dict[int, Future] = {}
+    awaited, apart, results = dict[int, Future](), dict[int, Work](), dict[int, Result]()
     for index, (query, call) in enumerate(checked):
         if call.failure is None:
-            work = partial(tools[call.tool].call, query, call.arguments)
-            if tools[call.tool].is_async:
-                running[index] = asyncio.run_coroutine_threadsafe(_awaited(work, seconds), _event_loop())
+            tool = tools[call.tool]
+            work = partial(tool.call, query, call.arguments)
+            if tool.is_async:
+                awaited[index] = asyncio.run_coroutine_threadsafe(_awaited(work, seconds), _event_loop())
+            elif tool.has_state and current_thread() is main_thread():  # no other thread gets signals
+                results[index] = run_here(work, seconds)
             else:
-                running[index] = _within(seconds, work)
-    wait(running.values(), seconds)
-    return [_finished(call, running[index]) if index in running else call for index, (_, call) in enumerate(checked)]
+                apart[index] = work
+    results.update(zip(apart, run_apart(list(apart.values()), seconds), strict=True))
+    wait(awaited.values(), seconds)
+    results |= {i: own.exception() or own.result() if own.done() else TimeoutError() for i, own in awaited.items()}
+    return [_finished(call, results[index]) if index in results else call for index, (_, call) in enumerate(checked)]
 
 
 def _checked(call: Call, tools: Mapping[str, Tool]) -> Call:
@@ -37,38 +42,19 @@ def _checked(call: Call, tools: Mapping[str, Tool]) -> Call:
     return call.failed("malformed", objection[:_MOST_ERROR_CHARACTERS]) if objection else call
 
 
-def _finished(call: Call, outcome: Future) -> Call:
-    error = outcome.exception() if outcome.done() else TimeoutError()
-    if isinstance(error, TimeoutError):
+def _finished(call: Call, result: Result) -> Call:
+    if isinstance(result, TimeoutError):
         return call.failed("timeout", "timed out")
-    if error is not None:
-        return call.failed("error", (str(error) or type(error).__name__)[:_MOST_ERROR_CHARACTERS])
-    return call.answered(outcome.result())
+    if isinstance(result, BaseException):
+        return call.failed("error", (str(result) or type(result).__name__)[:_MOST_ERROR_CHARACTERS])
+    return call.answered(result)
 
 
-async def _awaited(work: Callable[[], Any], seconds: float) -> str:
+async def _awaited(work: Work, seconds: float) -> str:
     try:
         return str(await asyncio.wait_for(work(), seconds))
     except (asyncio.CancelledError, SystemExit) as error:  # these would cancel the outcome, or end the loop
         raise RuntimeError(type(error).__name__) from None
-
-
-def _within(seconds: float, work: Callable[[], Any]) -> Future:
-    """A thread cannot be killed, so a late one is left to itself; as a daemon, it does not hold up the exit."""
-    outcome: Future = Future()
-
-    def attempt() -> None:
-        try:
-            outcome.set_result(str(work()))
-        except BaseException as error:  # even SystemExit is only the tool's failure
-            outcome.set_exception(error)
-
-    Thread(target=attempt, daemon=True).start()
-    if wait([outcome], seconds).done:
-        return outcome
-    late: Future = Future()
-    late.set_exception(TimeoutError())
-    return late
 
 
 @cache
