@@ -47,6 +47,8 @@ class TestLetters:
             "B. Option C is also correct",
             "B. Aspirin. C is possible too",
             "B. It could be C",
+            "B. Option C could also be right",
+            "B. But C is also correct",
             "B. Aspirin C. Vitamin pills",
         ],
     )

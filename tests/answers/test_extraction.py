@@ -1,5 +1,6 @@
 import pytest
 
+from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.tasks.answers import Grade, extract_answer, grade
 
 
@@ -25,10 +26,14 @@ from rlprm.tasks.answers import Grade, extract_answer, grade
         ("Answer: 6\n</think>Answer: 7", "7"),
         ("\\boxed{0.25}\nAnswer: 25%", "25%"),
         ("Answer: 7\nAnswer: 7", "7"),
+        ("It is $\\boxed{7}$. Final Answer: The final answer is $7$. I hope it is correct.", "7"),
+        ("The final answer is: \\[ \\boxed{7}. \\]", "7"),
+        ("So $\\boxed{3 + 4} = \\boxed{7}$.", "7"),
         ("**Final Answer:**\n$$\n\\boxed{36}\n$$", "36"),
         ("Final answer:\n\\[\n36\n\\]", "36"),
         ("**Answer**\n```text\n36\n```", "36"),
         ("### Final Answer\n**B**", "B"),
+        ("### ✅ Final Answer\r\n$$\r\n36\r\n$$", "36"),
         ("#### Final Answer:\n\nThe total is:\n\n**36**", "36"),
         ("Final Answer: The 3 boxes hold $\\boxed{36}$ eggs.", "36"),
         ("<answer>The answer is \\boxed{7}</answer>", "7"),
@@ -69,6 +74,8 @@ def test_finds_the_stated_answer(response, answer):
         "It is \\boxed{6}. It could also be \\boxed{7}.",
         "It is \\boxed{6}. Alternatively, it is \\boxed{7}.",
         "$x = \\boxed{6}$ or $x = \\boxed{7}$",
+        "It is \\boxed{6} if leases count, and \\boxed{7} if not.",
+        "Answer: B\nWait, it is C.",
         "Answer: 6 or the answer is 7",
         "So \\boxed{12}. Wait, I misread the table: it is 14.",
     ],
@@ -91,6 +98,24 @@ def test_finds_nothing_without_one_finished_answer(response):
 )
 def test_working_without_a_final_answer_earns_nothing(response):
     assert not grade(response, "7").correct
+
+
+@pytest.mark.parametrize("echo", [SYSTEM_PROMPT, "Work one step per line.", "One step per line.", "Use 1 line a step."])
+def test_echoing_the_instruction_earns_nothing(echo):
+    assert not grade(echo, "1").correct
+
+
+def test_a_closing_conclusion_needs_no_marker():
+    working = "She has 3 pears and buys 4.\n3 + 4 = 7\n"
+    assert grade(f"{working}Therefore, she has **7 pears**.", "7").correct
+    assert not grade(f"{working}Therefore, she has 7 pears. Next we halve them.", "7").correct
+    assert not grade(f"{working}Therefore, she has 7", "7").correct
+    assert not grade(f"{working}Therefore, she has 6 or 7.", "7").correct
+
+
+def test_spans_may_have_a_box_each():
+    assert grade(r"They are \boxed{12} and \boxed{15}.", ("12", "15")).correct
+    assert not grade(r"It is \boxed{12} or \boxed{15}.", ("12", "15")).correct
 
 
 def test_a_worked_solution_serves_as_gold():

@@ -4,7 +4,10 @@ import json
 
 import pytest
 
-from rlprm.tasks.answers import grade
+from rlprm.files.records import read_records
+from rlprm.tasks.answers import CheckerSettings, grade
+from rlprm.tasks.readers.finqa import read_finqa
+from rlprm.tasks.readers.finqa_programs import program_value
 
 POWERS = {"": 0, "percent": -2, "thousand": 3, "million": 6, "billion": 9}
 
@@ -40,6 +43,82 @@ def test_agrees_with_every_gsm8k_label(public_data, gold_form):
         gold = number if gold_form == "number" else f"{working}{gold_form} {number}"
         cases += [(model["is_correct"], model["solution"], gold) for model in row.values() if isinstance(model, dict)]
     assert_graded("GSM8K", cases)
+
+
+def disagreements(name, cases, **settings):
+    """How many the checker accepts, and how many it rejects, against a case's label. A case ends with its question."""
+    verdicts = [
+        (label, grade(response, gold, settings=CheckerSettings(**settings), question=question).correct)
+        for label, response, gold, question in cases
+    ]
+    accepted, rejected = verdicts.count((False, True)), verdicts.count((True, False))
+    print(f"\n{name}: {len(cases)} answers, {accepted} accepted and {rejected} rejected against the label")
+    return accepted, rejected
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"), [("processbench/gsm8k.json", (1, 5)), ("mr_gsm8k/processbench_format.json", (17, 1))]
+)
+def test_solutions_to_gsm8k_by_other_models(public_data, file, expected):
+    golds = {row["question"].strip(): row["answer"] for row in read_lines(public_data / "gsm8k/test.jsonl")}
+    cases = [
+        (row["final_answer_correct"], "\n\n".join(row["steps"]), golds[question], question)
+        for row in json.loads((public_data / file).read_bytes())
+        if (question := row["problem"].strip()) in golds
+    ]
+    assert disagreements(file, cases) == expected
+
+
+def test_mr_gsm8k_solutions(public_data):
+    cases = [
+        (
+            row["model_output_answer_correctness"] == "correct",
+            "\n".join(row["model_output_steps"]),
+            str(row["ground_truth_answer"]),
+            row["question"],
+        )
+        for row in json.loads((public_data / "mr_gsm8k/wrong_solutions.json").read_bytes())
+        if row["question_type"] != "POT"  # These are programs, which state no answer.
+    ]
+    assert disagreements("MR-GSM8K", cases) == (1, 4)
+
+
+def test_bigbench_mistake_solutions(public_data):
+    cases = [
+        (row["answer"] == row["target"], "\n".join(row["steps"]), row["target"], row["input"])
+        for task in ["logical_deduction", "multistep_arithmetic"]
+        for row in read_lines(public_data / f"bigbench_mistake/{task}.jsonl")
+    ]
+    assert disagreements("BIG-Bench Mistake", cases) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+def finqa(public_data):
+    files = [public_data / f"finqa/{name}.json" for name in ["train", "dev", "test", "test_flat"]]
+    return {row.fields["id"]: (read_finqa(row, ""), row.fields) for file in files for row in read_records(file)}
+
+
+def test_finqa_typed_answers(finqa):
+    cases = [
+        (True, f"Answer: {typed}", problem.reference.answer, problem.query.question)
+        for problem, fields in finqa.values()
+        if (typed := fields.get("qa", {}).get("answer", "").strip())
+    ]
+    assert disagreements("FinQA, typed", cases, optional_scale=True)[1] <= 171
+
+
+def test_finqa_predicted_programs(public_data, finqa):
+    cases = []
+    for name in ["example", "errors"]:
+        for row in json.loads((public_data / f"finqa/predictions_{name}.json").read_bytes()):
+            (problem, fields), tokens = finqa[row["id"]], row["predicted"]
+            calls = [f"{tokens[at]}{tokens[at + 1]}, {tokens[at + 2]})" for at in range(0, len(tokens) - 4, 4)]
+            if value := program_value(", ".join(calls), fields["table"]):
+                executed = fields["qa"]["exe_ans"] if "qa" in fields else fields["answer"]
+                label = executed == (value if value.isalpha() else float(value))
+                cases.append((label, f"Answer: {value}", problem.reference.answer, problem.query.question))
+    accepted, rejected = disagreements("FinQA, predicted", cases)
+    assert accepted <= 24 and rejected == 0
 
 
 def test_finqa_values(public_data):

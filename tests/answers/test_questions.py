@@ -1,8 +1,15 @@
 """What the question settles: signs, percentages and order."""
 
+import json
+from types import SimpleNamespace
+
 import pytest
 
+from rlprm.files.records import read_records
+from rlprm.rewards.outcome import OutcomeReward
 from rlprm.tasks.answers import grade
+from rlprm.tasks.readers.convfinqa import read_convfinqa_pot
+from rlprm.types import Problem, Query, Reference
 
 CHANGE = "What was the change in revenue from 2018 to 2019?"
 FALLS = [
@@ -10,6 +17,9 @@ FALLS = [
     "a decline in revenue of 5%",
     "Revenue was down 5% compared to 2018",
     "a 5% reduction",
+    "a 5% year-over-year decline",
+    "5% lower than in 2018",
+    "It fell from $640 million to $608 million, by 5%",
     "5% (a decrease)",
     "5%, which is a decline",
     "Decrease = 32 / 640 = 5%",
@@ -91,3 +101,24 @@ def test_repeating_the_question_earns_nothing():
     question = "Ann has 5 pears. She buys as many as she eats. How many has she now?"
     assert not grade("Ann has 5 pears.", "5", question=question).correct
     assert grade("Ann now has 5 pears.", "5", question=question).correct
+
+
+@pytest.mark.parametrize(
+    ("program", "value", "question", "gold"),
+    [
+        ("x0 = 608 - 200; ans = x0 / 200", 2.04, "what is the percent change?", "204%"),
+        ("ans = 408 / 200", 2.04, "what is the ratio of the two rates?", "2.04"),
+        ("x0 = 51 / 2500; ans = x0 * 100", 2.04, "what is that times 100?", "2.04%"),
+        ("x0 = 2 + 2.08; ans = x0 / 2", 2.04, "what is the average rate?", "2.04"),
+    ],
+)
+def test_convfinqa_writes_the_percent_sign_that_its_program_implies(tmp_path, program, value, question, gold):
+    path = tmp_path / "turns.jsonl"
+    path.write_text(json.dumps({"questions": [question], "programs": [program], "answer": value, "table": "a | 1"}))
+    [problem] = read_convfinqa_pot(*read_records(path), "turn")
+    assert problem.reference.answer == gold
+
+
+def test_the_outcome_reward_reads_the_question():
+    problem = Problem("p", Query("How large was the fall?"), Reference("5%"))
+    assert OutcomeReward().grade(problem, SimpleNamespace(response="It fell by 5%.", truncated=False)).correct

@@ -71,7 +71,7 @@ def grade(
     *,
     question: str = "",
 ) -> Grade:
-    """Checks the last answer that the response states or, if it marks none and is one line, the response itself.
+    """Checks the last answer that the response states or, if it marks none, its one line or its conclusion.
 
     `question` settles whether a bare gold is a percentage, whether a fall is negative, and whether order matters.
     """
@@ -93,10 +93,11 @@ def grade(
         return states_spans(plain(answer), [*map(plain, gold)], matches, in_order=asked.in_order)
 
     try:
-        correct = all(map(is_right, answers))
+        # Several spans may be given in a box each.
+        correct = all(map(is_right, answers)) or (not isinstance(gold, str) and is_right("; ".join(answers)))
     except TimeoutError:
         return Grade(correct=False, answer=_agreed(answers), timed_out=True)
-    return Grade(correct, answers[0] if correct else _agreed(answers))
+    return Grade(correct, _agreed(answers) or (answers[-1] if correct else None))
 
 
 def _gist(answer: str) -> str:
@@ -137,8 +138,14 @@ def _agreed(answers: list[str]) -> str | None:
     """The first answer, if the others only restate it."""
     if not _within_limits(answers):
         return None
-    first, *others = answers
+    first, *others = map(_without_remark, answers)
     return first if all(_restates(other, first) or _restates(first, other) for other in others) else None
+
+
+def _without_remark(answer: str) -> str:
+    """Cuts "4. I hope it is correct" to "4". In other answers than numbers, what follows may be part of them."""
+    number = trim(without_explanation(answer))
+    return number if parse_quantity(plain(number)) else answer
 
 
 def _restates(answer: str, original: str) -> bool:

@@ -14,7 +14,7 @@ _LONE_LETTER = re.compile(r"(?:option |choice )?[(\[]?([A-Z])[)\]]?", re.I)
 _LABELLED_LETTER = re.compile(r"(?i:option |choice )?[(\[]?([A-Z])(?:[)\]][.:]?|[.:]| -|(?= \())(?: |(?<=[:)]))(.+)")
 # A capital letter names an option only in these settings; in "hepatitis B" it does not.
 _NAMED_LETTER = re.compile(
-    r"\(([A-Z])\)"
+    r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b"
     r"|(?:\b(?i:option|choice|is|be|choose|pick|select|with|or|and) |[,/] ?|^)([A-Z])(?=$|[,.:;)/]| (?:is|or|and)\b)"
     r"|(?<= )([A-Z])[.:)](?= )"
 )
@@ -96,7 +96,7 @@ def _stands_by(letter: str, label: str, options: Mapping[str, str]) -> bool:
 
 
 def _endorses_another(text: str, letter: str, options: Mapping[str, str]) -> bool:
-    clauses = re.split(r"[.;,] | but | because | while ", text)
+    clauses = re.split(r"[.;,] |\b(?:[Bb]ut|because|while) ", text)
     return any(_ENDORSEMENT.search(clause) and _offers_another(clause, letter, options) for clause in clauses)
 
 

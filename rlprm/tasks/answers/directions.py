@@ -4,14 +4,17 @@ import re
 
 FALL = (
     r"(?:decreas(?:e[sd]?|ing)|declin(?:e[sd]?|ing)|drop(?:s|ped)?|fell|fall(?:s|en)?|reduc(?:tions?|e[sd]?)"
-    r"|shr[aiu]nk|slipped|dipped|plunged|contraction|lower(?:ed)?)"
+    r"|shr[aiu]nk|slipped|dipped|plunged|contraction|(?:contracted|cut)(?=\sby)|lower(?:ed)?)"
 )
 RISE = r"(?:increas(?:e[sd]?|ing)|rose|rise[sn]?|grew|grow(?:s|n|th)?|higher)"
 LOSS = r"(?:loss(?:es)?|lost|loses?|deficits?|shortfalls?|outflows?)"
 GAIN = r"(?:gain(?:s|ed)?|profits?|income|earnings|surplus|inflows?)"
 
 _WENT = r"(?:\b(?:is|was|are|were|went|gone) |^|# )"  # "wrote down" and "add up" are no movements
-_FALL, _RISE = re.compile(rf"\b{FALL}\b|{_WENT}down\b", re.I), re.compile(rf"\b{RISE}\b|{_WENT}up\b", re.I)
+_FALL, _RISE = (
+    re.compile(rf"\b{FALL}\b|{_WENT}down\b|# (?:less|fewer)\b", re.I),
+    re.compile(rf"\b{RISE}\b|{_WENT}up\b", re.I),
+)
 _LOSS, _GAIN = re.compile(rf"\b{LOSS}\b", re.I), re.compile(rf"\b{GAIN}\b", re.I)
 _SETTING = re.compile(r"\b(?:after|despite|following|before|without|excluding) (?:\w+ ){0,2}\w+", re.I)
 _LEVEL = re.compile(r"\b(?:to|at|from) (?:about |approximately |roughly )?#", re.I)
@@ -24,6 +27,8 @@ def has_direction(text: str) -> bool:
 def sign_in(prose: str, *, of_fall: bool, of_loss: bool) -> int:
     """The sign that a sentence gives its number, "#". A fall or a loss is positive if its size is asked for."""
     prose = _SETTING.sub("", prose)
+    if re.search(r"\bnegative\b", prose, re.I):
+        return -1
     falls, rises = _FALL.search(prose), _RISE.search(prose)
     # In "fell to #" the number is a level, and in "the loss rose by #" the movement is what is measured.
     if (falls or rises) and not _LEVEL.search(prose):

@@ -20,7 +20,7 @@ _MARKERS_READ = 100
 
 _ANSWER = r"(?i:(?:final |correct )?answer)"
 _MARKER = re.compile(
-    rf"""(?P<label>^[ #*>-]{{0,8}}{_ANSWER}\**+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)\**+"""
+    rf"""(?P<label>^[^\w\n"]{{0,10}}{_ANSWER}\**+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)\**+"""
     rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: is\b:?|:))"""
     r"|(?P<hashes>(?<!#)####)|(?P<letter>^A:)|(?P<tag><answer>)|(?P<box>\\(?:boxed|fbox) ?\{)",
     re.M,
@@ -28,7 +28,7 @@ _MARKER = re.compile(
 # Past any lines of bare markup or that only lead in: a bulleted list, or a line and those that go on with "or".
 _CONTENT = re.compile(
     r"(?:\s*+(?:(?:\$\$|\\\[|```\w*+|-{3,}+|\*\*)[ \t]*+|.*:\**+ *+)\n)*+"
-    r"\s*+(?:(?P<list>(?:[-*•] .*+\n?)++)|(?P<line>.*+(?:\n\s*+(?i:or)\b.*+)*+))"
+    r"\s*+(?:(?<=\n)> )?(?:(?P<list>(?:[-*•] .*+\n?)++)|(?P<line>.*+(?:\n\s*+(?i:or)\b.*+)*+))"
 )
 _OPTION_LIST = re.compile(r"^B:", re.M)
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
@@ -41,10 +41,12 @@ _BOX_SEQUEL = re.compile(
     rf"\$?(?:\\\))?((?: ?\\?%| (?:{'|'.join(SCALE_WORDS)})\b)?(?: (?:{FALL}|{LOSS})\b)?(?:,? or\b.{{0,40}}|, [\d.]+$)?)"
 )
 _RULED_OUT = re.compile(r"\b(?:or|not)\W*(?=\\(?:boxed|fbox))")
-_FILLER = re.compile(r"(?:\W|\b(?:and|then|text|quad|\w)\b)*+", re.I)
+_EITHER = re.compile(r"\bor\b\W*(?:\w ?=\W*)?$|\}\W*if\b")
+_FILLER = re.compile(r"(?!\s*=)(?:\W|\b(?:and then|and|text|quad|\w)\b)*+", re.I)
 _LETTER = re.compile(r"\(?[A-J]\)?")
 _STEP = re.compile(r"(?i:step) ?\d|\d+[.)] [A-Z][a-z]")
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+_CONCLUSION = re.compile(r"(?:^|[.\]] )((?:Therefore|Thus|Hence|So)\b(?:[^.=]|\.\d)*+\.)$")
+_NUMBER_OR_LETTER = re.compile(r"\d+(?:[.,]\d+)*|\b[A-H]\b(?! [a-z])")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class _Statement:
 
 def after_thinking(response: str) -> str:
     """The part of a response that may hold its answer: none of it while a think block is open."""
-    reply = response.rpartition("</think>")[2]
+    reply = response.rpartition("</think>")[2].replace("\r\n", "\n")
     return "" if "<think>" in reply else reply.strip()
 
 
@@ -76,8 +78,13 @@ def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
 
 
 def unmarked_answer(reply: str, question: str = "") -> str | None:
-    """The reply itself, when it is one line that neither starts a derivation nor repeats the question."""
-    if "\n" in reply or len(reply) > MAX_ANSWER_LENGTH or _STEP.match(reply):
+    """A closing "Therefore, ...", or a reply of one line that neither starts a derivation nor repeats the question."""
+    last_line = reply.rpartition("\n")[2]
+    if len(last_line) > MAX_ANSWER_LENGTH:
+        return None
+    if conclusion := _CONCLUSION.search(last_line):
+        return trim(conclusion[1])
+    if "\n" in reply or _STEP.match(reply):
         return None
     answer = trim(reply)
     is_echo = len(answer.split()) > 3 and reply.endswith(".") and answer.casefold() in question.casefold()
@@ -124,18 +131,18 @@ def _offered_together(earlier: _Statement, later: _Statement, reply: str) -> boo
     """Whether two answers are alternatives. If not, the earlier was a step on the way, or has been corrected."""
     since = reply[earlier.start : later.start].rstrip()
     last_sentence = re.split(r"[.!] |\n", since)[-1]
-    if ALTERNATIVE.search(last_sentence) or re.search(r"\bor\b\W*(?:\w ?=\W*)?$", last_sentence):
+    if ALTERNATIVE.search(last_sentence) or _EITHER.search(last_sentence):
         return True
     is_list = earlier.kind == later.kind or (earlier.kind != "box" and _is_bare(earlier.text))
     return is_list and not CORRECTION.search(since) and bool(_FILLER.fullmatch(reply, earlier.end, later.start))
 
 
 def _is_withdrawn(statement: _Statement, reply: str) -> bool:
-    """Whether the reply goes on to think again, and ends on another number."""
+    """Whether the reply goes on to think again, and ends on another number or letter."""
     rest = reply[statement.end :]
     doubt = CORRECTION.search(rest) or ALTERNATIVE.search(rest)
-    numbers = _NUMBER.findall(rest, doubt.end()) if doubt else []
-    return bool(numbers) and numbers[-1] not in _NUMBER.findall(statement.text)
+    named = _NUMBER_OR_LETTER.findall(rest, doubt.end()) if doubt else []
+    return bool(named) and named[-1] not in _NUMBER_OR_LETTER.findall(statement.text)
 
 
 def _closing_brace(text: str, start: int) -> int | None:

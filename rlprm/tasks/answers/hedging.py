@@ -10,17 +10,19 @@ _DENIAL = r"not|never|neither|nor|cannot|except|wrong|incorrect"
 _HEDGE = re.compile(rf"\b(?:{_DOUBT}|{_DENIAL})\b|n't\b|\?", re.I)
 _OPENING = r"(?:^|[.,;!] |\()[*_ ]*"
 ALTERNATIVE = re.compile(
-    rf"(?i:{_OPENING}(?:or|maybe|perhaps|possibly|alternatively|otherwise)\b)"
+    rf"(?i:{_OPENING}(?:or|maybe|perhaps|possibly|alternatively|otherwise|another (?:possib\w+|answer))\b)"
     r"|\b(?:could|might|may) (?:also be\b|be(?! [a-z])\b|be (?:option|wrong)\b)",
     re.M,
 )
 """Offers another answer beside the one before."""
 CORRECTION = re.compile(rf"{_OPENING}(?:but |oh,? )?(?:wait|actually|correction|sorry|oops|no,)(?!\w)", re.I | re.M)
 """Takes back the answer before."""
-_EXPLANATION = re.compile(r"[.!] (?=[A-Z].*[a-z])|,? (?:because|since)\b|, (?:as|which)\b")
+_EXPLANATION = re.compile(
+    r"[.!] (?=[A-Z].*[a-z])|,? (?:because|since)\b|, (?:as|which)\b|; (?:this|that|it|option)\b|, not (?=[A-Z\d])"
+)
 # Brackets that hold prose or a sum. "(6)" and "(B)" are rival answers instead.
-_REMARK = re.compile(r" \((?=[A-Za-z][a-z.]|[^()]*[\d)] ?[-+*/x] ?[\d($])((?:[^()]|\([^()]*\))*)\)")
-_CHANGES_MEANING = re.compile(rf"\b(?:if|also|negative|(?:{'|'.join(SCALE_WORDS)})s?)\b", re.I)
+_REMARK = re.compile(r" \((?=[^()]*[a-z][a-z.]|[^()]*[\d)] ?[-+*/x] ?[\d($])((?:[^()]|\([^()]*\))*)\)")
+_CHANGES_MEANING = re.compile(rf"\b(?:if|also|negative)\b|^(?:in )?(?:{'|'.join(SCALE_WORDS)})", re.I)
 
 
 def is_hedged(text: str) -> bool:
@@ -41,11 +43,10 @@ def without_explanation(answer: str) -> str:
 
 
 def _qualifies(remark: str) -> bool:
-    if re.search(r"\d.*\d", remark) and not parse_quantity(remark):  # It shows the working.
-        return is_hedged(remark) or has_second_thought(remark)
-    return bool(
-        is_hedged(remark) or _CHANGES_MEANING.search(remark) or parse_quantity(remark) or _only_gives_direction(remark)
-    )
+    remark = re.sub(r"^not (?!sure|certain|really)(?=[a-z]{3})", "", remark)  # "(not annualised)" is no doubt
+    if is_hedged(remark) or has_second_thought(remark) or parse_quantity(remark):
+        return True
+    return bool(_CHANGES_MEANING.search(remark)) or _only_gives_direction(remark)
 
 
 def _only_gives_direction(remark: str) -> bool:

@@ -45,7 +45,7 @@ def trim(text: str) -> str:
     """Drops emphasis, maths delimiters and a closing full stop, and leaves the LaTeX between them intact."""
     text = _BOLD.sub("", " ".join(_THIN_SEPARATOR.sub(",", text).split())).strip("*_ ").removesuffix(".")
     text = _MATH_DELIMITERS.sub(lambda found: found[1] or found[2], text)
-    return _BRACKET_DELIMITERS.sub("", text).strip()
+    return _BRACKET_DELIMITERS.sub("", text).strip().removesuffix(".")
 
 
 def as_latex(text: str) -> str:

@@ -16,22 +16,24 @@ _YEAR = r"(?:fiscal |year |FY ?){0,2}(?:19|20)\d\d\b(?![.,]?\d| ?%)"
 _PERIOD = re.compile(
     rf"\b(?:(?:from|between) {_YEAR} (?:to|and)|in|for|during|since|from|compared (?:to|with)) {_YEAR}", re.I
 )
+_AMOUNT = rf"\S*\d\S*(?: (?:{'|'.join(SCALE_WORDS)}),?)?"
+_ENDS_OF_A_CHANGE = re.compile(rf"\bfrom {_AMOUNT} to {_AMOUNT}")
 _PRECISION = re.compile(
     r",? (?:(?:when )?rounded |correct )?to (?:\w+ (?:decimals?(?: places?| points?)?|d\.?p\b\.?|significant \w+)"
     r"|the nearest \w+(?: number)?)",
     re.I,
 )
 _QUALIFIER = re.compile(
-    r"\b(?:than|between|at least|at most|up to|plus|minus|half|twice|double|squared|cubed|root|sqrt|log|ln|pi"
-    rf"|{'|'.join(SCALE_WORDS)})\b|\b(?:over|under|above|below) #",
+    r"\b(?:between|at least|at most|up to|plus|minus|half|twice|double|squared|cubed|root|sqrt|log|ln|pi"
+    rf"|{'|'.join(SCALE_WORDS)})\b|\b(?:than|over|under|above|below) (?:about )?#",
     re.I,
 )
 # Beside its number, a statement holds only words and ordinary punctuation: no operator, and no second sentence.
-_PROSE = re.compile(r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()~≈= ]|(?<=[A-Za-z])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+")
-# A small count is asserted only after such a word. "Work one step per line" asserts nothing.
+_PROSE = re.compile(r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()~≈= ]|(?<=[A-Za-z#])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+")
+# A small count is asserted only by such words. "Work one step per line" asserts nothing.
 _ASSERTED = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|ha[sd]|have|needs?|gets?|takes?|by|to|of|at)|[=≈]|^\W*)"
-    r" ?(?:about |approximately |roughly |exactly |only )?#(?! of\b)",
+    r" ?(?:about |approximately |roughly |exactly |only )?#(?! of\b)|^(?:therefore|thus|hence|so,)",
     re.I,
 )
 _SEVERAL_EQUATIONS = re.compile(r"^[^=\n]*=(?>.*?(?:[,;.] | and )).*=", re.MULTILINE)
@@ -66,13 +68,14 @@ def _same_quantity(answer: Quantity, gold: Quantity, asked: Asked, settings: Che
 
 
 def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
-    if is_hedged(answer):
+    if is_hedged(answer) or (not marked and re.search(r"\bone \w", answer, re.I)):  # "One step per line"
         return []
     if quantity := parse_quantity(answer):
         return [quantity]
     # A year that dates the statement is no candidate, unless there is no other.
     text = _PRECISION.sub("", answer)
-    undated = " ".join(_PERIOD.sub("", text).split())
+    undated = _PERIOD.sub("", text)
+    undated = " ".join((_ENDS_OF_A_CHANGE.sub("", undated) if " by " in text else undated).split())
     text = undated if find_quantities(undated) else text
     found = find_quantities(text)
     in_digits = [(quantity, start, end) for quantity, start, end in found if re.search(r"\d", text[start:end])]

@@ -53,7 +53,7 @@ _QUANTITY = re.compile(
     (?:
         \ ?(?P<percent>%|(?:percentage\ points?|percent|per\ cent|pct|pp)\b)
       | \ ?(?P<basis_points>(?:basis\ points?|bps?)\b)
-      | \ ?(?P<scale>{"|".join(SCALE_WORDS)}|mn|mln|bn|bln|tn)s?\b
+      | \ ?(?:\(?in\ )?(?P<scale>{"|".join(SCALE_WORDS)}|mn|mln|bn|bln|tn)s?\b
       | \ ?(?:x|times|:\ ?1(?![.,]\d))\b
     )?
     (?:\ ?(?P<currency>{_CURRENCY})(?!\w))?

@@ -51,7 +51,7 @@ def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str]
 
 def readings(answer: str) -> list[str]:
     """The answer with and without its explanation and, if it is a sentence such as "The auditor is X", its X."""
-    found = []
+    found: list[str] = []
     for statement in dict.fromkeys([answer, without_explanation(answer)]):
         subject, *complement = _COPULA.split(statement, maxsplit=1)
         found += [statement] if is_hedged(subject) else [statement, *complement]

@@ -12,7 +12,7 @@ from sympy import Expr, Float
 
 _KEYBOARD_TO_LATEX = [
     (r"\*\*", "^"),
-    (r"(?<!\\)(?:sqrt|√)(?:\(([^()]*)\)|(\d+))", r"\\sqrt{\1\2}"),
+    (r"(?<!\\)(?:sqrt|√)(?:\(([^()]*)\)|(\d+|[a-z]\b))", r"\\sqrt{\1\2}"),
     (r"(?<![\\A-Za-z])(sin|cos|tan|log|ln|exp|pi)\b", r"\\\1"),
     ("π", r"\\pi "),
     ("∞", r"\\infty "),

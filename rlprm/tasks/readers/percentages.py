@@ -8,7 +8,10 @@ from rlprm.tasks.readers.values import format_number
 
 _NUMBER = re.compile(r"-?\d*\.?\d+")
 _TIMES_100 = re.compile(r"divide\([^()]*\), multiply\((?:#\d+, (?:const_)?100|(?:const_)?100, #\d+)\)$")
-_RATIO = re.compile(r"divide\([^()]*, (?!(?:const_)?(?:[2-9]|10)\))[^(),]*\)$")  # by a small count, it is a mean
+# A quotient, or a difference of two. Dividing by a small count gives a mean, and by a rate an amount.
+_RATIO = re.compile(
+    r"divide\([^()]*, (?!(?:const_)?(?:[2-9]|10)\))[^(),%]*\)(?:, subtract\(#\d+, (?:#\d+|const_1)\))?$"
+)
 _LARGEST_RATIO = 20
 
 
