@@ -65,7 +65,7 @@ def recipe(tmp_path, policy_folder, encoder_folder, monkeypatch):
         "rewards": [
             "outcome",
             "mine.py:variety",
-            {"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 8}}},
+            {"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 16}}},
         ],
         "trainer": {
             "max_steps": 2,

@@ -31,7 +31,7 @@ def test_the_wheel_trains_by_name_and_after_init(tmp_path, policy_folder, encode
 
     flags = f"""--model {policy_folder} --data.train.size 4 --data.validation null --data.eval.size 2
         --warm_start.examples 2 --trainer.max_steps 1 --trainer.max_completion_length 8 --trainer.report_to none
-        --rewards.grounded_prm.prm.training.backbone {encoder_folder} --rewards.grounded_prm.prm.training.traces 8"""
+        --rewards.grounded_prm.prm.training.backbone {encoder_folder} --rewards.grounded_prm.prm.training.traces 16"""
     assert "Held-out accuracy" in run(rlprm, "train", "fin_grpo", *flags.split(), "--output_dir", "named")
     run(rlprm, "init", "mine")
     launch = [python, "-m", "accelerate.commands.launch", "mine/recipes/fin_grpo.yaml"]

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from dataclasses import astuple
+import re
+from dataclasses import astuple, replace
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +16,8 @@ from rlprm.types import Passage
 
 logger = logging.getLogger(__name__)
 
-_FILE = "passages.json"
+_FILE, _FORMAT = "passages.json", 2
+_TITLE = re.compile(r"[^:=]{0,79}[^\s:=.!?]")
 _NOTES = ("README", "LICENSE")
 
 
@@ -34,7 +36,8 @@ def load_knowledge(path: str | Path) -> list[Passage]:
         (folder / _FILE).write_text(json.dumps({"passages": list(map(astuple, passages)), "faults": faults}))
 
     contents = [(name, file.suffix, sha256(read_bytes(file)).hexdigest()) for name, file in files.items()]
-    saved = json.loads((cached("passages", [version("rlprm"), contents], build, quiet=True) / _FILE).read_text())
+    folder = cached("passages", [version("rlprm"), _FORMAT, contents], build, quiet=True)
+    saved = json.loads((folder / _FILE).read_text())
     for fault in saved["faults"]:
         logger.warning("%s It is left out.", fault)
     return [Passage(*fields) for fields in saved["passages"]]
@@ -54,10 +57,21 @@ def _read(path: Path, files: dict[str, Path]) -> tuple[list[Passage], list[str]]
                 raise
             faults.append(str(error))  # JSON Lines open whatever lies beside them
         else:
-            passages += [passage for passage, _ in found]
+            own = [passage for passage, _ in found]
+            passages += _with_title(own, name) if len(files) > 1 else own
     if not passages:
         raise UserError(f"{path}: no entries found. Put text in files of these kinds: {', '.join(READERS)}.")
     return passages, faults
+
+
+def _with_title(passages: list[Passage], name: str) -> list[Passage]:
+    """So that a reader can tell whose revenue it is. It comes last, since a passage's first words are its heading."""
+    first_line = [passage.text for passage in passages[:1] if _TITLE.fullmatch(passage.text)]
+    title = ", ".join([Path(name).with_suffix("").as_posix(), *first_line])
+    return [
+        replace(each, text=f"{each.text.removesuffix('.')}. ({title})") if each.document == name else each
+        for each in passages
+    ]
 
 
 def _new_ids(found: list[tuple[Passage, str]], taken: dict[str, str]) -> dict[str, str]:

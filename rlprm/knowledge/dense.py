@@ -9,6 +9,7 @@ import numpy as np
 
 from rlprm.errors import UserError
 from rlprm.knowledge.retrieval import Index
+from rlprm.knowledge.scope import Scope
 from rlprm.runs.cache import cached, fingerprint
 from rlprm.types import Passage
 
@@ -33,6 +34,7 @@ class DenseIndex:
 
     def __init__(self, passages: Sequence[Passage], embedder: str) -> None:
         self.passages, self._model = tuple(passages), load_embedder(embedder)
+        self._scope = Scope(self.passages)
         texts = [passage.text for passage in self.passages]
 
         def embed(folder: Path) -> None:
@@ -40,9 +42,10 @@ class DenseIndex:
 
         self._embeddings = np.load(cached("embeddings", [fingerprint(embedder), texts], embed, quiet=True) / _FILE)
 
-    def search(self, query: str, k: int) -> list[Passage]:
+    def search(self, query: str, k: int, document: str = "") -> list[Passage]:
         direction = self._model.encode_query(query, normalize_embeddings=True, show_progress_bar=False)
-        return [self.passages[place] for place in np.argsort(-(self._embeddings @ direction), kind="stable")[:k]]
+        ranked = np.argsort(-(self._embeddings @ direction), kind="stable")
+        return [self.passages[place] for place in ranked[self._scope.allows(document)[ranked]][:k]]
 
 
 class HybridIndex:
@@ -52,9 +55,9 @@ class HybridIndex:
         self.passages = sparse.passages
         self._indexes = sparse, dense
 
-    def search(self, query: str, k: int) -> list[Passage]:
+    def search(self, query: str, k: int, document: str = "") -> list[Passage]:
         fused: Counter[Passage] = Counter()
         for index in self._indexes:
-            found = index.search(query, max(k, _FUSED_DEPTH))
+            found = index.search(query, max(k, _FUSED_DEPTH), document)
             fused.update({passage: 1 / (_FUSION_OFFSET + rank) for rank, passage in enumerate(found, start=1)})
         return [passage for passage, _ in fused.most_common(k)]

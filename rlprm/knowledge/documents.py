@@ -44,7 +44,7 @@ def read_rows(file: Path, name: str) -> Found:
     tables = read_tables(file, _heads_entries)
     for table in tables:
         if len(headings := _headings(table)) == 1 and " " in headings[0]:  # a list of sentences may have no heading
-            yield Passage(f"{name}:0.{tables.index(table)}", headings[0]), str(file)
+            yield Passage(f"{name}:0.{tables.index(table)}", headings[0], name), str(file)
     rows = ((record, table.titles) for table in tables for record in _respelt(table))
     for number, (record, titles) in enumerate(rows, start=1):
         if "text" in (fields := _fields(record)):
@@ -52,12 +52,12 @@ def read_rows(file: Path, name: str) -> Found:
         else:
             first, *others = ((heading, cell) for heading, cell in record.fields.items() if cell)
             details = "; ".join([*(f"{heading} = {cell}" for heading, cell in others), *titles])
-            yield Passage(f"{name}:{number}", ": ".join(filter(None, [first[1], details]))), record.where
+            yield Passage(f"{name}:{number}", ": ".join(filter(None, [first[1], details])), name), record.where
 
 
 def _heads_entries(cells: Sequence[str]) -> bool:
     headings = {cell.lower() for cell in cells if cell}
-    return {"text"} < headings <= {"id", "title", "text"}
+    return {"text"} < headings <= {"id", "title", "text", "document"}
 
 
 def _headings(table: Table) -> list[str]:
@@ -74,7 +74,7 @@ def read_prose(file: Path, name: str) -> Found:
     text = read_text(file)
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return read_entries(file, name)
-    return _numbered(f"{name}:", chunk(text), str(file))
+    return _numbered(f"{name}:", chunk(text), str(file), name)
 
 
 def read_html(file: Path, name: str) -> Found:
@@ -95,7 +95,7 @@ def read_html(file: Path, name: str) -> Found:
     for block in page(_HTML_BLOCKS):
         block.insert(0, f"\n\n{'#' * int(block.name[1])} " if block.name in _HEADINGS else "\n\n")
         block.append("\n\n")
-    return _numbered(f"{name}:", chunk(page.get_text()), str(file))
+    return _numbered(f"{name}:", chunk(page.get_text()), str(file), name)
 
 
 def _grid(table: Any) -> list[list[str]]:
@@ -129,7 +129,7 @@ def read_pdf(file: Path, name: str) -> Found:
     if blank := [str(number) for number, text in enumerate(pages, start=1) if not text.strip()]:
         logger.warning("%s: no text on page %s.", file, ", ".join(blank))
     for number, text in enumerate(pages, start=1):
-        yield from _numbered(f"{name}:p{number}.", chunk(text), f"{file}, page {number}")
+        yield from _numbered(f"{name}:p{number}.", chunk(text), f"{file}, page {number}", name)
 
 
 READERS: dict[str, Reader] = {
@@ -141,8 +141,8 @@ READERS: dict[str, Reader] = {
 }
 
 
-def _numbered(prefix: str, texts: Iterator[str], where: str) -> Found:
-    return ((Passage(f"{prefix}{number}", text), where) for number, text in enumerate(texts, start=1))
+def _numbered(prefix: str, texts: Iterator[str], where: str, document: str = "") -> Found:
+    return ((Passage(f"{prefix}{number}", text, document), where) for number, text in enumerate(texts, start=1))
 
 
 def _fields(record: Record) -> dict[str, Any]:
@@ -153,8 +153,8 @@ def _entry(fields: dict[str, Any], default_id: str, where: str) -> Passage:
     text = fields.get("text")
     if not isinstance(text, str) or not text.strip():
         raise UserError(f"{where}: the entry has no text. Put its words, as a string, under the key 'text'.")
-    title = str(fields.get("title", "")).strip()
-    return Passage(id=str(fields.get("id", "")).strip() or default_id, text=titled(title, text.strip()))
+    name, title, document = (str(fields.get(key, "")).strip() for key in ("id", "title", "document"))
+    return Passage(name or default_id, titled(title, text.strip()), document)
 
 
 def _medquad_chunks(fields: dict[str, Any], where: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
+from rlprm.knowledge.scope import Scope
 from rlprm.runs.cache import cached
 from rlprm.types import Passage
 
@@ -69,9 +70,13 @@ class Index:
         ids = [self._vocabulary[token] for token in dict.fromkeys(tokenize(query)) if token in self._vocabulary]
         return self._bm25.get_scores(ids) if ids else np.zeros(len(self.passages))
 
-    def search(self, query: str, k: int) -> list[Passage]:
-        """At most `k` matching passages, best first; ties keep the passages' order."""
-        scores = self.scores(query)
+    @cached_property
+    def _scope(self) -> Scope:
+        return Scope(self.passages)
+
+    def search(self, query: str, k: int, document: str = "") -> list[Passage]:
+        """At most `k` matching passages, best first, and none of another document. Ties keep the passages' order."""
+        scores = self.scores(query) * (self._scope.allows(document) if document else 1)
         matches = np.flatnonzero(scores > 0)
         ranked = matches[np.argsort(-scores[matches], kind="stable")]
         return [self.passages[position] for position in ranked[: max(k, 0)]]

@@ -16,7 +16,7 @@ from rlprm.rewards.process import UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
 from rlprm.trainers.agent import AgentSettings, check_agent_training, train_agent
-from rlprm.trainers.prm import ClassifierTraining
+from rlprm.trainers.prm import ClassifierTraining, check_labels
 from rlprm.types import LabelledTrace, Passage, Problem
 
 
@@ -108,7 +108,9 @@ def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
     if prm.agent:
         prm.agent.check(prm.training, bool(prm.knowledge))
     if isinstance(prm.labels, str):
-        read_labels(prm.labels, need_labels=not prm.has_teacher)
+        traces = read_labels(prm.labels, need_labels=not prm.has_teacher)
+        if not prm.has_teacher:
+            check_labels(traces, prm.training)
         return
     if not problems:
         raise UserError("There are no problems to train a PRM on. Set data.train, or name a PRM by its `path`.")

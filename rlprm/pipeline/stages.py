@@ -29,7 +29,7 @@ from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool
-from rlprm.trainers.prm import train_prm
+from rlprm.trainers.prm import check_labels, train_prm
 from rlprm.trainers.sft import Example, fine_tune, make_examples, worked_problems
 from rlprm.types import LabelledTrace, Passage, Problem
 
@@ -67,6 +67,8 @@ def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Pro
         traces = read_labels(spec.labels, need_labels=not spec.has_teacher)
     else:
         traces = corrupted_traces(labelled, settings.traces, settings.seed)
+    if not spec.has_teacher:
+        check_labels(traces, settings)
     data = [*map(label_line, traces), *map(astuple, knowledge)]
     inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
     if spec.agent:

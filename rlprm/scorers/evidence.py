@@ -10,6 +10,7 @@ from pydantic import Field
 from rlprm.knowledge.dense import DenseIndex, HybridIndex
 from rlprm.knowledge.reports import split_report
 from rlprm.knowledge.retrieval import Index, tokenize
+from rlprm.knowledge.scope import words_of
 from rlprm.knowledge.terms import Glossary
 from rlprm.scorers.arithmetic import checks
 from rlprm.settings import Settings
@@ -17,6 +18,9 @@ from rlprm.types import Passage, Query
 
 CALCULATOR, TERMS = MADE_FOR_THE_STEP = "calculator:step", "terms:question"
 _YEAR = re.compile(r"\b(?:19|20)\d\d\b")
+_RIGHT_SIDES = re.compile(r"=.*?(?:(?<=[\d%])(?= +[^\W\d]{2}[^=]*$)|(?=[,.;] |$))", re.MULTILINE)
+"""From "=" to the end of its clause, or to prose that follows the last result."""
+_PERCENT_FACTOR = re.compile(r"\* ?100\b")
 _CANDIDATES = 20
 
 
@@ -48,8 +52,8 @@ class Retriever:
         report, count = _report_index(query.context), self._settings.report
         rows = _named_cells(report, query, step, count) if self._settings.named_cells else report.search(step, count)
         passages = [
-            *self._look_up(_subject(step), self._settings.knowledge_for_step),
-            *self._look_up(query.question, self._settings.knowledge_for_question),
+            *self._about_step(query, step, rows),
+            *self._look_up(query.question, query, self._settings.knowledge_for_question),
             *rows,
         ]
         if terms := self._glossary.reached_from(query.question, self._settings.terms):
@@ -62,17 +66,27 @@ class Retriever:
         """One without the knowledge base. It keeps the problem's own report, and the calculator."""
         return Retriever((), self._settings)
 
-    def _look_up_uncached(self, text: str, count: int) -> list[Passage]:
-        """An entry whose heading the text names comes first. BM25 alone answers "equity" with "return on equity"."""
+    def _about_step(self, query: Query, step: str, rows: Sequence[Passage]) -> list[Passage]:
+        """Bare figures mean what the rows that hold them are called. If nothing matches, the question stands in."""
+        claim, count = _claim(step), self._settings.knowledge_for_step
+        if not _words(claim):
+            claim = " ".join([claim, *(word for row in rows for word in _heading(row.text))])
+        return self._look_up(claim, query, count) or self._look_up(query.question, query, count)
+
+    def _look_up_uncached(self, text: str, query: Query, count: int) -> list[Passage]:
+        """An entry whose heading the text names comes first. BM25 alone answers "equity" with "return on equity".
+
+        Among its like, so does one from a document that the question names.
+        """
         if not count:
             return []
-        words = set(tokenize(text))
+        words, asked = set(tokenize(text)), set(tokenize(query.question))
 
-        def named_words(passage: Passage) -> int:
-            heading = _heading(passage.text)
-            return len(heading) if words.issuperset(heading) else 0
+        def rank(passage: Passage) -> tuple[int, int]:
+            heading, source = _heading(passage.text), tokenize(" ".join(words_of(passage.document)))
+            return len(heading) if words.issuperset(heading) else 0, len(asked.intersection(source))
 
-        return sorted(self.knowledge.search(text, count + _CANDIDATES), key=named_words, reverse=True)[:count]
+        return sorted(self.knowledge.search(text, count + _CANDIDATES, query.document), key=rank, reverse=True)[:count]
 
 
 def _index(knowledge: Sequence[Passage], settings: EvidenceSettings) -> Index | DenseIndex | HybridIndex:
@@ -83,26 +97,44 @@ def _index(knowledge: Sequence[Passage], settings: EvidenceSettings) -> Index | 
 
 
 def _named_cells(report: Index, query: Query, step: str, count: int) -> list[Passage]:
-    """Every row that the step names, and others up to `count`. A search by figures would support a wrong one."""
-    words = " ".join(word for word in tokenize(step) if not word[0].isdigit())
-    found = (report.search(words, count + _CANDIDATES) or report.search(step, count)) if count else []
+    """Every row that the step names, and others up to `count`. A search by figures would support a wrong one.
+
+    A step that names no row claims nothing of one, and gets the rows that hold its figures.
+    """
+    words = " ".join(_words(step))
+    found = report.search(words, count + _CANDIDATES) if count else []
     named = [row for row in found if f" {' '.join(_heading(row.text))} " in f" {words} "]
+    if not named:
+        return report.search(step, count)
     rows = list(dict.fromkeys([*named, *found]))[: max(count, len(named))]
-    return [_in_years(row, _YEAR.findall(step) or _YEAR.findall(query.question)) for row in rows]
+    return [_in_years(row, _YEAR.findall(step) or _YEAR.findall(query.question), step) for row in rows]
 
 
-def _in_years(row: Passage, years: Sequence[str]) -> Passage:
-    """From "Sales: 2022 = 7; 2023 = 8" to "Sales: 2023 = 8". A row with none of the years stays whole."""
+def _in_years(row: Passage, years: Sequence[str], step: str) -> Passage:
+    """From "Sales: 2022 = 7; 2023 = 8" to "Sales: 2023 = 8".
+
+    A row stays whole if it has none of the years, or if the step compares its cells.
+    """
     label, _, rest = row.text.partition(": ")
     dated = [(cell, _YEAR.findall(cell.rpartition(" = ")[0])) for cell in rest.split("; ")]
-    if not any(year in years for _, own in dated for year in own):
+    figures = {token for cell, _ in dated for token in tokenize(cell.rpartition(" = ")[2]) if token[0].isdigit()}
+    if len(figures.intersection(tokenize(step))) > 1 or not any(year in years for _, own in dated for year in own):
         return row
     return Passage(row.id, f"{label}: {'; '.join(cell for cell, own in dated if not own or set(own) & set(years))}")
 
 
-def _subject(step: str) -> str:
-    """What an equation claims to compute. Searching by its right side would find support for a wrong formula."""
-    return step.partition("=")[0]
+def _claim(step: str) -> str:
+    """The step without its results, and without the words of its formulas, which would find support for wrong ones."""
+
+    def operands(sides: re.Match[str]) -> str:
+        *worked, _ = sides[0].split("=")
+        return " ".join(["", *(token for token in tokenize(" ".join(worked)) if token[0].isdigit()), ""])
+
+    return _RIGHT_SIDES.sub(operands, _PERCENT_FACTOR.sub("", step))
+
+
+def _words(text: str) -> list[str]:
+    return [token for token in tokenize(text) if not token[0].isdigit()]
 
 
 @lru_cache(maxsize=4096)

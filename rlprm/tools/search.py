@@ -27,7 +27,7 @@ class Search(Tool):
 
     def call(self, query: Query, arguments: Mapping[str, Any]) -> str:
         index = self._knowledge or _own_passages(query.context)
-        if not (found := index.search(str(arguments["query"]), self._results)):
+        if not (found := index.search(str(arguments["query"]), self._results, query.document)):
             raise LookupError("nothing found")
         return "\n".join(passage.text for passage in found)
 

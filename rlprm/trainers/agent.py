@@ -25,6 +25,8 @@ from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
 from rlprm.trainers.prm import (
     ClassifierTraining,
+    check_classes,
+    check_labels,
     fit_classifier,
     known_cross_entropy,
     report_quality,
@@ -76,6 +78,8 @@ def train_agent(
 ) -> Agent:
     """Without a teacher, it learns to score on half of the traces, and is then its own teacher on the other half."""
     check_agent_training(training, bool(knowledge))
+    if teacher is None:
+        check_labels(traces, training)
     prm, rng = untrained_prm(knowledge, training, heads=2), Random(training.seed)
     traces, held_out = split_off_test(traces)
     lessons = [
@@ -90,6 +94,7 @@ def train_agent(
         lessons = lessons[half:]
     else:
         lessons = list(_labelled_by(teacher, lessons))
+        check_classes(reward for lesson in lessons for reward in lesson.rewards)
     _label_searches(teacher or prm, lessons)
     _teach(prm, lessons, training)
     report_quality(prm, held_out)

@@ -22,6 +22,7 @@ from rlprm.scorers.saved import SavedPrm
 from rlprm.scorers.writers import CUE, NO, YES
 from rlprm.settings import Settings
 from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.prm import check_classes
 from rlprm.trainers.progress import show_progress
 from rlprm.trainers.sft import WarmStartSettings, fine_tune
 from rlprm.types import LabelledTrace, Passage
@@ -58,6 +59,7 @@ def train_judge(
     traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: JudgeTraining, folder: Path
 ) -> None:
     """Every rank must call it."""
+    check_classes(label for item in traces for label in item.labels)
     cases = balanced_cases(traces, Retriever(knowledge, settings.evidence), settings.seed)
     prompter, ranks = Prompter(load_tokenizer(settings.backbone), system=None), PartialState()
     options = {"dtype": "bfloat16" if bf16_is_fast() and settings.lora else "float32"}
@@ -90,9 +92,7 @@ def balanced_cases(traces: Sequence[LabelledTrace], retriever: Retriever, seed: 
     for item in traces:
         for index, label in enumerate(item.labels):
             steps[label].append((item, index))
-    if not (size := min(len(steps[True]), len(steps[False]))):
-        raise UserError("A judge needs both right and wrong steps to learn from. Give more labels.")
-    rng = Random(seed)
+    size, rng = min(len(steps[True]), len(steps[False])), Random(seed)
     pairs = zip(rng.sample(steps[True], size), rng.sample(steps[False], size), strict=True)
     return [_case(item, index, retriever) for pair in pairs for item, index in pair]
 

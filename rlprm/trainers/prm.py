@@ -1,12 +1,12 @@
 """Training a classifier PRM on labelled steps."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from math import isnan, nan
+from math import ceil, isnan, nan
 from typing import Any, Literal
 
 import torch
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 200
 _USABLE_AUROC = 0.65
+_FEWEST_OF_A_CLASS = 8
+_SMALLEST_SHARE, _ENOUGH_OF_A_CLASS = 0.02, 200
 
 
 class ClassifierTraining(ReadingSettings):
@@ -63,9 +65,39 @@ class Example:
 def train_prm(
     traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: ClassifierTraining
 ) -> Classifier:
+    check_labels(traces, settings)
     prm = untrained_prm(knowledge, settings)
     teach(prm, traces, settings)
     return prm
+
+
+def check_labels(traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
+    if settings.supervision == "outcome":
+        traces = _labelled_by_outcome(traces)
+        check_classes((item.outcome for item in traces), "answers")
+    check_classes(target for item in traces for target in step_targets(item))
+    if settings.trajectory_weight:
+        wholes = (item.outcome if item.trajectory is None else item.trajectory for item in traces)
+        check_classes(wholes, "whole traces", "Give them `trajectory` or `outcome`, or set trajectory_weight to 0.")
+
+
+def check_classes(targets: Iterable[float | None], of: str = "steps", remedy: str = "") -> None:
+    """With too few of either class, a PRM learns one score for everything. A soft label counts in part for each."""
+    known = [target for target in targets if target is not None and not isnan(target)]
+    right, wrong = round(sum(known)), len(known) - round(sum(known))
+    needed = max(_FEWEST_OF_A_CLASS, min(ceil(_SMALLEST_SHARE * len(known)), _ENOUGH_OF_A_CLASS))
+    if min(right, wrong) >= needed:
+        return
+    if max(right, wrong) < needed:
+        remedy = remedy or "Label more traces: in a recipe, raise `prm.labels.problems` or `prm.training.traces`."
+    elif wrong < right:
+        remedy = remedy or "Label more or harder problems, sample at a higher temperature, or plant more errors."
+    else:
+        remedy = remedy or "Label more or easier problems, or warm-start the policy so that it sometimes succeeds."
+    raise UserError(
+        f"These labels cannot teach a PRM: of the {of}, {right} are right and {wrong} wrong, and it needs at least "
+        f"{needed} of each. {remedy}"
+    )
 
 
 def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, heads: int = 1) -> Classifier:
@@ -89,6 +121,9 @@ def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifier
             if dropped
             else "No step has a label. Label more traces, or filter them less."
         )
+    if dropped:
+        targets = (target for example in examples for target in example.targets)
+        check_classes(targets, "steps that it can read", "Raise `prm.training.max_tokens`.")
     if settings.trajectory_weight and all(isnan(example.trajectory) for example in examples):
         raise UserError("A trajectory head needs labels with `trajectory` or `outcome`. Set trajectory_weight to 0.")
     fit_classifier(prm, examples, partial(classifier_loss, prm, settings.trajectory_weight), settings)

@@ -157,7 +157,7 @@ class Rlag:
         return [reply for _, reply in sorted(gather_object(replies), key=lambda pair: pair[0])]
 
     def _snippets(self, query: Query) -> Ids:
-        passages = self._index.search(query.question, self._settings.snippets)
+        passages = self._index.search(query.question, self._settings.snippets, query.document)
         return self._chains.prompter.encode_text("\n".join(passage.text for passage in passages))
 
     def _choose(self, queries: Sequence[Query]) -> list[Reply]:

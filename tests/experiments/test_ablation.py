@@ -118,7 +118,7 @@ def finqa_study(tmp_path, monkeypatch, policy_folder, encoder_folder):
     """The bundled recipe, with only its sizes, models and files changed."""
     monkeypatch.chdir(tmp_path)
     data = {"train": FINQA, "validation": FINQA, "eval": FINQA, "max_context_chars": 200}
-    prm = {"labels": {"method": "corruptions", "samples": 4}, "training": {"backbone": encoder_folder}}
+    prm = {"labels": {"method": "corruptions", "samples": 8}, "training": {"backbone": encoder_folder}}
     outcome = {"preset": "outcome", "options": {"optional_scale": True}}
     arms = {arm: {"seeds": [0]} for arm in ("outcome", "tree_siblings", "grounded_prm")}
     arms["judge"] = {
@@ -169,6 +169,8 @@ def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone
 
 
 def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launches, encoder_folder, monkeypatch):
+    monkeypatch.setattr("rlprm.trainers.prm.check_classes", lambda *_: None)  # a random policy writes no right step
+
     def prm_made_in(cache, training_seed):
         monkeypatch.setenv("RLPRM_CACHE", cache)
         training = {"backbone": encoder_folder, "seed": training_seed}
@@ -182,7 +184,7 @@ def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launche
 
 
 def test_a_prm_that_earlier_rows_name_by_its_folder_is_paid_for_once(study, rlprm, launches, encoder_folder):
-    rewards = [{"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 8}}}]
+    rewards = [{"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 16}}}]
     command = ["ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards)]
     rlprm(*command)
     name = Path(summary("runs/study/runs/plain-seed0")["prms"]["grounded_prm"]).name

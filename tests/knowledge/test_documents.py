@@ -36,15 +36,15 @@ def test_a_folder_of_every_kind(tmp_path, caplog):
     write_pdf(tmp_path / "e.pdf", "Assets less debts is equity.", "")
     (tmp_path / "f.docx").write_bytes(b"PK")
     assert {passage.id: passage.text for passage in load_knowledge(tmp_path)} == {
-        "a.md:1": "Quick: Ratios: It leaves out stock.",
-        "a.md:2": "Quick: Ratios: Cash: 2023 = 8",
-        "a.txt:1": "Café sales rose.",
-        "a.txt:2": "Costs fell.",
-        "b.html:1": "Debt: Net debt & cash",
-        "b.html:2": "Debt: Loans: 2023 = 5",
-        "c.csv:1": "EBIT: Meaning = Profit; before tax; Glossary",
+        "a.md:1": "Quick: Ratios: It leaves out stock. (a)",
+        "a.md:2": "Quick: Ratios: Cash: 2023 = 8. (a)",
+        "a.txt:1": "Café sales rose. (a)",
+        "a.txt:2": "Costs fell. (a)",
+        "b.html:1": "Debt: Net debt & cash. (b)",
+        "b.html:2": "Debt: Loans: 2023 = 5. (b)",
+        "c.csv:1": "EBIT: Meaning = Profit; before tax; Glossary. (c)",
         "d.tsv:1": "Yield: Income over price, a year.",
-        "e.pdf:p1.1": "Assets less debts is equity.",
+        "e.pdf:p1.1": "Assets less debts is equity. (e)",
     }
     assert "f.docx" in caplog.text and "no text on page 2" in caplog.text
 

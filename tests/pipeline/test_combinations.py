@@ -33,7 +33,7 @@ def test_the_table_has_every_preset():
 @pytest.mark.parametrize(("reward", "setup", "cell"), cells())
 def test_each_cell(recipe, rlprm, encoder_folder, policy_folder, reward, setup, cell):
     tiny = {
-        "grounded_prm": {"prm": {"training": {"backbone": encoder_folder, "traces": 8}}},
+        "grounded_prm": {"prm": {"training": {"backbone": encoder_folder, "traces": 16}}},
         "judge": {"prm": {"judge": {"model": policy_folder, "max_tokens": 2}}},
         "ranker": {"options": {"model": policy_folder, "max_tokens": 2}},
     }

@@ -84,8 +84,12 @@ def test_labelling_resumes_to_the_same_file(recipe, rlprm, policy_folder, monkey
     assert Path("torn.jsonl").read_text() == whole
 
 
-def test_a_recipe_trains_a_causal_prm_on_its_own_policys_labelled_rollouts(recipe, rlprm, policy_folder):
+def test_a_recipe_trains_a_causal_prm_on_its_own_policys_labelled_rollouts(recipe, rlprm, policy_folder, monkeypatch):
     prm = {"labels": {"method": "exact", "samples": 2}, "training": {"backbone": policy_folder}}
+    refused = rlprm("train", recipe, "--output_dir", "no", "--rewards.grounded_prm.prm", json.dumps(prm), status=2)
+    assert "0 are right" in refused.err  # a random policy writes no right step
+
+    monkeypatch.setattr("rlprm.trainers.prm.check_classes", lambda *_: None)
     rlprm("train", recipe, "--output_dir", "out", "--rewards.grounded_prm.prm", json.dumps(prm))
     folder = json.loads(Path("out/summary.json").read_text())["prms"]["grounded_prm"]
     assert load_scorer(folder).kind == "causal"
@@ -117,6 +121,16 @@ def test_a_judge_is_trained_on_critiques_then_verdicts(rlprm, policy_folder, tmp
 def test_mistakes(rlprm, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
     assert message in rlprm("prm", *command.split(), status=2).err
+
+
+def test_one_right_step_trains_no_prm_of_any_kind(recipe, rlprm):
+    Path("one.jsonl").write_text(json.dumps({"question": "q", "steps": ["a"], "labels": [True]}))
+    Path("notes.md").write_text("A note.")
+    train = ["prm", "train", "one.jsonl", "--out", "prm", "--backbone", "absent", "--knowledge", "notes.md", "--kind"]
+    commands = [[*train, kind] for kind in ("classifier", "judge", "agent")]
+    commands.append(["train", recipe, "--dry-run", "--rewards.grounded_prm.prm.labels", "one.jsonl"])
+    assert all("1 are right and 0 wrong" in rlprm(*command, status=2).err for command in commands)
+    assert not Path("prm").exists()
 
 
 def test_a_file_of_labels_grows_with_its_questions_and_is_refused_if_one_has_changed(rlprm, policy_folder, tmp_path):

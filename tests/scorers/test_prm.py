@@ -139,8 +139,28 @@ def test_the_loss_has_fin_prms_two_terms():
 def test_an_outcome_model_ignores_step_labels(encoder_folder):
     traces = [replace(labelled([word], [word == "a"]), outcome=word == "b") for word in "ab"]
     settings = ClassifierTraining(backbone=encoder_folder, supervision="outcome", learning_rate=1e-2, epochs=20)
-    first, second = train_prm(traces * 4, [], settings).score([item.trace for item in traces])
+    first, second = train_prm(traces * 8, [], settings).score([item.trace for item in traces])
     assert first.scores[0] < 0.5 < second.scores[0]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "remedy"), [(1, 0, "more traces"), (5, 5, "more traces"), (900, 9, "harder"), (0, 50, "easier")]
+)
+def test_labels_that_cannot_teach_are_refused_before_weights_load(right, wrong, remedy):
+    traces = [labelled(["a", "b"], [label, None]) for label in [True] * right + [False] * wrong]
+    with pytest.raises(UserError, match=f"{right} are right and {wrong} wrong.*{remedy}"):
+        train_prm(traces, [], ClassifierTraining(backbone="absent"))
+
+
+def test_labels_are_counted_as_they_will_be_taught(encoder_folder):
+    traces = [replace(labelled(["a", "x " * 200], [True, False]), outcome=False)] * 10
+    for settings, message in [
+        ({"max_tokens": 64}, "10 are right and 0 wrong.*max_tokens"),
+        ({"supervision": "outcome"}, "answers, 0 are right"),
+        ({"trajectory_weight": 1}, "whole traces, 0 are right"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train_prm(traces, [], ClassifierTraining(backbone=encoder_folder, **settings))
 
 
 @pytest.fixture

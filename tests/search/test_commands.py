@@ -16,7 +16,7 @@ KNOWLEDGE = "data/finance/knowledge.jsonl"
 
 @pytest.fixture
 def search(recipe, encoder_folder):
-    scorer = {"knowledge": KNOWLEDGE, "agent": {}, "training": {"backbone": encoder_folder, "traces": 12}}
+    scorer = {"knowledge": KNOWLEDGE, "agent": {}, "training": {"backbone": encoder_folder, "traces": 16}}
     fields = {"extends": str(recipe), "search": {"n": 4, "threshold": 0.5, "scorer": scorer}}
     Path("search.yaml").write_text(dump_yaml(fields))
     return "search.yaml"

@@ -82,7 +82,7 @@ class PublicPRM:
         text = " ".join([trace.query.asked, *trace.steps])
         needed = len(self.layout.encode(f"{trace.query.context} {text}")) + 2 * len(trace.steps) + 128
         room, found = self.settings.max_tokens - max(_KEPT_FOR_THE_TRACE, needed), []
-        for passage in self._knowledge.search(text, self.settings.documents):
+        for passage in self._knowledge.search(text, self.settings.documents, trace.query.document):
             if (room := room - len(self.layout.encode(f"Document 10: {passage.text}\n\n"))) < 0:
                 break
             found.append(passage)
