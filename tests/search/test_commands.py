@@ -56,7 +56,7 @@ def test_a_search_does_not_go_on_with_other_answers_or_documents(search, rlprm):
 
 
 def test_one_question_shows_its_steps_evidence_and_pruned_branches(search, rlprm):
-    flags = ["--search.threshold", 0, "--context", "Item | 2023\nCash | 3"]
+    flags = ["--search.n", 12, "--search.threshold", 0, "--context", "Item | 2023\nCash | 3"]
     printed = rlprm("search", search, "--question", "What is the quick ratio?\x1b[2J", *flags).out
     assert "[quick_ratio] Quick ratio = " in printed and "pruned" in printed and "policy tokens" in printed
     assert "\x1b" not in printed and not Path("runs").exists()

@@ -6,6 +6,7 @@ from string import ascii_uppercase
 from typing import Any, TypeGuard
 
 from rlprm.errors import UserError
+from rlprm.tasks.layout import split_steps
 from rlprm.tasks.readers.columns import SYNONYMS, find_key, how_to_map, normalise
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
 from rlprm.types import Answer, GoldCall, Problem, Query, Reference
@@ -103,7 +104,7 @@ def _answer(value: Any, options: Mapping[str, str], where: str) -> Answer:
 
 
 def _steps(value: Any, where: str) -> tuple[str, ...]:
-    lines = value.split("\n") if isinstance(value, str) else as_list(value, "steps", where, of=str)
+    lines = split_steps(value) if isinstance(value, str) else as_list(value, "steps", where, of=str)
     return tuple(line.strip() for line in lines if line.strip())
 
 
