@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 Answer = str | tuple[str, ...]
@@ -70,6 +71,8 @@ class Problem:
     reference: Reference
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's other columns, which reach reward functions. The column `document` also becomes the query's."""
+    file: Path | None = field(default=None, repr=False, compare=False)
+    """The file that its context was read from."""
 
     def __post_init__(self) -> None:
         for name, value in self.columns.items():

@@ -10,6 +10,7 @@ import typer
 
 RecipeName = Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Report = Annotated[str, typer.Option("--context", help="With --question: its report, as text, a file or a folder.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from dataclasses import asdict, replace
-from typing import Annotated
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +21,7 @@ Columns = Annotated[
 ]
 Sheet = Annotated[str | None, typer.Option(help="The sheet of a workbook.")]
 Decimal = Annotated[str | None, typer.Option(help="A spreadsheet's decimal mark: . or ,")]
+Documents = Annotated[str | None, typer.Option(help="The folder of the files that rows name, if it is not nearby.")]
 
 
 @app.command()
@@ -31,18 +32,16 @@ def convert(
     column: Columns = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    documents: Documents = None,
     max_context_chars: Annotated[
         int | None, typer.Option(min=0, help="Cut each report to the passages that its question needs.")
     ] = None,
 ) -> None:
     """Print a dataset of any supported format as JSON Lines: id, question, context, answer and the rest."""
-    from rlprm.knowledge.reports import cut_report
     from rlprm.tasks.readers import problem_to_row
 
-    for problem in _read(file, column, split=split, subset=subset, sheet=sheet, decimal=decimal):
-        if max_context_chars is not None:
-            context = cut_report(problem.query.question, problem.query.context, max_context_chars)
-            problem = replace(problem, query=replace(problem.query, context=context))
+    reading = {"split": split, "subset": subset, "sheet": sheet, "decimal": decimal, "documents": documents}
+    for problem in _read(file, column, **reading, max_context_chars=max_context_chars):
         line = json.dumps(problem_to_row(problem), ensure_ascii=False, default=str)
         # UTF-8 whatever the locale; half a surrogate pair goes back out as the JSON escape that it came in as.
         sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
@@ -59,10 +58,11 @@ def check(
     column: Columns = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    documents: Documents = None,
     as_json: AsJson = False,
 ) -> None:
     """Report rows, token lengths, answers that the checker cannot read, duplicates, and overlap between the sets."""
-    reading = {"split": split, "subset": subset, "sheet": sheet, "decimal": decimal}
+    reading = {"split": split, "subset": subset, "sheet": sheet, "decimal": decimal, "documents": documents}
     with working():
         from rlprm.pipeline.data_check import DataCheck, recipe_sets
         from rlprm.pipeline.places import is_recipe
@@ -77,7 +77,7 @@ def check(
     print(json.dumps(asdict(found)) if as_json else found.describe())
 
 
-def _read(file: str, columns: list[str] | None, **reading: str | None) -> list[Problem]:
+def _read(file: str, columns: list[str] | None, **reading: Any) -> list[Problem]:
     from rlprm.tasks.readers import read_problems
 
     pairs = [pair.partition("=") for pair in columns or ()]

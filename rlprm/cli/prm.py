@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rlprm.cli.common import TAKES_OVERRIDES, AsJson, working
+from rlprm.cli.common import TAKES_OVERRIDES, AsJson, Report, working
 from rlprm.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
@@ -121,7 +121,7 @@ def score(
     ] = None,
     question: Annotated[str | None, typer.Option(help="In place of a file.")] = None,
     step: Annotated[list[str] | None, typer.Option(help="With --question: one for each step.")] = None,
-    context: Annotated[str, typer.Option(help="With --question: its report.")] = "",
+    context: Report = "",
     knowledge: Knowledge = None,
     as_json: AsJson = False,
 ) -> None:
@@ -131,13 +131,14 @@ def score(
     results = sys.stdout
     with working():
         from rlprm.labelling.files import read_labels
+        from rlprm.pipeline.contexts import Context
         from rlprm.pipeline.prm_reports import describe_verdict
         from rlprm.pipeline.prm_scoring import verdicts_of
         from rlprm.pipeline.scorers import load_scorer
         from rlprm.scorers.remote import verdict_json
-        from rlprm.types import Query, Trace
+        from rlprm.types import Trace
 
-        typed = {"1": Trace(Query(question or "", context), tuple(step or ()))}
+        typed = {"1": Trace(Context.read(context).query(question or ""), tuple(step or ()))}
         traces = {item.id: item.trace for item in read_labels(file, need_labels=False)} if file else typed
         verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):

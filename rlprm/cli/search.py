@@ -1,13 +1,11 @@
 """`rlprm search` and `rlprm eval`: a frozen policy's accuracy, guided or alone."""
 
-import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rlprm.cli.common import working
+from rlprm.cli.common import Report, working
 from rlprm.errors import UserError
 
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers in output_dir.")]
@@ -15,7 +13,6 @@ Data = Annotated[str | None, typer.Option(help="Questions with answers, in place
 
 _DEFAULT_RECIPE = "fin_search"
 _DEFAULT_SAMPLES = 8
-_FILE_NAME = re.compile(r"\S+\.[A-Za-z]{2,5}")
 
 
 def search(
@@ -23,11 +20,10 @@ def search(
     source: Annotated[str, typer.Argument(help="A recipe, a finished run, a model or an adapter.")] = _DEFAULT_RECIPE,
     data: Data = None,
     question: Annotated[str | None, typer.Option(help="Answer this alone, and show the steps behind it.")] = None,
-    report: Annotated[str, typer.Option("--context", help="With --question: its report, or a file of it.")] = "",
+    report: Report = "",
     resume: Resume = False,
 ) -> None:
     """Steer a frozen policy with a step scorer. Recipe keys can be overridden, as in `--search.n 64`."""
-    from rlprm.files.text import read_text
     from rlprm.pipeline.resolve import parse_overrides
 
     flags = list(context.args)
@@ -39,18 +35,19 @@ def search(
         return run_search(source, data, parse_overrides(flags), resume)
     if data or resume or not question.strip():
         raise UserError("--question needs some text, and takes neither --data nor --resume.")
-    if _FILE_NAME.fullmatch(report) and not os.path.isfile(report):  # noqa: PTH113
-        raise UserError(f"--context: there is no file {report}.")
-    overrides, report = parse_overrides(flags), read_text(report).strip() if os.path.isfile(report) else report  # noqa: PTH113
+    overrides = parse_overrides(flags)
     with working():
+        from rlprm.pipeline.contexts import Context
+
+        reports = Context.read(report)
+
         from rlprm.pipeline.search_job import SearchJob
         from rlprm.pipeline.search_run import answer_question
         from rlprm.pipeline.subjects import read_policy
-        from rlprm.types import Query
 
-        trail = answer_question(
-            SearchJob.of(read_policy(source, {"data.eval": None} | overrides)[0]), Query(question, report)
-        )
+        subject, _ = read_policy(source, {"data.eval": None} | overrides)
+        query = reports.query(question, subject.recipe.data.evidence, subject.recipe.data.max_context_chars)
+        trail = answer_question(SearchJob.of(subject), query)
     return print(trail)
 
 

@@ -54,6 +54,7 @@ def train(
 
 
 def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resume: bool) -> str | None:
+    from rlprm.pipeline.preview import as_comments, prompt_lines
     from rlprm.pipeline.rlag import RlagJob, run_rlag
     from rlprm.pipeline.search_job import SearchJob
     from rlprm.pipeline.search_run import run_search
@@ -62,5 +63,6 @@ def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resum
     subject = Subject.of(fields, places, file := places.recipes[0])
     job = RlagJob.of(subject) if subject.recipe.rlag else SearchJob.of(subject)
     if dry_run:
-        return subject.recipe.to_yaml().rstrip()
+        shown = [line for each in subject.data.all[:1] for line in prompt_lines(subject.recipe, subject.tools, each)]
+        return as_comments([*shown, *subject.data.notes]) + subject.recipe.to_yaml().rstrip()
     return run_rlag(job, file, resume) if isinstance(job, RlagJob) else run_search(job, file, resume)

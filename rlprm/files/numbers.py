@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Literal
 
 from rlprm.errors import UserError
@@ -23,6 +24,7 @@ _SPELLINGS = {
     ".": re.compile(rf"([1-9]\d{{0,2}}(?:[,{_SPACES}]\d{{3}})+|[1-9]\d?(?:,\d\d)+,\d{{3}}|\d+)(?:\.(\d+))?"),
     ",": re.compile(rf"([1-9]\d{{0,2}}(?:[.{_SPACES}]\d{{3}})+|\d+)(?:,(\d+))?"),
 }
+_LIST = re.compile(r"\d,\d+,\d|[(\[{]-?\d+,-?\d+[)\]}]")
 _REMEDY = "Set `decimal` to '.' or ',' (--decimal on the command line)."
 
 
@@ -35,9 +37,12 @@ def with_plain_numbers(
     """
     headings = dict.fromkeys(heading for record in table.records for heading in record.fields)
     numeric = [name for name in headings if name not in {*exact, *text} and _is_numeric(table, name)]
+    is_guess = mark is None and table.delimiter != ";"
     mark = mark or _decimal_mark(table, exact, numeric)
     if mark is None:
         return table.records
+    if is_guess and mark == ",":
+        numeric = [name for name in numeric if not any(_doubtful(table, [name]))]
     # Among decimal commas, a column of nothing but the likes of 4.100 may well be of sections.
     telling = (name for name in numeric if mark == "." or _witnesses(table, [name]))
     respelt = {*exact, *(name for name in telling if _is_numeric(table, name, mark))}
@@ -82,25 +87,47 @@ def _witnesses(table: Table, columns: Collection[str]) -> dict[str, tuple[str, s
     return found
 
 
+def _doubtful(table: Table, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    """The cells that have another value under each mark, as 1,250 has."""
+    return ((cell, where) for cell, where in _cells(table, columns) if len(set(_readings(cell).values())) > 1)
+
+
 def _decimal_mark(table: Table, exact: Collection[str], numeric: Collection[str]) -> DecimalMark | None:
     """None if the table does not tell, and no exact cell depends on it."""
-    witnesses = _witnesses(table, exact)
-    if len(witnesses) > 1:
-        (point, there), (comma, here) = witnesses["."], witnesses[","]
+    witnesses = own = _witnesses(table, exact)
+    if len(own) > 1:
+        (point, there), (comma, here) = own["."], own[","]
         raise UserError(f"{here}: '{comma}' has a decimal comma, but '{point}' ({there}) has a point. {_REMEDY}")
-    if not witnesses and table.delimiter not in (",", None):
+    if not own and table.delimiter not in (",", None):
         witnesses = _witnesses(table, numeric)
     if [*witnesses] == [","]:
-        cell, where = witnesses[","]
         if table.delimiter != ";":  # which says so itself
+            cell, where = witnesses[","]
+            lists = (
+                (cell, at) for cell, at in _cells(table, exact) if _LIST.search(cell) and "." not in _readings(cell)
+            )
+            _refuse_to_decide(chain(_doubtful(table, exact), lists), witnesses[","])
             logger.warning(
                 "%s: '%s' is taken to have a decimal comma. If it has not, set `decimal` to '.'.", where, cell
             )
         return ","
     if [*witnesses] == ["."] or table.delimiter in (",", None):
+        if table.delimiter == ";" and not own:
+            _refuse_to_decide(_doubtful(table, exact), witnesses["."])
         return "."
-    for cell, where in _cells(table, exact):
-        readings = _readings(cell)
-        if len(set(readings.values())) > 1 and (table.delimiter == ";" or "," in cell):
-            raise UserError(f"{where}: '{cell}' could be {readings['.']} or {readings[',']}. {_REMEDY}")
+    for cell, where in _doubtful(table, exact):
+        if table.delimiter == ";" or "," in cell:
+            raise UserError(f"{where}: '{cell}' could be {_either(cell)}. {_REMEDY}")
     return "." if exact else None
+
+
+def _refuse_to_decide(doubtful: Iterator[tuple[str, str]], witness: tuple[str, str]) -> None:
+    """A cell that goes against its file's delimiter may be no number: 2,3 may be two roots, and 3.2 a section."""
+    for cell, where in doubtful:
+        other = "" if (cell, where) == witness else f", and '{witness[0]}' ({witness[1]}) does not settle it"
+        raise UserError(f"{where}: '{cell}' could be {_either(cell)}{other}. {_REMEDY}")
+
+
+def _either(cell: str) -> str:
+    readings = _readings(cell)
+    return f"{readings['.']} or {readings[',']}" if len(readings) > 1 else "a list of numbers"

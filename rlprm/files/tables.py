@@ -33,7 +33,7 @@ class Table:
 
 def read_table(path: str | Path, is_header: IsHeader = lambda _: False, sheet: str | None = None) -> Table:
     """Of a workbook: the named sheet, or else the only one with a header that `is_header` knows."""
-    grids = _grids(path)
+    grids = read_grids(path)
     if sheet is not None:
         if sheet not in grids:
             remedy = suggest(sheet, grids) if Path(path).suffix.lower() in WORKBOOKS else "Leave out `sheet`."
@@ -50,10 +50,11 @@ def read_table(path: str | Path, is_header: IsHeader = lambda _: False, sheet: s
 
 def read_tables(path: str | Path, is_header: IsHeader) -> list[Table]:
     """One for each sheet."""
-    return [_table(grid, is_header) for grid in _grids(path).values()]
+    return [_table(grid, is_header) for grid in read_grids(path).values()]
 
 
-def _grids(path: str | Path) -> dict[str, Grid]:
+def read_grids(path: str | Path) -> dict[str, Grid]:
+    """By the name of their sheet."""
     return read_workbook(path) if Path(path).suffix.lower() in WORKBOOKS else {"": read_delimited(path)}
 
 

@@ -78,6 +78,11 @@ def read_prose(file: Path, name: str) -> Found:
 
 
 def read_html(file: Path, name: str) -> Found:
+    return _numbered(f"{name}:", chunk(html_text(file)), str(file), name)
+
+
+def html_text(file: Path) -> str:
+    """With headings and tables as Markdown has them."""
     from bs4 import BeautifulSoup
 
     page = BeautifulSoup(read_text(file), "lxml")
@@ -95,7 +100,7 @@ def read_html(file: Path, name: str) -> Found:
     for block in page(_HTML_BLOCKS):
         block.insert(0, f"\n\n{'#' * int(block.name[1])} " if block.name in _HEADINGS else "\n\n")
         block.append("\n\n")
-    return _numbered(f"{name}:", chunk(page.get_text()), str(file), name)
+    return page.get_text()
 
 
 def _grid(table: Any) -> list[list[str]]:

@@ -14,7 +14,7 @@ from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.evidence import EvidenceSettings
 from rlprm.pipeline.places import Places
 from rlprm.settings import Settings
-from rlprm.tasks.excerpts import with_excerpt
+from rlprm.tasks.excerpts import with_excerpts
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.quiz import quiz
@@ -46,7 +46,8 @@ class Source(Reading):
     """For generated problems, the settings in which this source differs from its domain's."""
 
     def located(self, places: Places) -> Self:
-        return self if _is_generated(self.source) else self.model_copy(update={"source": places.data(self.source)})
+        found = {"source": places.data(self.source), "documents": self.documents and places.data(self.documents)}
+        return self if _is_generated(self.source) else self.model_copy(update=found)
 
 
 def _as_sources(value: Any) -> Any:
@@ -75,8 +76,10 @@ class DataSettings(Settings):
     """Keep only the rows of each dataset that have this value, or one of these, in each column named."""
     split_by: str | None = Field(default=None, min_length=1)
     """A column, such as `filing`, none of whose values may be in two of training, validation and evaluation."""
+    documents: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    """The folder of the files that rows name, where they are not near their dataset."""
     max_context_chars: int | None = Field(default=None, gt=0)
-    """Cut longer reports to the passages that their questions need."""
+    """Cut longer reports to the passages that their questions need. Without this or `evidence`, files get 1,500."""
     evidence: EvidenceSettings | None = None
     """Show only a report's most relevant rows and sentences, one a line, with plain figures beside their headers."""
     finance: FinanceSettings = FinanceSettings()
@@ -96,7 +99,8 @@ class DataSettings(Settings):
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
-        return self.model_copy(update={split: [each.located(places) for each in own] for split, own in lists.items()})
+        sources = {split: [each.located(places) for each in own] for split, own in lists.items()}
+        return self.model_copy(update={**sources, "documents": self.documents and places.data(self.documents)})
 
 
 @dataclass(frozen=True)
@@ -172,7 +176,7 @@ class _Loader:
                 break
             problems = self._apart(problems, source, other)
         evidence, max_chars = self._settings.evidence, self._settings.max_context_chars
-        return [with_excerpt(problem, evidence, max_chars) for problem in problems[: source.size]]
+        return with_excerpts(problems[: source.size], evidence, max_chars)
 
     def _selected(self, problems: list[Problem], source: Source) -> list[Problem]:
         is_shared = source.where is None and _is_dataset(source)
@@ -224,9 +228,11 @@ def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]
     if source.generator and not _is_generated(source.source):
         raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
     if _is_dataset(source):
-        return read_source(source.source, source)
-    if source.columns or source.sheet or source.decimal:
-        raise UserError(f"data.{split}: `columns`, `sheet` and `decimal` are for files of questions. Remove them.")
+        return read_source(
+            source.source, source.model_copy(update={"documents": source.documents or settings.documents})
+        )
+    if source.columns or source.sheet or source.decimal or source.documents:
+        raise UserError(f"data.{split}: `columns`, `sheet`, `decimal` and `documents` are for datasets. Remove them.")
     if source.quiz:
         return quiz(load_knowledge(source.source), split)
     if source.split or source.subset:

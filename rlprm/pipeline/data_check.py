@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from more_itertools import sliced
@@ -41,6 +42,11 @@ class DataCheck:
         yield f"Lengths are in {self.unit}, without the system prompt and the chat template."
         for name, found in self.sets.items():
             yield f"{name}: {found.rows:,} rows, {found.with_steps:,} with gold steps"
+            if found.files:
+                names = [Path(file).name for file in found.files]
+                yield f"  files whose relevant parts are in {sum(found.files.values()):,} prompts: {_some(names)}"
+            if found.without_report:
+                yield f"  rows that are asked with no report: {_some(found.without_report)}"
             yield f"  prompts: {_spread(found.prompt_lengths)}"
             yield f"  gold solutions: {_spread(found.solution_lengths)}"
             yield f"  answers that the checker cannot read: {len(found.unreadable_answers):,}"

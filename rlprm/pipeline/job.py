@@ -9,11 +9,11 @@ from typing import Any
 from trl import GRPOConfig
 
 from rlprm.errors import UserError
-from rlprm.files.text import printable
 from rlprm.pipeline.data import Datasets, load_datasets
 from rlprm.pipeline.layout import Layout
 from rlprm.pipeline.memory import Estimate, Estimator
 from rlprm.pipeline.places import Places
+from rlprm.pipeline.preview import as_comments, prompt_lines
 from rlprm.pipeline.prm_spec import PrmSpec, check_prm
 from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.rewards import build_plugin, build_prm_reward
@@ -43,7 +43,7 @@ class Job:
         return [self.plugins.get(s.name) or build_prm_reward(s, prms[s.name]) for s in self.recipe.rewards]
 
     def describe(self, config_file: str | None = None, ranks: int | None = None) -> str:
-        """The resolved recipe, with its batch layout, data and memory as comments: as launched, or as planned."""
+        """The resolved recipe, with its batches, data, memory and a prompt as comments: as launched, or as planned."""
         args, data, layout = self.args, self.data, Layout.launched(self.args)
         if config_file or ranks:
             layout = layout.planned(config_file, ranks, args.fp16 or self.recipe.trainer.get("bf16") is not False)
@@ -58,7 +58,7 @@ class Job:
             f"{args.per_device_train_batch_size} rollouts on each rank.",
             f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"
             + "".join(f", {len(problems)} in '{name}' to evaluate on" for name, problems in data.eval.items()),
-            *map(printable, data.notes),
+            *data.notes,
         ]
         try:
             notes += self.memory(layout).lines()
@@ -67,8 +67,9 @@ class Job:
             ValueError,
             AttributeError,
         ) as error:  # a dry run needs no network, and no known architecture
-            notes.append(f"There is no estimate of memory: {printable(str(error))}")
-        return "".join(f"# {note}\n" for note in notes) + self.recipe.to_yaml().rstrip()
+            notes.append(f"There is no estimate of memory: {error}")
+        notes += prompt_lines(self.recipe, self.tools, data.train[0])
+        return as_comments(notes) + self.recipe.to_yaml().rstrip()
 
     def memory(self, layout: Layout) -> Estimate:
         longest = max(len(problem.query.context) + len(problem.query.asked) for problem in self.data.all)

@@ -1,6 +1,6 @@
 """What is worth knowing about datasets before training on them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,8 +10,6 @@ from statistics import median_low
 from rlprm.tasks.answers import extract_answer, grade
 from rlprm.tasks.answers.choices import gold_letter
 from rlprm.tasks.answers.markup import plain
-from rlprm.tasks.readers.columns import normalise
-from rlprm.tasks.readers.values import is_blank
 from rlprm.types import Answer, Problem
 
 _MOST_WORDS = 15  # a longer answer is right only word for word, which no policy will manage
@@ -33,6 +31,10 @@ class Lengths:
 class SetReport:
     rows: int
     with_steps: int
+    files: dict[str, int]
+    """Those that reports were read from, each with its number of rows."""
+    without_report: list[str]
+    """The ids of rows that have no context, though they name a document or other rows have a file."""
     prompt_lengths: Lengths
     solution_lengths: Lengths
     unreadable_answers: dict[str, str]
@@ -58,10 +60,14 @@ def inspect_set(problems: Sequence[Problem], measure: Callable[[list[str]], list
         alike[_question(problem)].append(problem)
     repeated = [group for group in alike.values() if len(group) > 1]
     reasons = {each.id: _why_unreadable(each.reference.answer, (*each.query.options.items(),)) for each in problems}
+    files = Counter(str(each.file) for each in problems if each.file)
+    bare = (each for each in problems if not each.query.context and not _given_prompt(each))
     return SetReport(
         rows=len(problems),
         with_steps=sum(bool(each.reference.steps) for each in problems),
-        prompt_lengths=Lengths.of(measure(list(map(_prompt_text, problems)))),
+        files=dict(files),
+        without_report=[each.id for each in bare if files or each.query.document],
+        prompt_lengths=Lengths.of(measure(list(map(prompt_text, problems)))),
         solution_lengths=Lengths.of(measure(["\n".join(each.reference.solution) for each in problems])),
         unreadable_answers={name: reason for name, reason in reasons.items() if reason},
         duplicates=[[each.id for each in group] for group in repeated],
@@ -89,8 +95,7 @@ def _question(problem: Problem) -> Hashable:
 
 
 def _document(problem: Problem) -> str:
-    named = (value for key, value in problem.columns.items() if normalise(key) == "document" and not is_blank(value))
-    return _folded(str(next(named, problem.query.context)))
+    return _folded(str(problem.file or problem.query.document or problem.query.context))
 
 
 def _gold(problem: Problem) -> str:
@@ -106,7 +111,8 @@ def _given_prompt(problem: Problem) -> str:
     return "\n".join(str(message.get("content")) for message in messages if isinstance(message, Mapping))
 
 
-def _prompt_text(problem: Problem) -> str:
+def prompt_text(problem: Problem) -> str:
+    """Without the system prompt and the chat template."""
     return _given_prompt(problem) or "\n\n".join(filter(None, [problem.query.context, problem.query.asked]))
 
 

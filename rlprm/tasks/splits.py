@@ -46,4 +46,6 @@ def hold_out(problems: Sequence[Problem], share: float, by: str | None = None) -
 def _group(problem: Problem, column: str | None) -> str:
     if column and (values := values_in(problem, column)):
         return min(values)
-    return str(problem.columns.get("document") or problem.query.context or problem.query.question)
+    return (
+        problem.file.name if problem.file else problem.query.document or problem.query.context or problem.query.question
+    )

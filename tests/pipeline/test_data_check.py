@@ -2,12 +2,12 @@ import json
 from pathlib import Path
 
 TRAIN = """id,Question,Ruling,Document,A,B
-1,What fee?,12,act.pdf,,
-2,what  fee,13,act.pdf,,
-3,Which court?,C,rules.pdf,High,County
-4,Why?,one two three four five six seven eight nine ten eleven twelve and so on and on,rules.pdf,,
+1,What fee?,12,act,,
+2,what  fee,13,act,,
+3,Which court?,C,rules,High,County
+4,Why?,one two three four five six seven eight nine ten eleven twelve and so on and on,rules,,
 """
-TEST = "id,Question,Ruling,Document\n5,What fee?,12,other.pdf\n6,Who?,N/A,ACT.pdf\n7,When?,007,new.pdf\n"
+TEST = "id,Question,Ruling,Document\n5,What fee?,12,other\n6,Who?,N/A,ACT\n7,When?,007,new\n"
 
 
 def test_it_finds_unreadable_answers_duplicates_and_overlap(tmp_path, monkeypatch, rlprm, policy_folder):

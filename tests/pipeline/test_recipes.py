@@ -1,4 +1,6 @@
+import ast
 import json
+import re
 import runpy
 from collections import Counter
 from pathlib import Path
@@ -11,6 +13,7 @@ from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.job import prepare
 from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.tasks.splits import hold_out, mix
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -38,6 +41,22 @@ def test_a_dry_run_prints_a_recipe_that_resolves_to_itself_and_makes_nothing(rec
     assert "2 problems x 4 rollouts" in printed
     assert rlprm("train", "again.yaml", "--dry-run").out == printed
     assert not (tmp_path / "out").exists()
+    assert "without the model's chat template" in printed and f"# | {SYSTEM_PROMPT}\n" in printed
+
+
+@pytest.mark.parametrize("kind", [[], ["--search.methods", "[greedy]"]])
+def test_a_dry_run_shows_a_whole_prompt_in_which_text_stays_text(recipe, rlprm, tmp_path, kind):
+    breaks = "\n\r\x0b\x0c\x1c\x85\u2028\u2029"
+    context = 'coding: none """ \x1b[2J\x00\ufeff\\' + "".join(f"{each}seed: 7" for each in breaks)
+    (tmp_path / "q.jsonl").write_text(json.dumps({"question": "Why?", "context": context, "answer": 1}))
+    flags = ["--data.train", "q.jsonl", "--rewards", "outcome", "--warm_start", "null", "--system_prompt", "Be brief."]
+    printed = rlprm("train", recipe, "--dry-run", *flags, *kind).out
+    shown = "".join(line for line in printed.split("\n") if line.startswith("# | "))
+    assert re.search(r"system.*Be brief\..*user.*coding: none(.*seed: 7){8}.*Why\?.*assistant", shown)
+    assert printed.replace("\n", "").isprintable()
+    assert len(ast.parse(printed.encode()).body) == 4  # those of the launch line
+    (tmp_path / "again.yaml").write_text(printed)
+    assert rlprm("train", "again.yaml", "--dry-run").out == printed
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,25 @@ def test_a_number_that_reads_two_ways_is_decided_by_its_column_or_by_the_setting
     )
 
 
+@pytest.mark.parametrize("delimiter", [",", "\t", "|", None])
+@pytest.mark.parametrize("other", ["1,250", "$12,000", "1.250", "1,2,3", "(4,5)"])
+def test_two_roots_do_not_set_the_decimal_mark_for_other_answers(read, delimiter, other):
+    rows = [["question", "answer"], ["a", "2,3"], ["b", other], ["c", "7"]]
+    content = text_of(rows, delimiter) if delimiter else workbook(rows)
+    with pytest.raises(UserError, match=r" 3: .* could be .* '2,3' \(.* 2\) does not settle it. Set `decimal`"):
+        read(content)
+    plain = other if other in ("1,2,3", "(4,5)") else other.replace(",", "")
+    assert answers(read(content, decimal=".")) == ["2,3", plain, "7"]
+
+
+def test_nor_does_a_cell_set_it_for_another_column(read):
+    for content in ("question\tanswer\tpages\na\t1,250\t2,3", "question;answer;section\na;1.250;3.2"):
+        with pytest.raises(UserError, match="does not settle it"):
+            read(content)
+    problems = read('question,answer,cost\na,"0,5","2,3"\nb,1,"1,250"')
+    assert [problem.columns["cost"] for problem in problems] == ["2,3", "1,250"]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -138,10 +157,10 @@ def test_options_in_columns_lines_or_brackets(read, header, cells):
 
 
 def test_a_mapping_moves_columns_and_loses_none(read):
-    content = "Akte,Frage,Urteil,Answer,Weg\nx.pdf,q,ja,long,a"
+    content = "Akte,Frage,Urteil,Answer,Weg\nx-1,q,ja,long,a"
     (problem,) = read(content, columns={"question": "frage", "answer": "Urteil", "steps": "Weg", "document": "Akte"})
     assert (problem.query.question, problem.reference.solution) == ("q", ("a", "Answer: ja"))
-    assert problem.columns == {"original_Answer": "long", "document": "x.pdf"}
+    assert problem.columns == {"original_Answer": "long", "document": "x-1"}
     with pytest.raises(UserError, match=r"no such column. Did you mean 'Urteil'"):
         read(content, columns={"answer": "Urtail"})
     with pytest.raises(UserError, match=r"columns.anser"):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from rlprm.errors import UserError
 from rlprm.files.records import Record
+from rlprm.tasks.excerpts import with_excerpts
+from rlprm.tasks.readers.attachments import with_reports
 from rlprm.tasks.readers.convfinqa import read_convfinqa, read_convfinqa_pot
 from rlprm.tasks.readers.finqa import read_finqa
 from rlprm.tasks.readers.gsm8k import unpack_solution
@@ -26,16 +28,23 @@ def read_problems(
     columns: Mapping[str, str | None] | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
+    documents: str | Path | None = None,
+    max_context_chars: int | None = None,
 ) -> list[Problem]:
-    """Every problem in a spreadsheet, a JSON, JSON Lines or Parquet file, or a Hugging Face dataset."""
+    """Every problem in a spreadsheet, a JSON, JSON Lines or Parquet file, or a Hugging Face dataset.
+
+    A row that names a file gets the parts of it that its question needs.
+    """
     settings = {"split": split, "subset": subset, "columns": columns or {}, "sheet": sheet, "decimal": decimal}
-    return read_source(str(source), validate(Reading, settings, source))
+    reading = validate(Reading, settings | {"documents": documents and str(documents)}, source)
+    return with_excerpts(read_source(str(source), reading), None, max_context_chars)
 
 
 def read_source(source: str, reading: Reading) -> list[Problem]:
+    """With their reports whole."""
     name = "-".join(filter(None, [Path(source).stem, reading.subset, reading.split, reading.sheet]))
     has_answers = reading.columns.get("answer", "") is not None
-    problems = []
+    problems: list[tuple[str, Problem]] = []
     first_use: dict[str, str] = {}
     for number, record in enumerate(load_records(source, reading), start=1):
         for problem in _read_record(record, f"{name}-{number}", has_answers):
@@ -46,10 +55,10 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
                 )
             check_step_count(problem.reference.steps, record.where)
             first_use[problem.id] = record.where
-            problems.append(problem)
+            problems.append((record.where, problem))
     if not problems:
         raise UserError(f"{source}: no problems found. Give it rows that hold a `question` and an `answer`.")
-    return problems
+    return with_reports(problems, source, reading)
 
 
 def _read_record(record: Record, default_id: str, has_answers: bool) -> Iterator[Problem]:

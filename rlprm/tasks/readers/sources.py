@@ -32,6 +32,8 @@ class Reading(Settings):
     """Of a workbook that has several with questions."""
     decimal: DecimalMark | None = None
     """A spreadsheet's decimal mark, where its numbers do not show it."""
+    documents: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
+    """The folder of the files that rows name, where they are not near the dataset."""
 
 
 def load_records(source: str, reading: Reading) -> list[Record]:

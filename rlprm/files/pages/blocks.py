@@ -1,0 +1,136 @@
+"""Which of a page's lines are tables, and which make up paragraphs."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby, pairwise
+
+from more_itertools import split_when
+
+from rlprm.files.figures import UNIT_NOTE, YEAR
+from rlprm.files.pages.columns import INDENT, Row, grid_of, has_amount, values_edge
+from rlprm.files.pages.lines import LIST_MARK, Box, Line, is_row, lines_of, text_of
+
+Block = str | list[Row]
+"""A paragraph, or a table with its header first."""
+
+# From one line down to the next, as shares of the type's size.
+_PARAGRAPH_SPACING, _TABLE_SPACING = 1.6, 3.5
+_MOST_TITLES = 4  # lines without values between two rows of a table
+_PAGE_FURNITURE = 3  # blocks, such as a page's number, between the two parts of a table
+_PROSE_WORDS, _PROSE_LINES, _WRAPPED_CHARACTERS = 5, 3, 30
+
+
+def blocks_of(pages: Sequence[list[Box]]) -> list[Block]:
+    vocabulary = {word.text.lower().strip(".,;:") for page in pages for word in page}
+    blocks: list[Block] = []
+    for page in pages:
+        own = [block for lines in _flows(lines_of(page)) for block in _blocks(lines, vocabulary)]
+        before = [block for block in blocks[-_PAGE_FURNITURE:] if isinstance(block, list)]
+        after = [block for block in own[:_PAGE_FURNITURE] if isinstance(block, list)]
+        if before and after and not any(after[0][0]) and len(after[0][0]) == len(before[-1][0]):
+            after[0][0] = before[-1][0]  # the table goes on, under the last page's header
+        blocks += own
+    return blocks
+
+
+def _flows(lines: list[Line]) -> Iterator[list[Line]]:
+    """In reading order, where prose is set in columns."""
+    starts = Counter(round(cell.left) for line in lines for cell in line if _is_prose(cell))
+    for gutter in sorted(left - 1 for left, count in starts.items() if count >= _PROSE_LINES)[1:]:
+        runs = [list(run) for _, run in groupby(lines, lambda line: any(c.left < gutter < c.right for c in line))]  # noqa: B023
+        if any(_sides(run, gutter) for run in runs):
+            for run in runs:
+                yield from (flow for part in _sides(run, gutter) or [run] for flow in _flows(part))
+            return
+    yield lines
+
+
+def _sides(lines: list[Line], gutter: float) -> list[list[Line]]:
+    """Nothing, unless there is prose on both."""
+    cells = [cell for line in lines for cell in line]
+    sides = [cell for cell in cells if cell.right <= gutter], [cell for cell in cells if cell.left >= gutter]
+    is_split = sum(map(len, sides)) == len(cells) and all(sum(map(_is_prose, own)) >= _PROSE_LINES for own in sides)
+    return list(map(lines_of, sides)) if is_split else []
+
+
+def _is_prose(cell: Box) -> bool:
+    return cell.text.count(" ") + 1 >= _PROSE_WORDS
+
+
+def _blocks(lines: list[Line], vocabulary: Collection[str]) -> Iterator[Block]:
+    done = 0
+    rows = [number for number, line in enumerate(lines) if is_row(line)]
+    for run in _tables(lines, rows):
+        edge = values_edge([lines[number] for number in run])
+        start, end = run[0] - _header_height(lines[done : run[0] + 1], edge), run[-1] + 1
+        while end < len(lines) and _runs_on(lines[end], lines[end - 1], edge):
+            end += 1
+        if (end - start > 1 and any(map(has_amount, lines[start:end]))) or len(run) > 1:
+            yield from _paragraphs(lines[done:start], vocabulary)
+            yield grid_of(lines[start:end])
+            done = end
+    yield from _paragraphs(lines[done:], vocabulary)
+
+
+def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
+    """The numbers of each one's rows."""
+
+    def are_apart(above: int, below: int) -> bool:
+        upper, lower, between = lines[above], lines[below], lines[above + 1 : below]
+        edge, indent = min(upper[1].left, lower[1].left), min(upper[0].left, lower[0].left) + INDENT * upper[0].size
+        is_header = not has_amount(lower) and (YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left)
+        is_section = has_amount(lower) and text_of(lines[below - 1]).endswith(":")  # its title may be as wide as prose
+        is_prose = any(line[0].left < min(indent, edge) and edge < line[0].right for line in between)
+        return (
+            bool(is_header and has_amount(upper))
+            or len(between) > _MOST_TITLES
+            or any(_spacing(lines[number], lines[number + 1]) > _TABLE_SPACING for number in range(above, below))
+            or (is_prose and not is_section)
+        )
+
+    return split_when(rows, are_apart)
+
+
+def _header_height(lines: list[Line], edge: float) -> int:
+    """The last line is a table's first row. Its headings and unit may be above that, and above a section's title."""
+    height = 0
+    for count, (below, line) in enumerate(pairwise(reversed(lines)), start=1):
+        if _spacing(line, below) > _TABLE_SPACING or has_amount(line):
+            break
+        is_over_values = line[-1].centre > edge and line[-1].left > edge - 6 * line[0].size
+        if is_over_values or (len(line) == 1 and UNIT_NOTE.fullmatch(line[0].text)):
+            height = count
+        elif height or count > _MOST_TITLES or line[-1].right > edge or not has_amount(lines[-1]):
+            break
+    return height
+
+
+def _runs_on(line: Line, above: Line, edge: float) -> bool:
+    is_in_column = line[-1].right < edge or line[0].left > edge - line[0].size
+    return (
+        not is_row(line) and is_in_column and line[0].text[0].islower() and _spacing(above, line) < _PARAGRAPH_SPACING
+    )
+
+
+def _spacing(upper: Line, lower: Line) -> float:
+    return (lower[0].base - upper[0].base) / min(upper[0].size, lower[0].size)
+
+
+def _paragraphs(lines: list[Line], vocabulary: Collection[str]) -> Iterator[str]:
+    margin = max((line[-1].right for line in lines), default=0)
+
+    def are_apart(upper: Line, lower: Line) -> bool:
+        text, word = text_of(upper), lower[0].text.split()[0]
+        if word[0].islower() and not LIST_MARK.fullmatch(word):
+            return _spacing(upper, lower) > _TABLE_SPACING
+        letter = (upper[-1].right - upper[0].left) / len(text)
+        is_full = len(text) > _WRAPPED_CHARACTERS and margin - upper[-1].right < (len(word) + 8) * letter
+        is_alike = _spacing(upper, lower) < _PARAGRAPH_SPACING and abs(upper[0].size / lower[0].size - 1) < 0.1
+        return not is_full or not is_alike or bool(LIST_MARK.fullmatch(word)) or text.startswith("#")
+
+    def mended(broken: re.Match[str]) -> str:
+        return "".join(broken.groups()) if "".join(broken.groups()).lower() in vocabulary else "-".join(broken.groups())
+
+    for run in split_when(lines, are_apart):
+        yield re.sub(r"\b([^\W\d]+)-\n(\w+)", mended, "\n".join(map(text_of, run))).replace("\n", " ")
