@@ -73,6 +73,8 @@ def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Pat
     if not (weights := path / "final" if run == path else path).is_dir():
         raise UserError(f"{run} has no final/ yet. Name one of its checkpoints.")
     trained = {"model": str(weights.resolve()), "warm_start": None}
+    if overrides.get("data.eval"):  # its training is over, and cannot be kept apart from a new set
+        trained["data.split_by"] = None
     return read_policy(str(run / "recipe.yaml"), trained | dict(overrides))[0], Path("search")
 
 

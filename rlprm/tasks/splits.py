@@ -28,6 +28,8 @@ def mix(datasets: Sequence[Sequence[Problem]], weights: Sequence[float]) -> list
 def hold_out(problems: Sequence[Problem], share: float, by: str | None = None) -> tuple[list[Problem], list[Problem]]:
     """The problems kept and those held out. Those with one value in the column `by`, or one document, stay together."""
     names = [_group(problem, by) for problem in problems]
+    if len(set(names)) == 1 and problems[0].file and not by:  # all ask about one file, so it cannot be held out
+        names = [problem.query.question for problem in problems]
     groups: dict[str, list[Problem]] = {}
     for name, problem in zip(names, problems, strict=True):
         groups.setdefault(name, []).append(problem)

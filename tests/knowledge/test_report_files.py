@@ -39,7 +39,7 @@ def test_a_table_keeps_its_header_on_the_next_page_and_the_next_table_has_its_ow
     second = [*row(50, "Stock", "8", "9"), *row(62, "Debt", "3", "2"), *row(80, "Maturity", "2024", "2025")]
     assert read_pdf(first, [*second, *row(92, "Bonds", "1", "2")]).split("\n\n") == [
         " | 2023 | 2022\nCash | 5 | 4",
-        "7\n | 2023 | 2022\nStock | 8 | 9\nDebt | 3 | 2",
+        " | 2023 | 2022\nStock | 8 | 9\nDebt | 3 | 2",
         "Maturity | 2024 | 2025\nBonds | 1 | 2",
     ]
 

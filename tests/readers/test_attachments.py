@@ -105,6 +105,11 @@ def test_a_file_is_read_once_and_stays_in_one_split(monkeypatch):
     assert {problem.file for problem in data.train}.isdisjoint(problem.file for problem in data.validation)
 
 
+def test_questions_on_a_single_file_are_held_out_one_by_one():
+    data = load_datasets(DataSettings(train=sheet(*["ferry"] * 10), validation=0.2))
+    assert (len(data.train), len(data.validation)) == (8, 2)
+
+
 def test_check_lists_the_files_and_a_converted_sheet_needs_them_no_more(rlprm, policy_folder):
     file = sheet("secret", "", heading="Report")
     printed = rlprm("data", "check", file, "--documents", "outside", "--model", policy_folder).out

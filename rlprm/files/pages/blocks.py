@@ -17,7 +17,7 @@ Block = str | list[Row]
 # From one line down to the next, as shares of the type's size.
 _PARAGRAPH_SPACING, _TABLE_SPACING = 1.6, 3.5
 _MOST_TITLES = 4  # lines without values between two rows of a table
-_PAGE_FURNITURE = 3  # blocks, such as a page's number, between the two parts of a table
+_PAGE_FURNITURE = 3  # blocks, such as a running title, between the two parts of a table
 _PROSE_WORDS, _PROSE_LINES, _WRAPPED_CHARACTERS = 5, 3, 30
 
 
@@ -26,12 +26,17 @@ def blocks_of(pages: Sequence[list[Box]]) -> list[Block]:
     blocks: list[Block] = []
     for page in pages:
         own = [block for lines in _flows(lines_of(page)) for block in _blocks(lines, vocabulary)]
+        own = [block for place, block in enumerate(own) if not (place in (0, len(own) - 1) and _is_page_number(block))]
         before = [block for block in blocks[-_PAGE_FURNITURE:] if isinstance(block, list)]
         after = [block for block in own[:_PAGE_FURNITURE] if isinstance(block, list)]
         if before and after and not any(after[0][0]) and len(after[0][0]) == len(before[-1][0]):
             after[0][0] = before[-1][0]  # the table goes on, under the last page's header
         blocks += own
     return blocks
+
+
+def _is_page_number(block: Block) -> bool:
+    return isinstance(block, str) and block.isdecimal() and len(block) < 4
 
 
 def _flows(lines: list[Line]) -> Iterator[list[Line]]:
