@@ -70,4 +70,4 @@ def _is_hidden(name: str) -> bool:
 
 
 def _key(name: str) -> str:
-    return normalize("NFC", name).replace("\\", "/").removeprefix("./").casefold()
+    return normalize("NFKC", name).replace("\\", "/").removeprefix("./").casefold()

@@ -1,4 +1,4 @@
-import json
+import re
 from pathlib import Path
 
 import pytest
@@ -36,7 +36,7 @@ def sheet(*names, heading="Document"):
 
 @pytest.mark.parametrize("heading", ["Document", "Context", "Report", "Source file", "File name", "doc_name"])
 def test_a_row_gets_the_relevant_parts_of_the_file_that_it_names(heading):
-    names = ["reports/2023/Kiln Co.txt", r".\reports\2023\Kiln Co.txt", "kiln co.TXT", "Kiln Co", "2023/Kiln Co"]
+    names = ["reports/2023/Kiln Co.txt", r".\reports\2023\Kiln Co.txt", "kiln\u00a0co.TXT", "Kiln Co", "2023/Kiln Co"]
     for problem in read_problems(sheet(*names, heading=heading)):
         assert problem.query.context.endswith(KILN) and len(problem.query.context) <= FILE_CHARS < len(FILLER)
 
@@ -118,16 +118,19 @@ def test_check_lists_the_files_and_a_converted_sheet_needs_them_no_more(rlprm, p
     assert read_problems("q.jsonl") == read_problems(file, documents="outside")
 
 
-def test_questions_and_answers_beside_pdfs_train(recipe, rlprm):
-    for name, sales in [("kiln", "12,480"), ("ferry co", "7,315")]:
-        write_pdf(f"work/reports/{name}.pdf", statement(name, sales))
-    flags = ["--data.train", sheet("kiln.pdf", "ferry co"), "--data.eval", "work/q.csv", "--data.validation", "null"]
-    flags += ["--rewards", "[outcome, mine.py:variety]", "--warm_start", "null", "--trainer.max_steps", 1]
-    flags += ["--trainer.eval_strategy", "no", "--data.max_context_chars", 120]
-    shown = rlprm("train", recipe, *flags, "--dry-run").out
-    assert "(in thousands) | 2023 | 2022 | 2021\n" in shown and "# | Net sales | $12,480 | $11,020 | $9,875\n" in shown
-    rlprm("train", recipe, *flags, "--output_dir", "out")
-    assert json.loads(Path("out/summary.json").read_text())["eval_size"] == 2
+def test_questions_and_answers_beside_pdfs_train(rlprm, policy_folder):
+    rows = ["Question,Answer,Document"]
+    for name, sales in [("kiln", 12480), ("ferry co", 13315)]:
+        write_pdf(f"work/reports/{name}.pdf", statement(name, f"{sales:,}"))
+        rows += [f"What was the change in net sales from 2022 to 2023?,{sales - 11020},{name}"]
+    Path("work/q.csv").write_text("\n".join(rows))
+    trainer = {"max_steps": 1, "num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 8}
+    flags = [f"--trainer.{key}={value}" for key, value in (trainer | {"bf16": False, "report_to": "none"}).items()]
+    command = ["train", "report_grpo", "--model", policy_folder, "--data.train", "work/q.csv", *flags]
+    shown = rlprm(*command, "--dry-run").out
+    assert re.search(r"# \| .*Net sales \(thousands\): 2023 = (12480|13315); 2022 = 11020", shown)
+    rlprm(*command, "--output_dir", "out")
+    assert Path("out/rollouts.jsonl").read_text() and Path("out/final").is_dir()
 
 
 def test_the_context_option_takes_text_a_file_or_a_folder():

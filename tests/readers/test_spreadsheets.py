@@ -107,7 +107,11 @@ def test_two_roots_do_not_set_the_decimal_mark_for_other_answers(read, delimiter
     assert answers(read(content, decimal=".")) == ["2,3", plain, "7"]
 
 
-def test_nor_does_a_cell_set_it_for_another_column(read):
+def test_a_last_question_of_the_kind_sum_is_no_row_of_totals(read):
+    assert answers(read("kind,question,answer\nspan,Who?,Ann\nsum,What is 1 + 1?,2")) == ["Ann", "2"]
+
+
+def test_a_cell_does_not_set_the_decimal_mark_for_another_column(read):
     for content in ("question\tanswer\tpages\na\t1,250\t2,3", "question;answer;section\na;1.250;3.2"):
         with pytest.raises(UserError, match="does not settle it"):
             read(content)

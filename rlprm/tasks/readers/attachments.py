@@ -11,13 +11,13 @@ from rlprm.errors import UserError
 from rlprm.files.shelf import Shelf
 from rlprm.files.tables import TABLES, read_grids
 from rlprm.knowledge.report_files import READERS, is_file_name, report_text
-from rlprm.tasks.readers.columns import has_headings, normalise
+from rlprm.tasks.readers.columns import Role, has_headings, normalise
 from rlprm.tasks.readers.sources import Reading
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
-_DOCUMENT = "document"
+_DOCUMENT: Role = "document"
 _FILE_HEADING = re.compile(
     r"(?:(?:source|annual|pdf)_?)?(?:(?:document|doc|report|filing|attachment|pdf|file)s?_?)+(?:name|path|id)?"
 )
@@ -72,7 +72,7 @@ def _shelf(dataset: Path, documents: str | None) -> Shelf:
 def _named_contexts(problems: Sequence[Problem], is_file: Callable[[str], bool]) -> dict[int, str]:
     """Among files' names, a single word is a mistyped one; a sentence is the row's own text."""
     contexts = ((row, problem.query.context.strip()) for row, problem in enumerate(problems))
-    short = {row: text for row, text in contexts if 0 < len(text) <= _LONGEST_NAME and text.isprintable()}
+    short = {row: text for row, text in contexts if 0 < len(text) <= _LONGEST_NAME and "\n" not in text}
     has_files = any(map(is_file, short.values()))
     return {row: text for row, text in short.items() if is_file(text) or (has_files and " " not in text)}
 

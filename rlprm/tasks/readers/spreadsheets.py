@@ -47,8 +47,9 @@ class _Layout:
         self.words = [*self._playing("id", "question", "context", "steps"), *self._documents]
 
     def labels(self, record: Record) -> list[str]:
-        """The cells in which a row would say what it is."""
-        return [record.fields.get(heading, "") for heading in [*self._headings[:1], *self._questions]]
+        """The cells in which a row would say what it is. Beside a question in words, "sum" is only its kind."""
+        asked = [record.fields.get(heading, "") for heading in self._questions]
+        return asked if any(map(str.isalpha, "".join(asked))) else [record.fields.get(self._headings[0], "")]
 
     def plain_row(self, record: Record, written: Record) -> Record:
         cells, where = record.fields, record.where
