@@ -263,7 +263,7 @@ def test_a_knowledge_base_gives_the_same_passages_from_any_spreadsheet(tmp_path)
     (tmp_path / "a.csv").write_text("Section,Fee\n12.1,1250.5\n")
     (tmp_path / "b.csv").write_bytes("Section;Fee\r\n12.1;1.250,5\r\n".encode("utf-16"))
     workbook([["Section", "Fee"], ["12.1", 1250.5]]).save(tmp_path / "c.xlsx")
-    assert [passage.text for passage in load_knowledge(tmp_path)] == ["12.1: Fee = 1250.5"] * 3
+    assert [passage.text for passage in load_knowledge(tmp_path)] == [f"12.1: Fee = 1250.5. ({name})" for name in "abc"]
 
 
 def test_step_labels_by_the_step_or_by_the_trace(tmp_path):
