@@ -112,3 +112,18 @@ def test_repeated_ids_name_both_rows(tmp_path):
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(UserError, match="no problems found"):
         read_rows(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("program", "executed", "typed", "gold"),
+    [
+        ("divide(140, 500)", 0.28, "28%", "0.28"),
+        ("divide(140, 500), multiply(#0, const_100)", 28.0, "28%", "28%"),
+        ("subtract(12.5, 14)", -1.5, "1.5%", "-1.5%"),
+        ("divide(640, 500), multiply(#0, const_100)", 128.0, "$ 128", "128"),
+    ],
+)
+def test_a_finqa_gold_has_a_percent_sign_if_it_is_times_100(tmp_path, program, executed, typed, gold):
+    qa = {"question": "how much?", "program": program, "exe_ans": executed, "answer": typed}
+    (problem,) = read_rows(tmp_path, first_record("finqa.json") | {"qa": qa})
+    assert problem.reference.answer == gold and problem.reference.steps
