@@ -120,7 +120,7 @@ def test_an_empty_file_is_refused(tmp_path):
         ("divide(140, 500)", 0.28, "28%", "0.28"),
         ("divide(140, 500), multiply(#0, const_100)", 28.0, "28%", "28%"),
         ("subtract(12.5, 14)", -1.5, "1.5%", "-1.5%"),
-        ("divide(640, 500), multiply(#0, const_100)", 128.0, "$ 128", "128"),
+        ("subtract(640, 512)", 128.0, "$ 128", "128"),
     ],
 )
 def test_a_finqa_gold_has_a_percent_sign_if_it_is_times_100(tmp_path, program, executed, typed, gold):

@@ -1,8 +1,5 @@
 """FinQA as published, with the question under `qa`, and in the flat form that has it beside the report."""
 
-import re
-from math import isclose
-
 from rlprm.files.records import Record
 from rlprm.knowledge.tables import format_table
 from rlprm.tasks.readers.finqa_programs import program_steps
@@ -10,10 +7,6 @@ from rlprm.tasks.readers.finqa_text import clean_table, clean_text
 from rlprm.tasks.readers.percentages import with_percent_sign
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text
 from rlprm.types import Problem, Query, Reference
-
-_NUMBER = re.compile(r"-?(\d*\.?\d+)")
-_PERCENTAGE = re.compile(rf"{_NUMBER.pattern} ?%")
-_TIMES_100 = re.compile(r"multiply\((?:#\d+, (?:const_)?100|(?:const_)?100, #\d+)\)$")
 
 
 def read_finqa(record: Record, default_id: str) -> Problem:
@@ -27,22 +20,13 @@ def read_finqa(record: Record, default_id: str) -> Problem:
     table = as_list(fields["table"], "table", where, of=list)
     problem_id = as_text(fields.get("id") or default_id, "id", where)
     page, program = fields.get("filename") or page_of(problem_id), str(qa.get("program", ""))
-    is_percent = bool(_NUMBER.fullmatch(answer)) and _is_times_100(answer, str(qa.get("answer")), program, question)
-    gold = f"{answer}%" if is_percent else with_percent_sign(answer, program, question)
+    gold = with_percent_sign(answer, program, question, typed=str(qa.get("answer")))
     return Problem(
         id=problem_id,
         query=Query(question, report_of(record)),
         reference=Reference(gold, program_steps(program, table, answer)),
         columns={"document": page, "filing": str(page).rpartition("/")[0] or page},
     )
-
-
-def _is_times_100(executed: str, typed: str, program: str, question: str) -> bool:
-    """Most programs leave a percentage as a fraction. Some multiply it by 100, or work on figures in percent."""
-    multiplies = bool(_TIMES_100.search(program))
-    if not (percentage := _PERCENTAGE.fullmatch(typed.strip())):
-        return multiplies and "percent" in question
-    return multiplies or isclose(float(percentage[1]), abs(float(executed)), rel_tol=0.1)
 
 
 def report_of(record: Record) -> str:
