@@ -75,11 +75,11 @@ def _solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> P
 
     The answer copies the result: a small policy cannot round, and would guess a unit that the checker does not need.
     """
-    gold = problem.reference.answer
+    gold, aliases = problem.reference.answer, problem.reference.aliases
     with suppress(ValueError):
         result, unit = calculator(expression), "".join(_UNIT.findall(str(gold)))
         step = f"{expression} = {result}" if is_calculation(expression) else f"The report gives {result}."
         for answer in dict.fromkeys([result + unit, result] if unit == "%" else [result, result + unit]):
-            if grade(f"Answer: {answer}", gold, settings=checker).correct:
+            if any(grade(f"Answer: {answer}", each, settings=checker).correct for each in (gold, *aliases)):
                 return replace(problem, reference=Reference(answer, (step,)))
     return None

@@ -76,6 +76,8 @@ def test_words_give_a_number_its_sign(answer, question, gold):
         ("2.04", "What percentage of sales is tax?", "2.04%"),
         ("50", "Of 8 cats, 4 are grey. What percent are grey?", "50%"),
         ("50", "", "50%"),
+        *(("2.5", f"What was the {name}?", "2.5%") for name in ["market share", "yield", "ROE", "payout ratio"]),
+        *(("2.5", f"What was the {name}?", "250%") for name in ["share price", "dividend per share", "quick ratio"]),
         ("50", "Half, or 50%, of 100 cats are grey. How many are grey?", "5000%"),
         ("0.5", "What percentage of sales is tax?", "50%"),
     ],

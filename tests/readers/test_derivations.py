@@ -1,7 +1,11 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlprm.tasks.answers import grade
+from rlprm.tasks.readers import read_problems
 from rlprm.tasks.readers.finqa_programs import program_steps
 from rlprm.tasks.readers.tatqa_derivations import derivation_steps
 
@@ -60,3 +64,13 @@ def test_a_percentage_change_is_always_recovered(new, old):
 def test_any_derivation_gives_no_steps_or_steps_that_reach_the_answer(derivation):
     steps = derivation_steps(derivation, "2", is_percent=True)
     assert not steps or abs(float(steps[-1].partition(" = ")[2])) == pytest.approx(2, abs=0.005)
+
+
+def test_a_rounded_tatqa_gold_accepts_what_it_was_rounded_from(tmp_path):
+    question = {"question": "What is the ratio?", "answer": 0.03, "derivation": "3 / 95", "answer_type": "arithmetic"}
+    path = tmp_path / "tatqa.json"
+    path.write_text(json.dumps([{"table": {"table": TABLE}, "paragraphs": [], "questions": [question]}]))
+    [problem] = read_problems(path)
+    golds = (problem.reference.answer, *problem.reference.aliases)
+    answers = ["0.03", "0.03158", "0.031579", "3.16%", "0.034"]
+    assert [answer for answer in answers if any(grade(answer, gold).correct for gold in golds)] == answers[:-1]

@@ -108,15 +108,15 @@ def _readings(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerS
         return
     yield answer
     # Up to 1, a bare number reads as a fraction, and ignoring the sign would pass a 100-fold error.
-    if gold.is_percentage and answer.scale == 1 and 1 < abs(gold.number) < 1000:
+    if gold.is_percentage and answer.scale == 1 and abs(gold.number) > 1:
         yield in_golds_scale
     if settings.optional_scale and min(answer.scale, gold.scale) == 1:
         yield in_golds_scale
 
 
 def _omits_percent_sign(gold: Quantity, asked: Asked) -> bool:
-    """Whether a bare 50 means 50%, and so not 5000%. Without a question, only a whole number may."""
-    is_percentage = gold.last_place == 1 if asked.percentage is None else asked.percentage
+    """Whether a bare 50 means 50%, and so not 5000%. Without a question, only the likes of 2.04 are ratios."""
+    is_percentage = gold.last_place == 1 or abs(gold.number) >= 10 if asked.percentage is None else asked.percentage
     return is_percentage and gold.scale == 1 and abs(gold.number) >= 1
 
 
@@ -126,12 +126,8 @@ def _agree_after_rounding(answer: Quantity, gold: Quantity, tolerance: float) ->
     if error == 0:
         return True
     rounded = max(gold, answer, key=lambda quantity: quantity.last_place * quantity.scale)
-    if rounded is gold:
-        # Datasets round to two decimals or more and drop closing zeros, so 0.14 may be 0.1446 and 2.5 may be 2.497.
-        if tolerance and gold.number and 2 * error <= min(gold.last_place, _TWO_DECIMALS) * gold.scale:
-            return True
-        if gold.last_place == 1 or (abs(gold.number) < 10 and not gold.is_percentage):
-            return False  # 18 and 2.5 are more often exact than rounded from 18.1 and 2.52.
+    if rounded is gold and gold.last_place == 1:
+        return False  # A whole number is exact.
     if gold.scale == 1 and abs(gold.value) < _YEARS_AND_COUNTS_END and answer.last_place * answer.scale > 1:
         return False  # Otherwise "2.02 thousand" would match every recent year.
 
@@ -139,4 +135,6 @@ def _agree_after_rounding(answer: Quantity, gold: Quantity, tolerance: float) ->
     is_correct_rounding = 2 * error <= rounded.last_place * rounded.scale
     # The floor lets 1.3% stand for 1.266%, as it does in any report.
     size = max(abs(gold.value), _SMALL_PERCENTAGE if rounded is answer and answer.is_percentage else 0)
-    return has_two_digits and is_correct_rounding and error <= tolerance * size
+    # Ratios are often given to two decimals, however small they are: 0.14 stands for 0.1446.
+    is_close = error <= tolerance * size or (tolerance > 0 and rounded is gold and gold.last_place <= _TWO_DECIMALS)
+    return has_two_digits and is_correct_rounding and is_close

@@ -9,7 +9,10 @@ from rlprm.tasks.answers.directions import FALL, GAIN, LOSS, RISE
 _SENTENCE_END = re.compile(r"(?<=[.?!]) +(?=[A-Z])|\n+")
 _PERCENTAGE = re.compile(
     r"\b(?:per ?cent|pct)"
-    r"|^(?!.*\b(?:ratio|times)\b).*(?:%|\b(?:chance|likel|probab|(?:rate|margin|yield|growth|return)s?\b))",
+    r"|\b(?:payout|expense|loss|combined|efficiency|capital|cet ?1|tier 1) ratio"
+    r"|^(?!.*\b(?:ratio|times|how many)\b).*(?:%|\b(?:chance|likel|probab|(?:rate|margin|yield|return)s?\b"
+    r"|(?:grow(?:th)?|(?<!per[ -])share(?![ -](?:price|count|capital|based))|(?:pro)?portion|stake|ownership|inflation"
+    r"|churn|occupancy|utili[sz]ation|prevalence|sensitivity|specificity|accuracy|ro[aei]|ro(?:ic|ce)|cagr|irr|wacc)\b))",
     re.I,
 )
 _FALL = re.compile(rf"\b(?:{FALL}|down|less|fewer|below|cheaper|discount|sav(?:e[sd]?|ings?))\b", re.I)

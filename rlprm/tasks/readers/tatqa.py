@@ -55,4 +55,6 @@ def _reference(question: Mapping[str, Any], where: str) -> Reference:
     if question.get("answer_type") != "arithmetic":
         return Reference(scaled[0])
     steps = derivation_steps(str(question.get("derivation", "")), spans[0], is_percent=scale == "percent")
-    return Reference(scaled[0], steps)
+    # Golds are rounded to two decimals, which can leave little of a small one: 0.03 for 0.03158.
+    unrounded = steps[-1].rpartition(" = ")[2] if steps else spans[0]
+    return Reference(scaled[0], steps, aliases=(unrounded + _SCALE_SUFFIXES[scale],) if unrounded != spans[0] else ())
