@@ -45,13 +45,17 @@ _GOES_BACK = re.compile(
     re.IGNORECASE,
 )
 _GOES_ON = re.compile(
-    r"[^\s,;.?]|\.[.\\]| *(?:[^\w\s,;.?]|(?:[b-z]|times|plus|minus|of|and \(?\d+/\d+|remainder|mod|pi)\b)",
+    r"[^\s,;.?]|\.[.\\]| *(?:[^\w\s,;.?]|(?:[b-z]|times|plus|minus|of|and \(?\d+/\d+|remainder|mod|pi"
+    r"|(?:years?|hours?|minutes?|feet|ft),? (?:and )?\d+)\b)",
     re.IGNORECASE,
 )
-_SCALE = re.compile(r"\b(?:cents?|percent\w*|hundreds?|thousands?|[mb]illions?|trillions?)\b", re.IGNORECASE)
+_SCALE = re.compile(
+    r"\b(?:cents?|percent\w*|bps|basis points?|hundreds?|thousands?|[mb]illions?|trillions?|k[gm]|lit(?:er|re)s?)\b",
+    re.IGNORECASE,
+)
 _POWERS_OF_SCALES = (-9, -6, -3, -2, 2, 3, 6, 9)
 _ROUNDING = re.compile(r"\b(?:remain(?:der|ing)|left over|full|whole|round\w*|about|approx\w*)\b", re.IGNORECASE)
-_PERIOD = re.compile(r"(?:19|20)\d\d(?: ?[-/] ?(?:19|20)|[-/])\d\d")  # as in "Growth 2018-19 = 5%"
+_PERIOD = re.compile(r"(?:19|20)\d\d(?: ?[-+/] ?(?:19|20)|[-/])\d\d")  # as in "Growth 2018-19 = 5%"
 
 
 def checks(step: str) -> Iterator[str]:
@@ -103,9 +107,13 @@ def _check(left: str, right: str, step: str) -> str | None:
 
 
 def _readings(expression: str) -> list[Decimal]:
-    """Its values. "(8)" may be an accountant's -8, "3 / 1/4" may divide by a quarter, and "8%" may be 8 points."""
+    """Its values. "(8)" may be an accountant's -8, and "3 / 1/4" may divide by a quarter.
+
+    "8%" may be 8 points, and "200 + 8%" may add 8% of 200.
+    """
     negated = re.sub(r"\(([\d,.]+%?)\)", r"(-\1)", expression)
-    texts = [expression, negated, re.sub(r"/ ?([\d.]+ ?/ ?[\d.]+)", r"/ (\1)", expression)]
+    marked_up = re.sub(r"^([\d,.]+) ?([-+] ?[\d.]+%)$", r"\1 * (1 \2)", expression)
+    texts = [expression, negated, marked_up, re.sub(r"/ ?([\d.]+ ?/ ?[\d.]+)", r"/ (\1)", expression)]
     values = []
     for text in dict.fromkeys([*texts, *(text.replace("%", "") for text in texts)]):
         with suppress(ValueError):

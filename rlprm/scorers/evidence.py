@@ -67,24 +67,26 @@ class Retriever:
         return Retriever((), self._settings)
 
     def _about_step(self, query: Query, step: str, rows: Sequence[Passage]) -> list[Passage]:
-        """Bare figures mean what the rows that hold them are called. If nothing matches, the question stands in."""
+        """Bare figures mean what the rows that hold them are called. Failing that, the question stands in."""
         claim, count = _claim(step), self._settings.knowledge_for_step
         if not _words(claim):
-            claim = " ".join([claim, *(word for row in rows for word in _heading(row.text))])
+            names = [word for row in rows for word in _heading(row.text)]
+            claim = " ".join([claim, *(names or _words(query.question))])
         return self._look_up(claim, query, count) or self._look_up(query.question, query, count)
 
     def _look_up_uncached(self, text: str, query: Query, count: int) -> list[Passage]:
         """An entry whose heading the text names comes first. BM25 alone answers "equity" with "return on equity".
 
-        Among its like, so does one from a document that the question names.
+        Among its like, so does one from a document that the question names. A name counts for more than a year.
         """
         if not count:
             return []
         words, asked = set(tokenize(text)), set(tokenize(query.question))
 
-        def rank(passage: Passage) -> tuple[int, int]:
+        def rank(passage: Passage) -> tuple[int, int, int]:
             heading, source = _heading(passage.text), tokenize(" ".join(words_of(passage.document)))
-            return len(heading) if words.issuperset(heading) else 0, len(asked.intersection(source))
+            named = asked.intersection(source)
+            return len(heading) if words.issuperset(heading) else 0, sum(map(str.isalpha, named)), len(named)
 
         return sorted(self.knowledge.search(text, count + _CANDIDATES, query.document), key=rank, reverse=True)[:count]
 

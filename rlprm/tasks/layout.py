@@ -13,11 +13,19 @@ _BOUNDARIES = {
     "blank_line": re.compile(r"\n(?:[^\S\n]*\n)+"),
     "numbered": re.compile(r"\n(?=[ \t#*]*Step \d)", re.IGNORECASE),
 }
-_DELIMITERS = {r"\$\$": r"\$\$", r"\\\[": r"\\\]", r"\\begin\{(?P<name>[\w*]+)\}": r"\\end\{(?P=name)\}", "```": "```"}
+_DELIMITERS = {
+    r"\$\$": r"\$\$",
+    r"\\\[": r"\\\]",
+    r"\\begin\{(?P<name>[\w*]+)\}": r"\\end\{(?P=name)\}",
+    "```": "```",
+    "~~~": "~~~",
+}
 _OPENING = re.compile(rf"\s*(?:{'|'.join(_DELIMITERS)})")
 _DISPLAY = re.compile("|".join(f"{start}.*?{end}" for start, end in _DELIMITERS.items()), re.DOTALL)
 _DISPLAY_SO_FAR = re.compile("|".join(rf"{start}.*?(?:{end}|\Z)" for start, end in _DELIMITERS.items()), re.DOTALL)
-_NAMED_MARKUP = re.compile(r"</?[a-z_]+ ?/?>|\\(?:begin|end)\{[\w*]+\}|\\hline|^\s*```[a-z]+\s*$", re.MULTILINE)
+_NAMED_MARKUP = re.compile(
+    r"</?[a-z_]+ ?/?>|\\(?:begin|end)\{[\w*]+\}|\\hline|^\s*(?:```|~~~)[a-z]+\s*$|^[ #*]*Step \d+[ .:*]*$", re.MULTILINE
+)
 
 
 def has_words(text: str) -> bool:

@@ -44,6 +44,19 @@ def test_a_table_keeps_its_header_on_the_next_page_and_the_next_table_has_its_ow
     ]
 
 
+def test_text_at_the_margin_is_no_part_of_the_centred_tables_under_it(read_pdf):
+    def line(y, *texts):
+        return [(260 + 50 * place, y, text, "left") for place, text in enumerate(texts)]
+
+    leases = [(280, 30, "Leases", "left"), (60, 50, "Payments fall due thus:", "left")]
+    leases += [*line(66, "2025", "120"), *line(82, "2026", "110")]
+    shops = [(60, 110, "Shops", "left"), *line(126, "Term", "New", "Shut"), *line(142, "Q1", "12", "3")]
+    assert read_pdf(leases + shops).split("\n\n") == [
+        "Leases\nPayments fall due thus:\n2025 | 120\n2026 | 110",
+        "Shops\nTerm | New | Shut\nQ1 | 12 | 3",
+    ]
+
+
 def test_a_heading_stands_in_each_column_that_it_spans(read_pdf):
     def line(y, *texts):
         return [(x, y, text, "right") for x, text in zip((80, 300, 360, 420, 480), texts, strict=True)]

@@ -53,6 +53,7 @@ DISPLAYS = [
     ("So $$\nx = 2\n$$", "**Final Answer:**\n$$\n\\boxed{36}\n$$"),
     ("Solve\n\\begin{align*}\nx &= 1 \\\\\ny &= 2\n\\end{align*}", "Answer: 3"),
     ("Run this.\n```python\nx = 1\n\nprint(x)\n```", "Answer: 1"),
+    ("### Step 1\nRun this.\n~~~python\nx = 1\n~~~", "**Step 2:**\nAnswer: 1"),
     ("---\nIt costs $5.", "* * *\nAnd $6 more.", "<answer>\nIt is $11\n</answer>\n-----"),
 ]
 

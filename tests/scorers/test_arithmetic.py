@@ -68,6 +68,11 @@ def test_a_whole_expression_is_checked(step, right):
         "5 + 4 = 2 (mod 7)",
         "2 / 3 = 0.66",
         "3:30 + 1 = 4:30",
+        "200 - 15% = 170",
+        "4.5% - 4.25% = 25 basis points",
+        "500 * 2 = 1 kg",
+        "90 / 60 = 1 hour 30 minutes",
+        "Average of 2018 + 2019 = 570",
     ],
 )
 def test_a_right_step_that_is_not_plain_arithmetic_is_not_called_wrong(step):

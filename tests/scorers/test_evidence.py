@@ -66,6 +66,12 @@ def test_a_problems_document_limits_retrieval(folder, document, file):
     assert sources(load_knowledge(folder), query, "Revenue in 2024 = 640") == {f"reports/{file}"}
 
 
+@pytest.mark.parametrize("step", ["Revenue in 2024 = 640", "640 - 55 = 585"])
+def test_the_company_that_a_question_names_outranks_a_year_and_anothers_figures(folder, step):
+    (folder / "reports" / "birch_bank 2024.md").rename(folder / "reports" / "cedar 2024.md")
+    assert sources(load_knowledge(folder), Query("What was Birch's revenue in 2024?"), step) == {"reports/birch.txt"}
+
+
 def test_a_document_that_the_knowledge_base_lacks_limits_nothing(folder):
     assert "reports/alder.txt" in sources(load_knowledge(folder), Query("Costs?", document="cedar.txt"), "")
 

@@ -68,7 +68,8 @@ def _blocks(lines: list[Line], vocabulary: Collection[str]) -> Iterator[Block]:
     rows = [number for number, line in enumerate(lines) if is_row(line)]
     for run in _tables(lines, rows):
         edge = values_edge([lines[number] for number in run])
-        start, end = run[0] - _header_height(lines[done : run[0] + 1], edge), run[-1] + 1
+        outside = (n + 1 for n in range(done, run[0]) if _is_outside(lines[n], [lines[number] for number in run]))
+        start, end = run[0] - _header_height(lines[max(outside, default=done) : run[0] + 1], edge), run[-1] + 1
         while end < len(lines) and _runs_on(lines[end], lines[end - 1], edge):
             end += 1
         if (end - start > 1 and any(map(has_amount, lines[start:end]))) or len(run) > 1:
@@ -84,7 +85,10 @@ def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
     def are_apart(above: int, below: int) -> bool:
         upper, lower, between = lines[above], lines[below], lines[above + 1 : below]
         edge, indent = min(upper[1].left, lower[1].left), min(upper[0].left, lower[0].left) + INDENT * upper[0].size
-        is_header = not has_amount(lower) and (YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left)
+        is_retitled = len(lower) != len(upper) and _spacing(upper, lower) > _TABLE_SPACING
+        is_header = not has_amount(lower) and (
+            YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left or is_retitled
+        )
         is_section = has_amount(lower) and text_of(lines[below - 1]).endswith(":")  # its title may be as wide as prose
         is_prose = any(line[0].left < min(indent, edge) and edge < line[0].right for line in between)
         return (
@@ -92,9 +96,15 @@ def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
             or len(between) > _MOST_TITLES
             or any(_spacing(lines[number], lines[number + 1]) > _TABLE_SPACING for number in range(above, below))
             or (is_prose and not is_section)
+            or (has_amount(upper) and any(_is_outside(line, [upper, lower]) for line in between))
         )
 
     return split_when(rows, are_apart)
+
+
+def _is_outside(line: Line, rows: Sequence[Line]) -> bool:
+    """Whether it starts well to the left of the rows, as the text around a centred table does."""
+    return line[0].left < min(row[0].left for row in rows) - 2 * INDENT * line[0].size
 
 
 def _header_height(lines: list[Line], edge: float) -> int:

@@ -90,7 +90,7 @@ def grade(
         if isinstance(gold, str):
             return _matches(answer, gold, asked, settings, marked=bool(stated))
         matches = partial(_matches, asked=asked, settings=settings, marked=bool(stated))
-        return states_spans(plain(answer), [*map(plain, gold)], matches, in_order=asked.in_order)
+        return states_spans(plain(answer), [*map(plain, gold)], matches, asked)
 
     try:
         # Several spans may be given in a box each.

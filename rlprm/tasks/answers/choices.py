@@ -15,7 +15,8 @@ _LABELLED_LETTER = re.compile(r"(?i:option |choice )?[(\[]?([A-Z])(?:[)\]][.:]?|
 # A capital letter names an option only in these settings; in "hepatitis B" it does not.
 _NAMED_LETTER = re.compile(
     r"\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b"
-    r"|(?:\b(?i:option|choice|is|be|choose|pick|select|with|or|and) |[,/] ?|^)([A-Z])(?=$|[,.:;)/]| (?:is|or|and)\b)"
+    r"|(?:\b(?i:option|choice|is|be|choose|pick|select|with|or|and|but|possibly|maybe|perhaps) |[,/] ?|^)"
+    r"([A-Z])(?=$|[,.:;)/]| (?:is|or|and|though|instead)\b)"
     r"|(?<= )([A-Z])[.:)](?= )"
 )
 _ENDORSEMENT = re.compile(

@@ -3,8 +3,9 @@
 import re
 
 FALL = (
-    r"(?:decreas(?:e[sd]?|ing)|declin(?:e[sd]?|ing)|drop(?:s|ped)?|fell|fall(?:s|en)?|reduc(?:tions?|e[sd]?)"
-    r"|shr[aiu]nk|slipped|dipped|plunged|contraction|(?:contracted|cut)(?=\sby)|lower(?:ed)?)"
+    r"(?:decreas(?:e[sd]?|ing)|declin(?:e[sd]?|ing)|drop(?:s|ped|ping)?|fell|fall(?:s|en|ing)?|reduc(?:tions?|e[sd]?)"
+    r"|shr[aiu]nk|sank|slid|slipped|slump(?:ed)?|dip(?:ped)?|plunged|plummeted|tumbled|contraction"
+    r"|(?:contracted|cut)(?=\sby|\s[#])|lower(?:ed)?)"
 )
 RISE = r"(?:increas(?:e[sd]?|ing)|rose|rise[sn]?|grew|grow(?:s|n|th)?|higher)"
 LOSS = r"(?:loss(?:es)?|lost|loses?|deficits?|shortfalls?|outflows?)"
@@ -12,11 +13,16 @@ GAIN = r"(?:gain(?:s|ed)?|profits?|income|earnings|surplus|inflows?)"
 
 _WENT = r"(?:\b(?:is|was|are|were|went|gone) |^|# )"  # "wrote down" and "add up" are no movements
 _FALL, _RISE = (
-    re.compile(rf"\b{FALL}\b|{_WENT}down\b|# (?:less|fewer)\b", re.I),
+    re.compile(rf"\b{FALL}\b|{_WENT}down\b|# (?:less|fewer|smaller|below)\b", re.I),
     re.compile(rf"\b{RISE}\b|{_WENT}up\b", re.I),
 )
 _LOSS, _GAIN = re.compile(rf"\b{LOSS}\b", re.I), re.compile(rf"\b{GAIN}\b", re.I)
-_SETTING = re.compile(r"\b(?:after|despite|following|before|without|excluding) (?:\w+ ){0,2}\w+", re.I)
+# A cause or a circumstance has its own direction, and "20 drops" is a count.
+_ASIDE = re.compile(
+    r"\b(?:after|despite|following|before|without|excluding|(?:due|owing|thanks) to|driven by|as a result of)"
+    r" (?:[^,#]*(?=,|$)|(?:\w+ ){0,2}\w+)|(?<=# )(?:drops|falls|losses)\b",
+    re.I,
+)
 _LEVEL = re.compile(r"\b(?:to|at|from) (?:about |approximately |roughly )?#", re.I)
 
 
@@ -26,7 +32,7 @@ def has_direction(text: str) -> bool:
 
 def sign_in(prose: str, *, of_fall: bool, of_loss: bool) -> int:
     """The sign that a sentence gives its number, "#". A fall or a loss is positive if its size is asked for."""
-    prose = _SETTING.sub("", prose)
+    prose = _ASIDE.sub("", prose)
     if re.search(r"\bnegative\b", prose, re.I):
         return -1
     falls, rises = _FALL.search(prose), _RISE.search(prose)

@@ -18,16 +18,18 @@ MAX_STATEMENTS = 8
 _MARKERS_READ = 100
 """Only the last ones can matter."""
 
-_ANSWER = r"(?i:(?:final |correct )?answer)"
+_ANSWER = r"(?i:(?:final |correct )?answer|(?:correct|best) (?:option|choice))"
+_LINE_OPENING = r'^(?:[^\w\n"]|_){0,10}(?:(?:Step )?\d+[.:] \**(?=Final)|text(?:bf)?\{)?'
 _MARKER = re.compile(
-    rf"""(?P<label>^[^\w\n"]{{0,10}}{_ANSWER}\**+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)\**+"""
-    rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: is\b:?|:))"""
+    rf"""(?P<label>(?:{_LINE_OPENING}{_ANSWER}[*_]*+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)"""
+    r"(?:[*_]++| ?\})?)"
+    rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: (?:is|would be)\b:?|:))"""
     r"|(?P<hashes>(?<!#)####)|(?P<letter>^A:)|(?P<tag><answer>)|(?P<box>\\(?:boxed|fbox) ?\{)",
     re.M,
 )
 # Past any lines of bare markup or that only lead in: a bulleted list, or a line and those that go on with "or".
 _CONTENT = re.compile(
-    r"(?:\s*+(?:(?:\$\$|\\\[|```\w*+|-{3,}+|\*\*)[ \t]*+|.*:\**+ *+)\n)*+"
+    r"(?:\s*+(?:(?:\$\$|\\\[|\\begin\{\w+\*?\}|```\w*+|-{3,}+|\*\*)[ \t]*+|.*:\**+ *+)\n)*+"
     r"\s*+(?:(?<=\n)> )?(?:(?P<list>(?:[-*•] .*+\n?)++)|(?P<line>.*+(?:\n\s*+(?i:or)\b.*+)*+))"
 )
 _OPTION_LIST = re.compile(r"^B:", re.M)
@@ -41,11 +43,14 @@ _BOX_SEQUEL = re.compile(
     rf"\$?(?:\\\))?((?: ?\\?%| (?:{'|'.join(SCALE_WORDS)})\b)?(?: (?:{FALL}|{LOSS})\b)?(?:,? or\b.{{0,40}}|, [\d.]+$)?)"
 )
 _RULED_OUT = re.compile(r"\b(?:or|not)\W*(?=\\(?:boxed|fbox))")
-_EITHER = re.compile(r"\bor\b\W*(?:\w ?=\W*)?$|\}\W*if\b")
-_FILLER = re.compile(r"(?!\s*=)(?:\W|\b(?:and then|and|text|quad|\w)\b)*+", re.I)
+_DENIED = re.compile(r"\b(?:not|rather than|instead of) (?:\\?\$|\\\(|\*\*)*$")
+_EITHER = re.compile(r"\b(?:or|vs|versus)\b(?!.*\b(?:so|then|thus|giv\w+|total)\b)|\}\W*if\b")
+_CONDITION = re.compile(r"\bIf [^.\n\d]*\Z")
+_FILLER = re.compile(r"(?!\s*=)(?:\([\w ]*\)|\W|\b(?:and then|and|text|quad|\w)\b)*+", re.I)
 _LETTER = re.compile(r"\(?[A-J]\)?")
 _STEP = re.compile(r"(?i:step) ?\d|\d+[.)] [A-Z][a-z]")
 _CONCLUSION = re.compile(r"(?:^|[.\]] )((?:Therefore|Thus|Hence|So)\b(?:[^.=]|\.\d)*+\.)$")
+_CONFIRMED = re.compile(r"[.!]\s+(?:yes,? )?(?:(?:that|it)(?:'s| is)? )?(?:yes|correct|right|checks out)\W*$", re.I)
 _NUMBER_OR_LETTER = re.compile(r"\d+(?:[.,]\d+)*|\b[A-H]\b(?! [a-z])")
 
 
@@ -68,8 +73,9 @@ def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
     found = [statement for statement in _statements(reply, multiple_choice) if statement.text]
     # These markers also occur in prose and headings. They count when they introduce a bare
     # number or letter, or when the reply has nothing firmer.
-    firm = [each for each in found if each.kind in ("label", "tag", "box") or _is_bare(each.text)]
-    if not (statements := firm or found[-1:]) or _is_withdrawn(statements[-1], reply):
+    firm = [each for each in found if each.kind in ("label", "tag", "box") or _is_bare(each.text.removesuffix(" or"))]
+    statements = firm if firm and not _is_withdrawn(firm[-1], reply) else found[-1:]
+    if not statements or _is_withdrawn(statements[-1], reply):
         return []
     standing = [statements.pop()]
     while statements and _offered_together(statements[-1], standing[-1], reply):
@@ -79,7 +85,7 @@ def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
 
 def unmarked_answer(reply: str, question: str = "") -> str | None:
     """A closing "Therefore, ...", or a reply of one line that neither starts a derivation nor repeats the question."""
-    last_line = reply.rpartition("\n")[2]
+    last_line = reply.rpartition("\n")[2].strip("*")
     if len(last_line) > MAX_ANSWER_LENGTH:
         return None
     if conclusion := _CONCLUSION.search(last_line):
@@ -110,6 +116,8 @@ def _statements(reply: str, multiple_choice: bool) -> Iterator[_Statement]:
             if (close := _closing_brace(reply, end)) is None:
                 return
             text, read_to = _boxed(reply, start, end, close)
+            if _DENIED.search(reply, max(start - 20, 0), start):
+                continue
         elif kind == "tag":
             if (close := reply.find("</answer>", end)) < 0:
                 return
@@ -131,17 +139,19 @@ def _offered_together(earlier: _Statement, later: _Statement, reply: str) -> boo
     """Whether two answers are alternatives. If not, the earlier was a step on the way, or has been corrected."""
     since = reply[earlier.start : later.start].rstrip()
     last_sentence = re.split(r"[.!] |\n", since)[-1]
-    if ALTERNATIVE.search(last_sentence) or _EITHER.search(last_sentence):
-        return True
+    if ALTERNATIVE.search(last_sentence) or _EITHER.search(last_sentence[-200:]):
+        return not re.search(r"\b[Oo]r rather\b", last_sentence)
+    if all(_CONDITION.search(reply, max(each.start - 200, 0), each.start) for each in (earlier, later)):
+        return not CORRECTION.search(since)
     is_list = earlier.kind == later.kind or (earlier.kind != "box" and _is_bare(earlier.text))
     return is_list and not CORRECTION.search(since) and bool(_FILLER.fullmatch(reply, earlier.end, later.start))
 
 
 def _is_withdrawn(statement: _Statement, reply: str) -> bool:
-    """Whether the reply goes on to think again, and ends on another number or letter."""
+    """Whether the reply goes on to think again, and ends on another number or letter and not on a confirmation."""
     rest = reply[statement.end :]
     doubt = CORRECTION.search(rest) or ALTERNATIVE.search(rest)
-    named = _NUMBER_OR_LETTER.findall(rest, doubt.end()) if doubt else []
+    named = _NUMBER_OR_LETTER.findall(rest, doubt.end()) if doubt and not _CONFIRMED.search(rest[-80:]) else []
     return bool(named) and named[-1] not in _NUMBER_OR_LETTER.findall(statement.text)
 
 

@@ -15,7 +15,11 @@ ALTERNATIVE = re.compile(
     re.M,
 )
 """Offers another answer beside the one before."""
-CORRECTION = re.compile(rf"{_OPENING}(?:but |oh,? )?(?:wait|actually|correction|sorry|oops|no,)(?!\w)", re.I | re.M)
+CORRECTION = re.compile(
+    rf"{_OPENING}(?:but |oh,? )?(?:wait|actually|correction|sorry|oops|no,|hmm+|on second thoughts?|I mean"
+    r"|(?<!but )that(?:'s| is| was) (?:wrong|incorrect|a mistake))(?!\w)",
+    re.I | re.M,
+)
 """Takes back the answer before."""
 _EXPLANATION = re.compile(
     r"[.!] (?=[A-Z].*[a-z])|,? (?:because|since)\b|, (?:as|which)\b|; (?:this|that|it|option)\b|, not (?=[A-Z\d])"

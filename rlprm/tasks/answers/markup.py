@@ -22,7 +22,10 @@ _THIN_SEPARATOR = re.compile("(?<=\\d)[\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}\N
 # A dollar sign before a digit opens an amount, so it never closes maths.
 _MATH_DELIMITERS = re.compile(r"(?<![\\\w])\$\$?([^$]*[^$\s\\])\$\$?(?!\d)|^\$\$?([^$]+)\$\$?$")
 _BRACKET_DELIMITERS = re.compile(r"(?<!\\)\\[()\[\]]")
-_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])|`")
+# With the ticks and cheers that chat models add.
+_EMPHASIS = re.compile(
+    r"(?<![\w)])\*\*|\*\*(?![\w(])|`|[\u2705\u2713\u2714\ufe0f\U0001f389\U0001f3af\U0001f44d\U0001f60a]"
+)
 _LATEX_TO_TEXT = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -43,9 +46,9 @@ _LATEX_TO_TEXT = [
 
 def trim(text: str) -> str:
     """Drops emphasis, maths delimiters and a closing full stop, and leaves the LaTeX between them intact."""
-    text = _BOLD.sub("", " ".join(_THIN_SEPARATOR.sub(",", text).split())).strip("*_ ").removesuffix(".")
+    text = _EMPHASIS.sub("", " ".join(_THIN_SEPARATOR.sub(",", text).split())).strip("*_ ").removesuffix(".")
     text = _MATH_DELIMITERS.sub(lambda found: found[1] or found[2], text)
-    return _BRACKET_DELIMITERS.sub("", text).strip().removesuffix(".")
+    return _BRACKET_DELIMITERS.sub("", text).removesuffix("$$").strip().removesuffix(".")
 
 
 def as_latex(text: str) -> str:

@@ -12,15 +12,27 @@ from rlprm.tasks.answers.questions import Asked
 from rlprm.tasks.answers.settings import CheckerSettings
 from rlprm.tasks.answers.units import in_units_of
 
-_YEAR = r"(?:fiscal |year |FY ?){0,2}(?:19|20)\d\d\b(?![.,]?\d| ?%)"
+_YEAR = (
+    r"(?:(?:fiscal |year |[QH][1-4] |(?-i:[A-Z][a-z]{2,8}) \d\d?, |FY ?){0,2}(?:19|20)\d\d|FY ?\d\d)"
+    r"\b(?![.,]?\d| ?%)"
+)
 _PERIOD = re.compile(
-    rf"\b(?:(?:from|between) {_YEAR} (?:to|and)|in|for|during|since|from|compared (?:to|with)) {_YEAR}", re.I
+    rf"\b(?:(?:from|between) {_YEAR} (?:to|and)|in|for|during|since|from|as of|vs\.?|compared (?:to|with)) {_YEAR}"
+    rf"|\bthe {_YEAR}(?= [a-z]+ .*\b(?:is|was|were)\b)| \({_YEAR}\)|^{_YEAR}:",
+    re.I,
 )
 _AMOUNT = rf"\S*\d\S*(?: (?:{'|'.join(SCALE_WORDS)}),?)?"
-_ENDS_OF_A_CHANGE = re.compile(rf"\bfrom {_AMOUNT} to {_AMOUNT}")
+# "Fell 5% to $608" gives a level, but "fell 5% to 6%" may be a range.
+_ENDS_OF_A_CHANGE = re.compile(rf"\bfrom {_AMOUNT} to {_AMOUNT}|(?<=%) to (?=[$€£]){_AMOUNT}")
+_RESTATED = re.compile(r"(.+?)(?:,? (?:or|i\.e\.,?) (.+)| \((?:or )?(.+)\))")
+_ABOUT_THE_WORK = re.compile(
+    r"^(?:so,? )?(?:let|(?:we|I) need (?:to|the)|work|use|give|write|round|keep|multiply|divide|see|solve|end|find)\b"
+    r"|\b(?:one|two|[12]) (?:(?:step|line|number|operation|calculation)s?|by one|per|at a time)\b",
+    re.I,
+)
 _PRECISION = re.compile(
-    r",? (?:(?:when )?rounded |correct )?to (?:\w+ (?:decimals?(?: places?| points?)?|d\.?p\b\.?|significant \w+)"
-    r"|the nearest \w+(?: number)?)",
+    r"(?:^|,? (?:- )?)(?:(?:when )?rounded |correct )?to "
+    r"(?:\w+ (?:decimals?(?: places?| points?)?|d\.?p\b\.?|significant \w+)|the nearest \w+(?: number)?)",
     re.I,
 )
 _QUALIFIER = re.compile(
@@ -29,7 +41,9 @@ _QUALIFIER = re.compile(
     re.I,
 )
 # Beside its number, a statement holds only words and ordinary punctuation: no operator, and no second sentence.
-_PROSE = re.compile(r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()~≈= ]|(?<=[A-Za-z#])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+")
+_PROSE = re.compile(
+    r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()\[\]~≈= ]|(?<=[A-Za-z#])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+"
+)
 # A small count is asserted only by such words. "Work one step per line" asserts nothing.
 _ASSERTED = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|ha[sd]|have|needs?|gets?|takes?|by|to|of|at)|[=≈]|^\W*)"
@@ -68,14 +82,22 @@ def _same_quantity(answer: Quantity, gold: Quantity, asked: Asked, settings: Che
 
 
 def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
-    if is_hedged(answer) or (not marked and re.search(r"\bone \w", answer, re.I)):  # "One step per line"
+    if not marked and _ABOUT_THE_WORK.search(answer):
         return []
     if quantity := parse_quantity(answer):
         return [quantity]
-    # A year that dates the statement is no candidate, unless there is no other.
+    # "25% (0.25)" and "0.25 or 25%" say one thing twice, and "5 or 6" fails for one of its numbers.
+    if restated := _RESTATED.fullmatch(answer):
+        first, second = parse_quantity(restated[1]), parse_quantity(restated[2] or restated[3])
+        if first and second and not re.fullmatch(_YEAR, restated[3] or ""):
+            return [first, second]
+    if is_hedged(answer):
+        return []
+    # A year that dates the statement is no candidate, nor are the ends of a change, unless there is no other.
     text = _PRECISION.sub("", answer)
-    undated = _PERIOD.sub("", text)
-    undated = " ".join((_ENDS_OF_A_CHANGE.sub("", undated) if " by " in text else undated).split())
+    undated = " ".join(_PERIOD.sub("", text).split())
+    if " by " in text or has_direction(text):
+        undated = " ".join(_ENDS_OF_A_CHANGE.sub("", undated).split())
     text = undated if find_quantities(undated) else text
     found = find_quantities(text)
     in_digits = [(quantity, start, end) for quantity, start, end in found if re.search(r"\d", text[start:end])]
@@ -86,10 +108,6 @@ def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
         return []
 
     candidates = [quantity for quantity, _, _ in found]
-    if len(found) == 2 and prose == "# #" and text[found[1][1]] == "(":
-        # These brackets hold a restatement, as in "25% (0.25)", and not a negative number.
-        restated = parse_quantity(text[found[1][1] :].strip("()"))
-        return [candidates[0], restated] if restated else []
     if all(map(_is_small_count, candidates)) and not ((marked and in_digits) or _ASSERTED.search(prose)):
         return []
     sign = sign_in(prose, of_fall=asked.fall, of_loss=asked.loss)

@@ -34,7 +34,8 @@ _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL_NUMBERS.split()
 _CURRENCY = "|".join(map(re.escape, sorted(_CURRENCIES, key=len, reverse=True)))
 _NOT_A_UNIT = (
     r"(?:a|an|and|or|to|of|in(?= )|on|at|by|for|from|per|each|the|is|was|are|were|as|over|during|than|times"
-    r"|more|less|total|plus|minus|squared|cubed|pi|up|down|gain|profit|net|respectively"
+    r"|more|less|fewer|smaller|below|after|despite|due|owing|thanks|driven|following"
+    r"|total|plus|minus|squared|cubed|pi|up|down|gain|profit|net|respectively"
     rf"|{'|'.join([*_NUMBER_WORDS, *SCALE_WORDS, FALL, RISE, LOSS])}"
     r"|january|february|march|april|may|june|july|august|september|october|november|december)\b"
 )
@@ -46,7 +47,7 @@ _QUANTITY = re.compile(
     (?:
         (?:(?P<whole>\d{{1,9}})\ )?(?P<numerator>\d{{1,30}})\ ?/\ ?(?P<denominator>[1-9]\d{{0,30}})(?![.,]\d)
       | (?P<digits>(?:[1-9]\d{{0,2}}(?:,\d{{3}}){{1,10}}|\d{{1,40}})(?:\.\d{{1,40}})?|\.\d{{1,40}})
-        (?:(?:e|\ ?[x*]\ ?10\^)(?P<exponent>[-+]?\d{{1,2}}))?
+        (?:(?:e|\ ?[x*·]\ ?10\^)(?P<exponent>[-+]?\d{{1,2}}))?
       | (?P<word>{"|".join(_NUMBER_WORDS)})\b
     )(?!\d)
     (?P<closed_early>\ ?\))?

@@ -16,7 +16,7 @@ _PERCENTAGE = re.compile(
     re.I,
 )
 _FALL = re.compile(rf"\b(?:{FALL}|down|less|fewer|below|cheaper|discount|sav(?:e[sd]?|ings?))\b", re.I)
-_LOSS = re.compile(rf"\b{LOSS}\b", re.I)
+_LOSS = re.compile(rf"\b(?:{LOSS}|impairments?|write-?offs?)\b", re.I)
 _UP, _DOWN = f"(?:{RISE}|{GAIN}|up|change)", f"(?:{FALL}|{LOSS}|down)"
 _OR = r"(?: ?[(/)][ (/)]*| or (?:an? )?)"
 # "Increase/(decrease)" and "profit or loss" ask for a signed number.
@@ -34,6 +34,7 @@ class Asked:
     """The size of a fall, which is then positive."""
     loss: bool = False
     in_order: bool = False
+    years: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=4096)
@@ -44,4 +45,5 @@ def asked_for(question: str) -> Asked:
     sentences = _SENTENCE_END.split(question.strip())
     last = max((index for index, sentence in enumerate(sentences) if sentence.endswith("?")), default=-1)
     request = _EITHER_WAY.sub("", " ".join(sentences[last:]))
-    return Asked(*(bool(words.search(request)) for words in (_PERCENTAGE, _FALL, _LOSS, _IN_ORDER)))
+    percentage, fall, loss, in_order = (bool(words.search(request)) for words in (_PERCENTAGE, _FALL, _LOSS, _IN_ORDER))
+    return Asked(percentage, fall, loss, in_order, tuple(dict.fromkeys(re.findall(r"(?:19|20)\d\d\b", request))))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rlprm.tasks.answers.hedging import is_hedged, without_explanation
 from rlprm.tasks.answers.quantities import SCALE_WORDS, parse_quantity
+from rlprm.tasks.answers.questions import Asked
 
 # Punctuation is dropped, except where it carries meaning: "-1.5%", "CD4+", "Rh-", "< 5", "↑".
 _TOKEN = re.compile(r"(?:(?<![\w%])-)?\d+(?:\.\d+)?|[^\W\d_]+|(?<=\w)-(?![\w ])|[%+<>≤≥↑↓€£¥]")
@@ -14,7 +15,7 @@ _ARTICLE = re.compile(r"\b(?:the|an)\b|^a(?= )|(?<= )a(?= [a-z$\d])")
 _LEADING_PREPOSITION = re.compile(r"^(?:in|on|at|during) ")
 _COPULA = re.compile(r" (?:is|are|was|were):? ")
 _SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d{3}\b)|(?:^| )and | & ", re.I)
-_RESPECTIVELY = re.compile(r",? \(?(?:respectively|in that order)\b\)?", re.I)
+_RESPECTIVELY = re.compile(r",? \(?(?:respectively|resp|in that order)\b\)?", re.I)
 _LAST_SCALE = re.compile(rf" (?:{'|'.join(SCALE_WORDS)})$", re.I)
 
 
@@ -37,15 +38,15 @@ def holds_span(text: str, span: str) -> bool:
     return bool(wanted := words(span)) and f" {' '.join(wanted)} " in f" {' '.join(words(text))} "
 
 
-def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool], *, in_order: bool) -> bool:
+def states_spans(answer: str, golds: Sequence[str], matches: Callable[[str, str], bool], asked: Asked) -> bool:
     """Whether the answer lists every gold span and nothing else."""
     wanted = [*map(_split, golds)]
-    in_order = in_order or _RESPECTIVELY.search(answer) is not None
+    in_order = asked.in_order or _RESPECTIVELY.search(answer) is not None
     if not in_order:  # Longest first, so that "Cash" does not take the start of "Cash and equivalents".
         wanted.sort(key=len, reverse=True)
     return any(
         _covers(pieces, wanted, matches, in_order) or _covers(_share_scale(pieces), wanted, matches, in_order)
-        for pieces in map(_split, readings(answer))
+        for pieces in (_by_year(_split(reading), asked.years) for reading in readings(answer))
     )
 
 
@@ -60,6 +61,13 @@ def readings(answer: str) -> list[str]:
 
 def _split(text: str) -> list[str]:
     return [piece.strip() for piece in _SEPARATOR.split(_RESPECTIVELY.sub("", text)) if piece.strip()]
+
+
+def _by_year(pieces: list[str], years: Sequence[str]) -> list[str]:
+    """Values that name their years, as "15 in 2019" does, are put in the order that the question has them in."""
+    dated = [[piece for piece in pieces if year in piece and piece != year] for year in years]
+    ordered = [own[0] for own in dated if len(own) == 1]
+    return ordered if sorted(ordered) == sorted(pieces) else pieces
 
 
 def _share_scale(pieces: list[str]) -> list[str]:
