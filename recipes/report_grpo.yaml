@@ -9,7 +9,7 @@ seed: 0
 data:
   train: questions.csv
   validation: 0.1                  # held out of the training file, by report
-  evidence: {passages: 2, min_relevance: 0.65}   # a larger policy can read more
+  evidence: {passages: 3, min_relevance: 0.8}   # a larger policy can read more
 
 tools: {use: [calculator], format: equations, max_turns: 3, max_output_tokens: 24}
 

@@ -67,6 +67,19 @@ def read_table(lines: Sequence[str]) -> Iterator[Row]:
                 section = []
 
 
+def with_years_across(lines: Sequence[str]) -> str:
+    """The table, transposed if its rows are years, so that a row holds one quantity over time."""
+    rows = list(read_table(lines))
+    labels, columns = [row.label for row in rows], [dict(row.cells) for row in rows]
+    names = list(dict.fromkeys(name for column in columns for name in column))
+    is_by_year = 2 * sum(bool(_BARE_YEAR.fullmatch(label)) for label in labels) > max(len(rows), 2)
+    is_grid = len(set(labels)) == len(rows) and all(len(dict(row.cells)) == len(row.cells) for row in rows)
+    if not (is_by_year and is_grid) or _has_year(names):
+        return "\n".join(lines)
+    body = ([name, *(column.get(name) for column in columns)] for name in names)
+    return format_table([["; ".join(rows[0].notes), *labels], *body])
+
+
 def _grid(lines: Sequence[str]) -> list[list[str]]:
     """Cells in rows of equal length, without Markdown's rules and outer bars."""
     if all(line.strip().startswith("|") for line in lines):

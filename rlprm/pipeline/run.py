@@ -133,7 +133,9 @@ def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
 def _reopen(job: Job) -> tuple[RunFolder, str]:
     folder = RunFolder.reopen(job.recipe.output_dir, job.file)
     checkpoint, update = folder.last_checkpoint()
-    job.recipe.check_resumes(folder, {"trainer": {"max_steps", "num_train_epochs"}}, "stop_when_stalled")
+    job.recipe.check_resumes(
+        folder, {"trainer": {"max_steps", "num_train_epochs"}}, "rest_problems", "stop_when_stalled"
+    )
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
     if not is_between_rounds(job.args, update):

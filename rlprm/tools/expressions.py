@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from itertools import combinations, permutations
 
 from rlprm.knowledge.tables import YEAR
@@ -21,8 +22,13 @@ _MOST_FIGURES = 6  # with more, some expression would too often reach the answer
 
 def in_one_expression(problem: Problem, checker: CheckerSettings) -> Problem:
     """The problem is unchanged unless its steps are bare arithmetic that comes to its answer."""
-    expression = join_operations(problem.reference.steps)
-    return (expression and _solved_by(expression, problem, checker)) or problem
+    if (expression := join_operations(problem.reference.steps)) is None:
+        return problem
+    # Annotators write one calculation in several ways, and a few examples teach it best in one.
+    usual = find_solution(problem, checker)
+    if usual and _operands(usual.reference.steps[0].partition("=")[0]) == _operands(expression):
+        return usual
+    return _solved_by(expression, problem, checker) or problem
 
 
 def join_operations(steps: Sequence[str]) -> str | None:
@@ -57,6 +63,10 @@ def find_solution(problem: Problem, checker: CheckerSettings) -> Problem | None:
     is_percentage = str(problem.reference.answer).endswith("%")
     found = [solved for each in _candidates(figures, is_percentage) if (solved := _solved_by(each, problem, checker))]
     return found[0] if len(found) == 1 else None
+
+
+def _operands(expression: str) -> set[Decimal]:
+    return set(numbers_in(expression)) - {1, 2, 3, 100}
 
 
 def _candidates(figures: Sequence[str], is_percentage: bool) -> Iterator[str]:

@@ -28,6 +28,10 @@ def evidence(question, context=REPORT, passages=1, **settings):
         ("What is the change in dye from 2021 to 2022?", "Dye (millions): 2022 = 4; 2021 = 0"),
         ("How did dye grow in the three years to 2023?", "Dye (millions): 2023 = 5; 2022 = 4; 2021 = 0"),
         ("At this pace, what is dye in 2024?", "Dye (millions): 2023 = 5; 2022 = 4; 2021 = 0"),
+        ("What was the 3 year average of dye to 2023?", "Dye (millions): 2023 = 5; 2022 = 4; 2021 = 0"),
+        ("How much dye was there after 2021?", "Dye (millions): 2023 = 5; 2022 = 4; 2021 = 0"),
+        ("What was average dye in 2022,2023?", "Dye (millions): 2023 = 5; 2022 = 4"),
+        ("Did dye grow more in 2023 than in 2022?", "Dye (millions): 2023 = 5; 2022 = 4; 2021 = 0"),
         ("How large was the fine for noise?", "It paid a fine of $12500 for noise."),
     ],
 )
@@ -42,6 +46,12 @@ def test_the_best_passage_keeps_the_figures_and_headers_that_its_question_needs(
         (" | March 31, 2023 | June 30, 2023\nWool | 1 | 2", "Wool: March 31, 2023 = 1; June 30, 2023 = 2"),
         (" | 2023 Budget | 2022 Actual\nWool | (1.5)% | n/a", "Wool: 2023 Budget = -1.5%; 2022 Actual = n/a"),
         (" | Leeds mill | York mill\nWool | 1 234 | (5", "Wool: Leeds = 1 234; York = (5"),
+        (" | Q4 2022 | Q1 2023 | Q2 2023\nWool | 1 | 2 | 3", "Wool: Q2 2023 = 3; Q1 2023 = 2; Q4 2022 = 1"),
+        (" | FY22 | FY23 | Exchange\nWool | 1.250 | 2.50 | 3", "Wool: FY23 = 2.5; FY22 = 1.250; Exchange = 3"),
+        ("$'000 | 2023\nWool | 1", "Wool ($'000): 2023 = 1"),
+        ("In millions | 2023\nWool per share | 1", "Wool per share: 2023 = 1"),
+        (" | Tons\nFiscal 2022 | \nWool | 1", "Fiscal 2022, Wool: Tons = 1"),
+        ("Year | Dye | Wool\n2022 | 1 | 2\n2023 | 3 | 4", "Wool: 2023 = 4; 2022 = 2"),
         (" | Tons | Change\nWool | 1 | 2", "Wool: Tons = 1; Change = 2"),
     ],
 )
@@ -56,7 +66,12 @@ def test_rows_with_one_label_keep_their_sections():
 
 def test_a_share_brings_the_total_and_weak_matches_can_be_left_out():
     assert evidence("What portion was dye in 2023?", passages=2).endswith("Total (millions): 2023 = 505; 2022 = 444.5")
-    assert "\n" not in evidence("What was dye in 2023?", passages=2, min_relevance=0.65)
+    assert "\n" not in evidence("What was dye in 2023?", passages=2, min_relevance=0.8)
+
+
+def test_rows_come_in_the_order_of_the_question_however_well_they_match():
+    lines = evidence("How far was dye below the cost of wool sales?", passages=3, min_relevance=0.99).split("\n")
+    assert [line.partition(" (")[0] for line in lines] == ["Dye", "Cost of wool sales"]
 
 
 def test_gold_steps_are_dropped_if_they_need_a_figure_that_is_not_shown():

@@ -79,6 +79,8 @@ def test_the_answer_copies_the_result_with_only_the_unit_that_the_checker_needs(
     gain = problem("130 million", "640 - 510 = 130")
     assert in_one_expression(gain, CHECKER).reference.answer == "130"
     assert in_one_expression(gain, CheckerSettings()).reference.answer == "130 million"
+    unusual = problem("25.49%", "640 / 510 = 1.2549", "1.2549 - 1 = 0.2549", "0.2549 * 100 = 25.49")
+    assert in_one_expression(unusual, CHECKER).reference.solution == expected
     worded = problem("130", "Gain = 640 - 510 = 130")
     assert in_one_expression(worded, CHECKER) == worded
 
