@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
 from pydantic import Field
 
-from rlprm.knowledge.reports import IndexedReport, Piece, relative, shorten
+from rlprm.knowledge.reports import IndexedReport, Piece, pieces_of, relative, shorten
 from rlprm.knowledge.retrieval import Index, tokenize
 from rlprm.knowledge.rows import write_row
 from rlprm.knowledge.tables import is_table_line, with_years_across
@@ -16,6 +18,7 @@ from rlprm.settings import Settings
 from rlprm.types import Passage
 
 _LONGEST_SENTENCE = 600  # characters
+_LONGEST_TITLE = 80
 _RUNNERS_UP = 4
 _ASIDE = re.compile(r"\([^()]*\)")
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
@@ -59,7 +62,7 @@ class _Ranker(IndexedReport):
     def __init__(self, context: str) -> None:
         blocks = groupby(context.split("\n"), is_table_line)
         texts = (with_years_across(list(lines)) if is_table else "\n".join(lines) for is_table, lines in blocks)
-        super().__init__("\n".join(texts))
+        super().__init__(_with_titles(list(pieces_of("\n".join(texts)))))
         labels = [piece.row.label if piece.row else "" for piece in self.pieces]
         self._labels = Index([Passage("", label) for label in labels])
         self._phrases = [_phrase(_ASIDE.sub("", label)) for label in labels]
@@ -92,6 +95,22 @@ class _Ranker(IndexedReport):
 _ranker = lru_cache(maxsize=16)(_Ranker)  # many questions ask about one report
 
 
+def _with_titles(pieces: list[Piece]) -> Iterator[Piece]:
+    """A row whose label is in several tables, as for two companies, takes the short lines above its own as its title."""
+    tables = Counter(label for label, _ in {(piece.row.label, piece.table) for piece in pieces if piece.row})
+    titles: list[str] = []
+    for previous, piece in zip([None, *pieces], pieces, strict=False):
+        text = piece.passage.text
+        if previous and previous.row and previous.table != piece.table:
+            titles = []
+        if not piece.row and len(text) <= _LONGEST_TITLE and not text.endswith("."):
+            titles = [*titles[-1:], text.strip("#*: ")]
+        elif piece.row and titles and tables[piece.row.label] > 1:
+            row = replace(piece.row, title=", ".join(titles))
+            piece = replace(piece, row=row, passage=replace(piece.passage, text=f"{row.title}, {text}"))
+        yield piece
+
+
 def _in_order_asked(pieces: list[Piece], question: str) -> list[Piece]:
     """By the first word of the question that only one row has; other passages follow, best first."""
     subject = _subject(question)
@@ -109,7 +128,7 @@ def _subject(question: str) -> list[str]:
 
 
 def _words(piece: Piece) -> set[str]:
-    return set(tokenize(f"{piece.row.section} {piece.row.label}" if piece.row else piece.passage.text))
+    return set(tokenize(piece.row.subject if piece.row else piece.passage.text))
 
 
 def _phrase(text: str) -> str:

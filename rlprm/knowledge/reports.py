@@ -1,7 +1,7 @@
 """A problem's report as passages, and cut down to those that its question needs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -46,33 +46,37 @@ class Piece:
     def is_row(self) -> bool:
         return self.row is not None
 
+    @property
+    def table(self) -> int | None:
+        """The line on which its table starts."""
+        return self.spans[-1].table
+
 
 class IndexedReport:
     """A report's sentences and rows, ready for many questions."""
 
-    def __init__(self, context: str) -> None:
-        self.pieces = list(_pieces(context))
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.pieces = list(pieces)
         self.texts = Index([piece.passage for piece in self.pieces])
-        self.is_row = np.array([piece.is_row for piece in self.pieces])
+        self.is_row = np.array([piece.is_row for piece in self.pieces], bool)
         self.has_amount = np.array([bool(_AMOUNT.search(piece.passage.text)) for piece in self.pieces])
 
-    def best_first(self, relevance: np.ndarray) -> list[Piece]:
-        return [self.pieces[index] for index in np.argsort(-relevance, kind="stable")]
 
-
-_indexed = lru_cache(maxsize=16)(IndexedReport)
+@lru_cache(maxsize=16)
+def _indexed(context: str) -> IndexedReport:
+    return IndexedReport(pieces_of(context))
 
 
 def split_report(context: str) -> list[Passage]:
     """A passage for each sentence, and one for each table row that carries the row's column headers."""
-    return [piece.passage for piece in _pieces(context)]
+    return [piece.passage for piece in pieces_of(context)]
 
 
 def split_paragraphs(context: str) -> list[Passage]:
     """A passage for each line of prose, whole, and one for each table row that carries the row's column headers."""
     lines = context.split("\n")
     passages: dict[int, Passage] = {}
-    for piece in _pieces(context):
+    for piece in pieces_of(context):
         line = piece.spans[-1].line
         passages[line] = piece.passage if piece.is_row else Passage(f"report:{line + 1}", lines[line].strip())
     return list(passages.values())
@@ -84,7 +88,8 @@ def cut_report(question: str, context: str, max_chars: int) -> str:
         return context
     report = _indexed(context)
     match = relative(report.texts.scores(question))
-    ranked = report.best_first(match + _ROW_BONUS * report.is_row + _AMOUNT_BONUS * report.has_amount)
+    relevance = match + _ROW_BONUS * report.is_row + _AMOUNT_BONUS * report.has_amount
+    ranked = [report.pieces[index] for index in np.argsort(-relevance, kind="stable")]
     kept: set[_Span] = set()
     room = max_chars
     for piece in ranked:
@@ -103,7 +108,7 @@ def shorten(text: str, max_chars: int) -> str:
     return text[: max_chars + 1].rstrip(ascii_letters + digits + punctuation)[:max_chars].rstrip()
 
 
-def _pieces(context: str) -> Iterator[Piece]:
+def pieces_of(context: str) -> Iterator[Piece]:
     for is_table, group in groupby(enumerate(context.split("\n")), key=lambda item: is_table_line(item[1])):
         lines = list(group)
         if is_table:

@@ -43,7 +43,7 @@ def write_row(row: Row, question: str, has_namesake: bool) -> str:
         return is_mentioned or (not is_dated and bool(_years(header)))
 
     section = row.section if has_namesake or not row.label or is_needed(row.section) else ""
-    subject = ", ".join(filter(None, [section, row.label]))
+    subject = ", ".join(filter(None, [row.title, section, row.label]))
     notes = [note for note in (*row.notes, shared) if is_needed(note)]
     scale = _SCALE.search(" ".join([*row.notes, shared, row.section]))
     is_in_own_unit = _OWN_UNIT.search(row.label) or all("%" in value for _, value in cells)

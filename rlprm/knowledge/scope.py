@@ -31,9 +31,10 @@ def words_of(document: str) -> list[str]:
 
 
 def _likeness(given: str, name: str) -> int:
-    """How much of their ends two paths share, if one ends the other. Failing that, 1 if `name` has the given words."""
+    """How much of their ends two paths share, if one ends the other. Failing that, 1 if one has the other's words."""
     paths = [_SUFFIX.sub("", path.casefold()).replace("\\", "/").split("/") for path in (given, name)]
     shorter, longer = sorted(([part for part in path if part != "."] for path in paths), key=len)
     if longer[-len(shorter) :] == shorter:
         return 2 * len(shorter) + (len(shorter) == len(longer))
-    return f" {' '.join(words_of(given))} " in f" {' '.join(words_of(name))} "
+    phrases = sorted((f" {' '.join(words_of(path))} " for path in (given, name)), key=len)
+    return phrases[0] in phrases[1]

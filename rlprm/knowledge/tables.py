@@ -25,13 +25,17 @@ class Row:
     """What the header says of every column, such as "in millions"."""
     cells: tuple[tuple[str, str], ...]
     """Each value that is not blank, after its column's name."""
+    title: str = ""
+    """Its table's, where that is needed."""
+
+    @property
+    def subject(self) -> str:
+        return ", ".join(filter(None, [self.title, self.section, self.label]))
 
     @property
     def text(self) -> str:
         """The row made self-contained: "Inventory: 2022 = 30; 2023 = 50"."""
-        subject = ", ".join(filter(None, [self.section, self.label]))
-        if self.notes:
-            subject = f"{subject} ({'; '.join(self.notes)})".strip()
+        subject = f"{self.subject} ({'; '.join(self.notes)})".strip() if self.notes else self.subject
         facts = [f"{name} = {value}" if name else value for name, value in self.cells]
         return ": ".join(filter(None, [subject, "; ".join(facts)]))
 

@@ -64,6 +64,12 @@ def test_rows_with_one_label_keep_their_sections():
     assert evidence("What is other?", table, 2) == "Assets, Other: 2023 = 3\nDebts, Other: 2023 = 4"
 
 
+def test_rows_of_two_companies_keep_their_tables_titles():
+    context = "Cedar\nIt grew.\n | 2024\nRevenue | 900\n## Douglas\nIncome statement\n | 2024\nRevenue | 120"
+    assert evidence("What was Douglas's revenue?", context) == "Douglas, Income statement, Revenue: 2024 = 120"
+    assert evidence("What was Cedar's revenue?", context) == "Cedar, Revenue: 2024 = 900"
+
+
 def test_a_share_brings_the_total_and_weak_matches_can_be_left_out():
     assert evidence("What portion was dye in 2023?", passages=2).endswith("Total (millions): 2023 = 505; 2022 = 444.5")
     assert "\n" not in evidence("What was dye in 2023?", passages=2, min_relevance=0.8)
