@@ -96,7 +96,7 @@ _ranker = lru_cache(maxsize=16)(_Ranker)  # many questions ask about one report
 
 
 def _with_titles(pieces: list[Piece]) -> Iterator[Piece]:
-    """A row whose label is in several tables, as for two companies, takes the short lines above its own as its title."""
+    """A row whose label is in several tables, as for two companies, takes the short lines above its own as a title."""
     tables = Counter(label for label, _ in {(piece.row.label, piece.table) for piece in pieces if piece.row})
     titles: list[str] = []
     for previous, piece in zip([None, *pieces], pieces, strict=False):

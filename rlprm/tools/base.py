@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from rlprm.errors import UserError
-from rlprm.tools.state import is_stateless
+from rlprm.tools.state import holds_connection, is_stateless
 from rlprm.types import Problem, Query
 
 
@@ -30,6 +30,8 @@ class Tool:
         self.is_async = inspect.iscoroutinefunction(function)
         self.has_state = type(self) is not Tool or not is_stateless(function)
         """If so, its calls must run in this process."""
+        self.may_block = holds_connection(function)
+        """A driver's wait may ignore signals."""
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Raise `UserError` if the tool cannot serve these problems."""

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from threading import Thread
 from time import monotonic
 from typing import Any
 
@@ -40,6 +41,15 @@ def run_here(work: Work, seconds: float) -> Result:
         signal.setitimer(signal.ITIMER_REAL, *timer)
         signal.signal(signal.SIGALRM, handler)
     return result if monotonic() - start < seconds else TimeoutError()
+
+
+def run_beside(work: Work, seconds: float) -> Result:
+    """In a thread. A late one cannot be killed, so it runs on; as a daemon, it does not hold up the exit."""
+    results: list[Result] = []
+    thread = Thread(target=lambda: results.append(_attempt(work)), daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return results[0] if results else TimeoutError()
 
 
 def run_apart(works: Sequence[Work], seconds: float) -> list[Result]:

@@ -7,7 +7,7 @@ from functools import cache, partial
 from threading import Thread, current_thread, main_thread
 
 from rlprm.tools.base import Tool
-from rlprm.tools.limits import Result, Work, run_apart, run_here
+from rlprm.tools.limits import Result, Work, run_apart, run_beside, run_here
 from rlprm.types import Call, Query
 
 _MOST_ERROR_CHARACTERS = 160
@@ -23,10 +23,12 @@ def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], se
             work = partial(tool.call, query, call.arguments)
             if tool.is_async:
                 awaited[index] = asyncio.run_coroutine_threadsafe(_awaited(work, seconds), _event_loop())
-            elif tool.has_state and current_thread() is main_thread():  # no other thread gets signals
-                results[index] = run_here(work, seconds)
-            else:
+            elif not tool.has_state:
                 apart[index] = work
+            elif tool.may_block or current_thread() is not main_thread():  # no other thread gets signals
+                results[index] = run_beside(work, seconds)
+            else:
+                results[index] = run_here(work, seconds)
     results.update(zip(apart, run_apart(list(apart.values()), seconds), strict=True))
     wait(awaited.values(), seconds)
     results |= {i: own.exception() or own.result() if own.done() else TimeoutError() for i, own in awaited.items()}

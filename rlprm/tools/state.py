@@ -1,13 +1,15 @@
-"""Whether a function would do the same in a forked process."""
+"""What a function shares with its program, which decides how it can be stopped."""
 
 import dis
+import gc
 import re
 import sys
 from collections.abc import Iterator
 from numbers import Number
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 
 _CONSTANTS = (str, bytes, Number, NoneType, re.Pattern, range)
+_DEEPEST = 4
 _STATEFUL_MODULES = {"random"}  # a fork seeds it afresh, so that a run would not repeat
 
 
@@ -29,6 +31,22 @@ def is_stateless(value: object, seen: frozenset[object] = frozenset()) -> bool:
         case FunctionType():
             return value in seen or all(is_stateless(each, seen | {value}) for each in _references(value))
     return isinstance(value, _CONSTANTS)
+
+
+def holds_connection(value: object, depth: int = _DEEPEST) -> bool:
+    """Whether it refers to something that can be closed, such as a database connection or a client."""
+    match value:
+        case ModuleType() | type():
+            return False
+        case MethodType():
+            parts = [value.__self__, value.__func__]
+        case FunctionType():
+            parts = list(_references(value))
+        case CellType():
+            parts = gc.get_referents(value)  # its contents, if it has any yet
+        case _:
+            parts = list(getattr(value, "__dict__", {}).values())
+    return hasattr(type(value), "close") or (depth > 0 and any(holds_connection(part, depth - 1) for part in parts))
 
 
 def _references(function: FunctionType) -> Iterator[object]:

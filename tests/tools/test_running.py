@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,9 +69,29 @@ def test_a_crash_or_an_exit_is_only_the_calls_failure():
     assert outputs == ["error: the tool crashed", "error: SystemExit", "3"]
 
 
-def test_calls_from_another_thread_are_cut_off_too():
+def test_calls_from_another_thread_are_cut_off_too_and_keep_their_state():
+    session = Session()
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(run, Session().python, POWER).result() == ["error: timed out"]
+        assert pool.submit(run, python, POWER).result() == ["error: timed out"]
+        assert pool.submit(run, session.python, "time.sleep(3)").result() == ["error: timed out"]
+    assert session.history == ["time.sleep(3)"]
+
+
+def test_an_endless_query_is_left_behind():
+    database = sqlite3.connect(":memory:", check_same_thread=False)
+
+    def python(code: str) -> str:
+        """Queries.
+
+        Args:
+            code: SQL.
+        """
+        return database.execute(code).fetchone()
+
+    endless = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
+    assert Tool(python).may_block  # or the call would never return
+    assert run(python, "select 2", endless) == ["(2,)", "error: timed out"]
+    database.interrupt()
 
 
 def test_only_a_function_that_shares_nothing_with_the_program_leaves_its_process():
