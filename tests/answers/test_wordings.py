@@ -99,3 +99,23 @@ def test_talk_of_the_work_is_no_answer(response):
 def test_values_that_name_their_years_are_in_the_questions_order(answer):
     golds, question = [("12", "15"), ("15", "12")], "What were sales in 2018 and 2019, respectively?"
     assert right_golds(f"Answer: {answer}", golds, question=question) == golds[:1]
+
+
+@pytest.mark.parametrize(
+    "label", ["Answer =", "answer=", "**Answer** =", "Final answer =", "So the answer =", r"\text{Answer} ="]
+)
+@pytest.mark.parametrize(("answer", "golds"), [("36", ["36"]), ("40 - 4 = 36.", ["36"]), ("36 or 40", [])])
+def test_an_equals_sign_marks_an_answer_as_a_colon_does(label, answer, golds):
+    assert right_golds(f"{label} {answer}", ["36", "40", "4"]) == golds
+
+
+def test_a_comparison_in_code_marks_no_answer():
+    assert right_golds("\\boxed{36}\nassert answer == 40", ["36", "40"]) == ["36"]
+
+
+@pytest.mark.parametrize("marked", ["Answer: {}", "The answer is {}.", r"\boxed{{{}}}"])
+def test_a_marker_does_not_make_an_answer_of_the_instruction(marked):
+    for echo in ("one step per line", "1 step per line", "Work 1 step per line", "One step at a time"):
+        assert not grade(marked.format(echo), "1").correct
+    for answer in ("one", "one step", "1 line", "1 step per second", "1 (one step per line)"):
+        assert grade(marked.format(answer), "1").correct

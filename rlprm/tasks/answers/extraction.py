@@ -20,10 +20,12 @@ _MARKERS_READ = 100
 
 _ANSWER = r"(?i:(?:final |correct )?answer|(?:correct|best) (?:option|choice))"
 _LINE_OPENING = r'^(?:[^\w\n"]|_){0,10}(?:(?:Step )?\d+[.:] \**(?=Final)|text(?:bf)?\{)?'
+_COLON = r"(?: ?:|\}? ?=(?![=>]))"
 _MARKER = re.compile(
-    rf"""(?P<label>(?:{_LINE_OPENING}{_ANSWER}[*_]*+ ?(?::|$)|(?<!["'])\b(?:Answer|(?i:final answer))\**+ ?:)"""
+    rf"(?P<label>(?:{_LINE_OPENING}{_ANSWER}[*_]*+(?:{_COLON}| ?$)"
+    rf"""|(?<!["'])\b(?:Answer|(?i:final answer))\**+{_COLON})"""
     r"(?:[*_]++| ?\})?)"
-    rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: (?:is|would be)\b:?|:))"""
+    rf"""|(?P<phrase>(?<!["'])\b(?i:(?:so )?(?:the )?){_ANSWER}(?i: (?:is|would be)\b:?|:| ?=(?![=>])))"""
     r"|(?P<hashes>(?<!#)####)|(?P<letter>^A:)|(?P<tag><answer>)|(?P<box>\\(?:boxed|fbox) ?\{)",
     re.M,
 )

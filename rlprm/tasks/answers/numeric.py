@@ -30,6 +30,7 @@ _ABOUT_THE_WORK = re.compile(
     r"|\b(?:one|two|[12]) (?:(?:step|line|number|operation|calculation)s?|by one|per|at a time)\b",
     re.I,
 )
+_INSTRUCTION = re.compile(r"\b(?:one|1) (?:step|line) (?:(?:per|a|(?:on|for) each) (?:line|step)|at a time)\b", re.I)
 _PRECISION = re.compile(
     r"(?:^|,? (?:- )?)(?:(?:when )?rounded |correct )?to "
     r"(?:\w+ (?:decimals?(?: places?| points?)?|d\.?p\b\.?|significant \w+)|the nearest \w+(?: number)?)",
@@ -84,6 +85,8 @@ def _same_quantity(answer: Quantity, gold: Quantity, asked: Asked, settings: Che
 def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
     if not marked and _ABOUT_THE_WORK.search(answer):
         return []
+    if _INSTRUCTION.search(answer) and not find_quantities(_INSTRUCTION.sub("", answer)):
+        return []  # An echo, even after "Answer:".
     if quantity := parse_quantity(answer):
         return [quantity]
     # "25% (0.25)" and "0.25 or 25%" say one thing twice, and "5 or 6" fails for one of its numbers.
