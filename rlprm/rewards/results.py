@@ -1,7 +1,7 @@
 """Checking what rewards return, so that a fault in one is named and never trained on."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,8 @@ from rlprm.types import Rollout, Verdict
 
 
 def one_for_each(name: str, results: Any, rollouts: Sequence[Rollout]) -> list[tuple[Any, Rollout]]:
-    if not isinstance(results, Iterable) or len(listed := list(results)) != len(rollouts):
-        found = f"{len(listed)} results" if isinstance(results, Iterable) else repr(results)
+    if (listed := _listed(results)) is None or len(listed) != len(rollouts):
+        found = f"{results!r:.80}" if listed is None else f"{len(listed)} results"
         raise UserError(f"The reward '{name}' returned {found} for {len(rollouts)} rollouts. Return one for each.")
     return list(zip(listed, rollouts, strict=True))
 
@@ -19,7 +19,7 @@ def one_for_each(name: str, results: Any, rollouts: Sequence[Rollout]) -> list[t
 def as_score(name: str, score: Any) -> float | None:
     try:
         number = math.nan if score is None else float(score)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.inf
     if math.isinf(number):
         raise UserError(f"The reward '{name}' returned the score {score!r:.80}. Return a finite number, or None.")
@@ -29,7 +29,7 @@ def as_score(name: str, score: Any) -> float | None:
 def as_verdict(name: str, result: Any, rollout: Rollout) -> Verdict | None:
     if result is None:
         return None
-    verdict = result if isinstance(result, Verdict) else Verdict(tuple(result) if isinstance(result, Iterable) else ())
+    verdict = result if isinstance(result, Verdict) else Verdict(tuple(_listed(result) or ()))
     scores = tuple(as_score(name, score) for score in verdict.scores)
     if len(scores) != len(rollout.scorable) or any(score is not None and not 0 <= score <= 1 for score in scores):
         raise UserError(
@@ -42,10 +42,19 @@ def as_verdict(name: str, result: Any, rollout: Rollout) -> Verdict | None:
 def as_call_scores(name: str, result: Any, rollout: Rollout) -> list[float] | None:
     if result is None:
         return None
-    scores = [as_score(name, score) for score in result] if isinstance(result, Iterable) else [None]
+    scores = [None] if (listed := _listed(result)) is None else [as_score(name, score) for score in listed]
     if len(scores) != len(rollout.calls) or None in scores:
         raise UserError(
             f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.calls)} calls. "
             "Return a number for each of its `calls`, or None for the whole rollout."
         )
     return [score or 0.0 for score in scores]
+
+
+def _listed(values: Any) -> list[Any] | None:
+    """None unless it holds values in order. An array of no dimensions passes for an `Iterable`, and is none."""
+    try:
+        items = iter(values)
+    except TypeError:
+        return None
+    return None if isinstance(values, str | Mapping | Set) else list(items)

@@ -1,6 +1,8 @@
 import asyncio
 
+import numpy as np
 import pytest
+import torch
 from tiny import byte_tokenizer, group, problem, rollout
 
 import rlprm
@@ -64,6 +66,11 @@ def test_scorers_see_whole_steps_and_no_gold():
     [
         (Returns([1.0]), "returned 1 results for 2 rollouts"),
         (Returns(None), "returned None for 2 rollouts"),
+        (Returns(np.array(0.5)), r"returned array\(0.5\) for 2 rollouts"),
+        (Returns(torch.tensor(0.5)), "for 2 rollouts"),
+        (Returns({0: 1.0, 1: 0.0}), "for 2 rollouts"),
+        (Returns(torch.ones(2, 3)), "finite number"),
+        (Given([np.array(0.5)] * 2), "each of its `step_texts`"),
         (Returns([1.0, "yes"]), "finite number"),
         (Returns([1.0, float("inf")]), "finite number"),
         (Given([[1.0], [1.0, 1.0]]), "rollout of 1 steps"),
