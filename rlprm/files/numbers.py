@@ -25,6 +25,7 @@ _SPELLINGS = {
     ",": re.compile(rf"([1-9]\d{{0,2}}(?:[.{_SPACES}]\d{{3}})+|\d+)(?:,(\d+))?"),
 }
 _LIST = re.compile(r"\d,\d+,\d|[(\[{]-?\d+,-?\d+[)\]}]")
+_PAIR = re.compile(r"[-+(\u2212]*\d+,(?:0|[1-9]\d*)\)?")
 _REMEDY = "Set `decimal` to '.' or ',' (--decimal on the command line)."
 
 
@@ -107,6 +108,7 @@ def _decimal_mark(table: Table, exact: Collection[str], numeric: Collection[str]
                 (cell, at) for cell, at in _cells(table, exact) if _LIST.search(cell) and "." not in _readings(cell)
             )
             _refuse_to_decide(chain(_doubtful(table, exact), lists), witnesses[","])
+            _refuse_pairs(table, exact)
             logger.warning(
                 "%s: '%s' is taken to have a decimal comma. If it has not, set `decimal` to '.'.", where, cell
             )
@@ -126,6 +128,14 @@ def _refuse_to_decide(doubtful: Iterator[tuple[str, str]], witness: tuple[str, s
     for cell, where in doubtful:
         other = "" if (cell, where) == witness else f", and '{witness[0]}' ({witness[1]}) does not settle it"
         raise UserError(f"{where}: '{cell}' could be {_either(cell)}{other}. {_REMEDY}")
+
+
+def _refuse_pairs(table: Table, exact: Collection[str]) -> None:
+    """2,3 may be two roots, unless a cell such as 2,05 or 2,3 % shows that the table has decimal commas."""
+    commas = [(cell, where) for cell, where in _cells(table, exact) if [*_readings(cell)] == [","]]
+    if commas and all(_PAIR.fullmatch(cell) for cell, _ in commas):
+        cell, where = commas[0]
+        raise UserError(f"{where}: '{cell}' could be {_readings(cell)[',']} or a list of numbers. {_REMEDY}")
 
 
 def _either(cell: str) -> str:

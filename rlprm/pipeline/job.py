@@ -20,6 +20,7 @@ from rlprm.pipeline.rewards import build_plugin, build_prm_reward
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import make_config
 from rlprm.rewards.base import BaseReward
+from rlprm.rewards.outcome import check_options
 from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
 from rlprm.trainers.combinations import check_combination, check_problems
@@ -108,6 +109,7 @@ def prepare(
 
         data = like.data if like and like.recipe.data == recipe.data else load_datasets(recipe.data)
         check_problems(data.train, panel, tools)
+        check_options(data.all[len(data.train) :])  # held-out answers are graded whatever the rewards
         for prm in prms:
             check_prm(prm, prm.problems_to_label(recipe.data, data.train))
         if recipe.warm_start:

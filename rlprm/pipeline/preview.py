@@ -20,10 +20,11 @@ def prompt_lines(recipe: Recipe, tools: Sequence[Tool], problem: Problem) -> lis
     """One whole prompt, as the policy will see it."""
     try:
         prompter = make_prompter(recipe, tools)
-        ids = prompter.encode(prompter.prompt(problem))
-        text, form = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False), f"in {len(ids):,} tokens"
     except UserError:  # a dry run needs no network
         system = None if "prompt" in problem.columns else recipe.system_prompt
         text, form = "\n\n".join(filter(None, [system, prompt_text(problem)])), "without the model's chat template"
+    else:
+        ids = prompter.encode_problem(problem)
+        text, form = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False), f"in {len(ids):,} tokens"
     # Users' text starts on the third line, since Python reads "coding:" in the first two as the file's encoding.
     return ["", f"One prompt, {form}:", *(f"| {line}" for line in text.split("\n")), ""]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from heapq import nlargest
-from itertools import islice
 from typing import Any
 
+from jinja2 import TemplateError
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
@@ -17,6 +17,7 @@ from rlprm.types import Problem, Prompt, Query
 
 SYSTEM_PROMPT = 'Work one step per line, then end with "Answer: " and the answer.'
 ADD_A_TEMPLATE = "Use its instruct variant, or put a chat_template.jinja in a local copy of the model."
+_PROBE = "text of the first turn"
 
 
 class Prompter:
@@ -34,7 +35,7 @@ class Prompter:
         self.toolbox: Toolbox | None = None
         if tools:
             self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self.template_options)
-            # Without a system prompt, instructions go in the user's turn: some templates refuse the system role.
+            # Without a system prompt, instructions go in the user's turn.
             self.system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
             self.template_options |= self.toolbox.dialect.template_options
         self.as_text = defuser(tokenizer)
@@ -60,11 +61,44 @@ class Prompter:
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         if isinstance(prompt, str):
-            return tuple(self.tokenizer(prompt).input_ids)
+            has_start = bool(self.tokenizer.bos_token) and prompt.startswith(self.tokenizer.bos_token)
+            return tuple(self.tokenizer(prompt, add_special_tokens=not has_start).input_ids)
         if self.tokenizer.chat_template is None:
             raise UserError(f"The data holds conversations, and the model has no chat template. {ADD_A_TEMPLATE}")
-        options = {"add_generation_prompt": True, "return_dict": False, **self.template_options}
-        return tuple(self.tokenizer.apply_chat_template(prompt, **options))
+        try:
+            return tuple(self._apply_template(self._with_system_shown(prompt), return_dict=False))
+        except (TemplateError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise UserError(
+                f"The model's chat template refuses a conversation of the roles {', '.join(_roles(prompt))} "
+                f"({reason}). Change the messages to suit it."
+            ) from None
+
+    def encode_problem(self, problem: Problem) -> tuple[int, ...]:
+        """Its prompt's tokens. An error names the problem."""
+        try:
+            return self.encode(self.prompt(problem))
+        except UserError as error:
+            raise UserError(f"Problem '{problem.id}': {error}") from None
+
+    def _with_system_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Where the template refuses a system turn or drops it, its text opens the user's turn."""
+        match messages:
+            case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(text)} as user, *rest]:
+                if not self._shows_first_turn(messages) and self._shows_first_turn([user]):
+                    return [user | {"content": "\n\n".join(filter(None, [system, text]))}, *rest]
+        return messages
+
+    def _shows_first_turn(self, messages: list[dict[str, Any]]) -> bool:
+        try:
+            return _PROBE in self._apply_template([messages[0] | {"content": _PROBE}, *messages[1:]], tokenize=False)
+        except TemplateError:
+            return False
+
+    def _apply_template(self, messages: list[dict[str, Any]], **output: bool) -> Any:
+        is_begun = begun_reply(messages) is not None
+        options = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
+        return self.tokenizer.apply_chat_template(messages, **options | self.template_options | output)
 
     def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
         """Whether the chat template has left the policy inside `<think>`."""
@@ -75,19 +109,35 @@ class Prompter:
         return tuple(self.tokenizer(self.as_text(text), add_special_tokens=False).input_ids)
 
     def check_lengths(self, problems: Sequence[Problem], config: PretrainedConfig, completion_tokens: int) -> None:
-        """Refuse now a prompt that would overrun the model later. Only the longest texts are worth tokenising."""
+        """Refuse now a prompt that would fail later. It tries the longest texts, and each order of roles once."""
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         completion_tokens += self.toolbox.most_added_tokens if self.toolbox else 0
         longest = nlargest(32, problems, key=lambda p: len(str(p.columns.get("prompt") or _describe(p.query, True))))
-        conversations = (problem for problem in problems if isinstance(problem.columns.get("prompt"), list))
-        for problem in [*longest, *islice(conversations, 1)]:
-            length = len(self.encode(self.prompt(problem)))
+        by_roles = {_roles(problem.columns.get("prompt")): problem for problem in reversed(problems)}
+        for problem in [*longest, *by_roles.values()]:
+            length = len(self.encode_problem(problem))
             if limit and length + completion_tokens > limit:
                 raise UserError(
                     f"Problem '{problem.id}' has a prompt of {length} tokens; with {completion_tokens} more, it "
                     f"exceeds the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length"
                     + (", or tools.max_output_tokens." if self.toolbox else ".")
                 )
+
+
+def begun_reply(prompt: Prompt | None) -> str | None:
+    """The text of the assistant's turn that a conversation ends with, which the policy continues."""
+    match prompt:
+        case [*_, {"role": "assistant", "content": str(text)}]:
+            return text
+        case [*_, {"role": "assistant", "content": [*_, {"text": str(text)}]}]:
+            return text
+    return None
+
+
+def _roles(prompt: Prompt | None) -> tuple[str, ...]:
+    return (
+        tuple(str(each.get("role")) for each in prompt if isinstance(each, Mapping)) if isinstance(prompt, list) else ()
+    )
 
 
 def _describe(query: Query, with_context: bool) -> str:

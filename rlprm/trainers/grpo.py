@@ -126,7 +126,8 @@ class GRPOTrainer(CheckpointingTrainer):
         panel = RewardPanel(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs], args.reward_weights)
         named_tools = list(as_tools(tools or ()).values())
         check_combination(args, panel, named_tools, tree, resample_flat)
-        self.problems = as_problems(train_dataset, "train_dataset")
+        graded = any(isinstance(term.reward, OutcomeReward | SprmReward) for term in panel.terms)
+        self.problems = as_problems(train_dataset, "train_dataset", graded)
         check_problems(self.problems, panel, named_tools)
         validation = [p for rows in _named(eval_dataset).values() for p in as_problems(rows, "eval_dataset")]
         panel.grader.check(validation)
@@ -137,6 +138,11 @@ class GRPOTrainer(CheckpointingTrainer):
         placeholders = [_never_called] * len(panel.terms)
         super().__init__(model, placeholders, args, Dataset.from_dict({"prompt": [first]}), eval_dataset, **options)
 
+        if not any(weight.requires_grad for weight in self.model.parameters()):  # before a head can hide it
+            raise UserError(
+                "Every weight of the policy is frozen, so training would not change it. Load an adapter with "
+                "`PeftModel.from_pretrained(model, folder, is_trainable=True)`, or give a `peft_config`."
+            )
         if self.use_vllm:
             set_seed(args.seed, device_specific=True)  # colocated, it has reseeded this process
         prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs, named_tools, tool_settings)

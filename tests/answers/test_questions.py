@@ -1,7 +1,6 @@
 """What the question settles: signs, percentages and order."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +8,7 @@ from rlprm.files.records import read_records
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.tasks.answers import grade
 from rlprm.tasks.readers.convfinqa import read_convfinqa_pot
-from rlprm.types import Problem, Query, Reference
+from rlprm.types import Problem, Query, Reference, Rollout
 
 CHANGE = "What was the change in revenue from 2018 to 2019?"
 FALLS = [
@@ -123,4 +122,4 @@ def test_convfinqa_writes_the_percent_sign_that_its_program_implies(tmp_path, pr
 
 def test_the_outcome_reward_reads_the_question():
     problem = Problem("p", Query("How large was the fall?"), Reference("5%"))
-    assert OutcomeReward().grade(problem, SimpleNamespace(response="It fell by 5%.", truncated=False)).correct
+    assert OutcomeReward().grade(problem, Rollout((), "It fell by 5%.")).correct

@@ -88,3 +88,10 @@ def test_policies_and_prms_have_cards_and_no_pickles(recipe, rlprm, tmp_path):
     assert "Validation accuracy" in cards[1].text and "8 traces" in cards[2].text
     for folder in folders:
         assert [*folder.glob("*.safetensors")] and not {file.suffix for file in folder.rglob("*")} & {".bin", ".pt"}
+
+
+@pytest.mark.parametrize("split", ["train", "validation", "eval"])
+def test_an_answer_that_is_no_option_stops_the_dry_run(recipe, rlprm, split):
+    Path("q.jsonl").write_text(json.dumps({"question": "Which?", "options": ["x", "y"], "answer": "2"}))
+    flags = [f"--data.{split}", "q.jsonl", "--rewards", "outcome", "--warm_start", "null"]
+    assert "'q-1': the answer '2' is not the letter" in rlprm("train", recipe, "--dry-run", *flags, status=2).err

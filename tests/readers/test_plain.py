@@ -21,6 +21,12 @@ def test_a_name_wins_over_its_synonym():
     assert (problem.reference.answer, problem.columns) == ("0", {"solution": "long"})
 
 
+def test_a_conversation_may_end_with_a_begun_reply():
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "Answer: "}]
+    problem = problem_from_row({"prompt": chat, "answer": 1}, "row 1")
+    assert (problem.query, problem.columns) == (Query("q"), {"prompt": chat})
+
+
 def test_one_user_message_is_a_question():
     assert problem_from_row({"prompt": [{"role": "user", "content": "q"}], "answer": 1}, "row 1").query == Query("q")
 
@@ -32,10 +38,11 @@ def test_one_user_message_is_a_question():
         ({"question": "q", "answer": " "}, "'answer' is missing or empty"),
         ({"question": "q", "answer": float("nan")}, "'answer' is missing or empty"),
         ({"question": "q", "answer": {"value": 1}}, "'answer' is .*Write it as text or a number"),
+        ({"question": "q", "answer": {"target": []}}, "'answer' is missing or empty"),
         ({"instruction": "q", "input": "more", "answer": "a"}, "both 'instruction' and 'input' could be the question"),
         ({"question": "q", "options": ["x", "y"], "answer": 1}, "the answer 1 could count the options from 0"),
         ({"question": "q", "answer": "a", "steps": [1]}, "'steps' is .*a list of strings"),
-        ({"prompt": [{"role": "user"}, {"role": "assistant"}], "answer": "a"}, ".*the last must be the user's"),
+        ({"prompt": [{"role": "user"}, {"role": "system"}], "answer": "a"}, ".*the last must be the user's"),
     ],
 )
 def test_a_bad_row_is_named_with_its_remedy(row, message):

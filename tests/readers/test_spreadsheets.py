@@ -107,6 +107,22 @@ def test_two_roots_do_not_set_the_decimal_mark_for_other_answers(read, delimiter
     assert answers(read(content, decimal=".")) == ["2,3", plain, "7"]
 
 
+@pytest.mark.parametrize("delimiter", [",", "\t", "|", None])
+@pytest.mark.parametrize("pair", ["2,3", "-1,4", "0,5", "10,20"])
+def test_a_pair_of_numbers_is_not_taken_for_a_decimal(read, delimiter, pair):
+    rows = [["question", "answer"], ["a", "7"], ["b", pair]]
+    content = text_of(rows, delimiter) if delimiter else workbook(rows)
+    with pytest.raises(UserError, match=r" 3: .* or a list of numbers. Set `decimal`"):
+        read(content)
+    assert answers(read(content, decimal=".")) == ["7", pair]
+    assert answers(read(content, decimal=",")) == answers(read(text_of(rows, ";"))) == ["7", pair.replace(",", ".")]
+
+
+def test_a_comma_that_can_mean_only_one_thing_needs_no_setting(read):
+    assert answers(read("question\tanswer\na\t2,3\nb\t12,5 %")) == ["2.3", "12.5%"]
+    assert answers(read('question,options,answer\na,"2,3\n1,6","2,3"')) == ["2,3"]
+
+
 def test_a_last_question_of_the_kind_sum_is_no_row_of_totals(read):
     assert answers(read("kind,question,answer\nspan,Who?,Ann\nsum,What is 1 + 1?,2")) == ["Ann", "2"]
 
@@ -115,7 +131,7 @@ def test_a_cell_does_not_set_the_decimal_mark_for_another_column(read):
     for content in ("question\tanswer\tpages\na\t1,250\t2,3", "question;answer;section\na;1.250;3.2"):
         with pytest.raises(UserError, match="does not settle it"):
             read(content)
-    problems = read('question,answer,cost\na,"0,5","2,3"\nb,1,"1,250"')
+    problems = read('question,answer,cost\na,"0,05","2,3"\nb,1,"1,250"')
     assert [problem.columns["cost"] for problem in problems] == ["2,3", "1,250"]
 
 
@@ -188,6 +204,7 @@ def test_a_workbooks_sheets_merged_cells_and_dates(read):
 
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fee?"}]
+NAMES = ["Lisbon", "Lisboa"]
 
 
 def test_trls_and_verls_conversations_reach_the_policy_whole(read, tmp_path):
@@ -201,6 +218,22 @@ def test_trls_and_verls_conversations_reach_the_policy_whole(read, tmp_path):
     ):
         assert (problem.query.question, problem.columns["prompt"], problem.reference.answer) == ("Fee?", CHAT, "5")
     assert answers(read('{"prompt": "Fee?"}', "q.jsonl", columns={"answer": None})) == [""]
+
+
+@pytest.mark.parametrize(
+    ("gold", "column"),
+    [
+        ({"reward_model": {"ground_truth": {"target": NAMES}}}, None),
+        ({"reward_model": {"ground_truth": {"target": NAMES}}}, "reward_model.ground_truth"),
+        ({"reward_model": {"ground_truth": {"target": NAMES}}}, "reward_model.ground_truth.target"),
+        ({"answers": {"text": NAMES, "answer_start": [3, 9]}}, None),
+        ({"golden_answers": NAMES}, None),
+        ({"golden_answers": NAMES}, "golden_answers"),
+    ],
+)
+def test_the_names_that_search_data_lists_are_alternatives(read, gold, column):
+    (problem,) = read(json.dumps({"prompt": CHAT, **gold}), "q.jsonl", columns={"answer": column} if column else {})
+    assert (problem.reference.answer, problem.reference.aliases) == ("Lisbon", ("Lisboa",))
 
 
 def test_single_precision_keeps_its_digits(tmp_path):
@@ -252,7 +285,7 @@ def test_other_columns_are_not_mistaken_for_roles_or_amounts(read):
     [
         ("Frage,Urteil\na,1\nquestion,answer\nb,2", "line 3 is taken for the header"),
         ("question,answer,notes\nWho pays, A or B?,A\nFee?,1", "line 2 has more cells than line 3"),
-        ('question,answer\na,"1,2"', "taken to have a decimal comma"),
+        ('question,answer\na,"1,02"', "taken to have a decimal comma"),
     ],
 )
 def test_a_doubtful_reading_is_not_silent(read, caplog, content, warning):

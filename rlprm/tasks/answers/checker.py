@@ -100,6 +100,12 @@ def grade(
     return Grade(correct, _agreed(answers) or (answers[-1] if correct else None))
 
 
+def names_options(gold: Answer, options: Mapping[str, str]) -> bool:
+    """Whether the gold, or each of its spans, is one option's letter or text."""
+    gold = _final_gold(gold)
+    return all(gold_letter(plain(span), options) in options for span in ([gold] if isinstance(gold, str) else gold))
+
+
 def _gist(answer: str) -> str:
     """The verdict, letter or number that an answer comes to; otherwise the answer."""
     text = plain(answer)

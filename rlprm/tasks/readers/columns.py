@@ -22,7 +22,10 @@ SYNONYMS = {
 # These often mean something else, so they count only in a row that has none of the others.
 _LAST_RESORTS = {
     "question": ("question_text", "questions", "q"),
-    "answer": ("correct_answer", "expected_answer", "reference_answer", "answers", "gold", "label", "completion"),
+    "answer": (
+        *("correct_answer", "expected_answer", "reference_answer", "answers", "golden_answers"),
+        *("gold", "label", "completion"),
+    ),
 }
 _VERL_ANSWER = "reward_model.ground_truth"
 

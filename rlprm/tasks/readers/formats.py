@@ -43,11 +43,11 @@ def read_problems(
 def read_source(source: str, reading: Reading) -> list[Problem]:
     """With their reports whole."""
     name = "-".join(filter(None, [Path(source).stem, reading.subset, reading.split, reading.sheet]))
-    has_answers = reading.columns.get("answer", "") is not None
+    answer_column = reading.columns.get("answer", "")
     problems: list[tuple[str, Problem]] = []
     first_use: dict[str, str] = {}
     for number, record in enumerate(load_records(source, reading), start=1):
-        for problem in _read_record(record, f"{name}-{number}", has_answers):
+        for problem in _read_record(record, f"{name}-{number}", answer_column):
             if problem.id in first_use:
                 raise UserError(
                     f"{record.where}: the id '{problem.id}' is already used at {first_use[problem.id]}. "
@@ -61,7 +61,7 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
     return with_reports(problems, source, reading)
 
 
-def _read_record(record: Record, default_id: str, has_answers: bool) -> Iterator[Problem]:
+def _read_record(record: Record, default_id: str, answer_column: str | None) -> Iterator[Problem]:
     keys = record.fields.keys()
     if keys >= {"pre_text", "table", "annotation"}:
         yield from read_convfinqa(record, default_id)
@@ -81,5 +81,5 @@ def _read_record(record: Record, default_id: str, has_answers: bool) -> Iterator
         yield read_hotpotqa(record, default_id)
     else:
         yield unpack_solution(
-            problem_from_row(record.fields, record.where, default_id=default_id, has_answer=has_answers)
+            problem_from_row(record.fields, record.where, default_id=default_id, answer_column=answer_column)
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
+from itertools import zip_longest
 from string import ascii_uppercase
 from typing import Any, TypeGuard
 
@@ -11,12 +12,18 @@ from rlprm.tasks.readers.columns import SYNONYMS, find_key, how_to_map, normalis
 from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
 from rlprm.types import Answer, GoldCall, Problem, Query, Reference
 
+_ALTERNATIVES = ("ground_truth.target", "answers.text", "golden_answers")
+"""Where verl, SQuAD and FlashRAG list answers of which any one is right."""
+
 
 def problem_from_row(
-    fields: Mapping[str, Any], where: str, *, default_id: str | None = None, has_answer: bool = True
+    fields: Mapping[str, Any], where: str, *, default_id: str | None = None, answer_column: str | None = ""
 ) -> Problem:
-    """`where` names the row in messages, and is its id when neither the row nor `default_id` gives one."""
-    roles = [role for role in SYNONYMS if has_answer or role != "answer"]
+    """`where` names the row in messages, and is its id when neither the row nor `default_id` gives one.
+
+    `answer_column` is the name that the answer was mapped from, if it was; None if there are no answers.
+    """
+    roles = [role for role in SYNONYMS if answer_column is not None or role != "answer"]
     keys = {role: key for role in roles if (key := find_key(fields, role, where)) is not None}
     for role in ("question", "answer"):
         if role in roles and role not in keys:
@@ -30,14 +37,18 @@ def problem_from_row(
     columns = {key: value for key, value in fields.items() if key not in keys.values()}
     if _is_chat(asked) and len(asked) > 1:
         columns["prompt"] = asked  # which the policy is given as it stands
+    answers: list[Answer] = [""]
+    if answer_column is not None:
+        listed = _alternatives(row.get("answer"), answer_column or keys["answer"])
+        answers = [_answer(each, options, where) for each in listed]
     return Problem(
         id=as_text(row.get("id", default_id or where), "id", where),
         query=Query(_question(asked, where), _context(row.get("context", ""), where), options),
         reference=Reference(
-            answer=_answer(row.get("answer"), options, where) if has_answer else "",
+            answer=answers[0],
             steps=_steps(row.get("steps", ()), where),
             truth=as_mapping(row.get("truth", {}), "truth", where),
-            aliases=_aliases(row.get("answer_aliases", ()), where),
+            aliases=_aliases(answers[1:], where) + _aliases(row.get("answer_aliases", ()), where),
             calls=_calls(row.get("gold_calls", ()), where),
         ),
         columns=columns,
@@ -72,9 +83,14 @@ def _is_chat(value: Any) -> TypeGuard[list[Mapping[str, Any]]]:
 def _question(value: Any, where: str) -> str:
     """Of a conversation, the user's last message."""
     if _is_chat(value):
-        if value[-1].get("role") != "user" or not all(isinstance(each.get("role"), str) for each in value):
-            raise UserError(f"{where}: each message of a conversation needs a `role`, and the last must be the user's.")
-        value = [as_text(message.get("content"), "content", where) for message in value][-1]
+        roles = [message.get("role") for message in value]
+        last_asked = -2 if roles[-2:] == ["user", "assistant"] else -1
+        if roles[last_asked] != "user" or not all(isinstance(role, str) for role in roles):
+            raise UserError(
+                f"{where}: each message of a conversation needs a `role`, and the last must be the user's, or the "
+                "beginning of the assistant's reply to it."
+            )
+        value = [as_text(message.get("content"), "content", where) for message in value][last_asked]
     return as_text(value, "question", where)
 
 
@@ -84,6 +100,9 @@ def _context(value: Any, where: str) -> str:
 
 
 def _options(value: Any, where: str) -> dict[str, str]:
+    if isinstance(value, Mapping) and value.keys() == {"label", "text"}:  # as in ARC
+        labels, texts = (as_list(value[key], f"options.{key}", where) for key in ("label", "text"))
+        value = dict(zip_longest(labels, texts, fillvalue=""))
     if isinstance(value, Mapping):
         # Arrow gives every row the letters of the longest, filled with nulls.
         return {str(key).strip(): as_text(text, "options", where) for key, text in value.items() if text is not None}
@@ -91,6 +110,16 @@ def _options(value: Any, where: str) -> dict[str, str]:
     if len(texts) > len(ascii_uppercase):
         raise UserError(f"{where}: there are more options than letters. Give them as an object, from label to text.")
     return {letter: as_text(text, "options", where) for letter, text in zip(ascii_uppercase, texts, strict=False)}
+
+
+def _alternatives(value: Any, column: str) -> list[Any]:
+    """The answers of which any one is right. In other columns, a list is one answer of several spans."""
+    are_alternatives = normalise(column).endswith(_ALTERNATIVES)
+    if isinstance(value, Mapping) and (key := next((k for k in ("target", "text") if k in value), None)):
+        value, are_alternatives = value[key], True
+    if not isinstance(value, list | tuple) or not are_alternatives:
+        return [value]
+    return [each for each in value if not is_blank(each)] or [None]
 
 
 def _answer(value: Any, options: Mapping[str, str], where: str) -> Answer:

@@ -28,7 +28,8 @@ def read_spreadsheet(path: Path, columns: ColumnMap, sheet: str | None, decimal:
     layout = _Layout(written, may_have_options="options" not in columns)
     if any(cell.lower().rstrip(":") in _FOOTERS for cell in layout.labels(written[-1])):
         raise UserError(f"{written[-1].where}: this looks like a row of totals, and not a question. Remove it.")
-    respelt = with_plain_numbers(replace(table, records=written), layout.exact, layout.words, decimal)
+    free = list(map(layout.without_chosen_option, written))
+    respelt = with_plain_numbers(replace(table, records=free), layout.exact, layout.words, decimal)
     return list(map(layout.plain_row, respelt, written))
 
 
@@ -51,12 +52,18 @@ class _Layout:
         asked = [record.fields.get(heading, "") for heading in self._questions]
         return asked if any(map(str.isalpha, "".join(asked))) else [record.fields.get(self._headings[0], "")]
 
+    def without_chosen_option(self, record: Record) -> Record:
+        """Options in one cell are not respelt, so neither is their answer."""
+        has_options = any(record.fields[heading] for heading in self._choices)
+        return Record(record.fields | dict.fromkeys(self._answers if has_options else (), ""), record.where)
+
     def plain_row(self, record: Record, written: Record) -> Record:
-        cells, where = record.fields, record.where
+        cells = record.fields | {
+            heading: record.fields[heading] or written.fields[heading] for heading in self._answers
+        }
+        where = record.where
         if failed := _FAILED_FORMULAS.intersection(cells[heading] for heading in [*self.exact, *self.words]):
             raise UserError(f"{where}: a cell holds the error {failed.pop()}. Correct its formula, or remove the row.")
-        if any(cells[heading] for heading in self._choices):  # these are not respelt, so neither is their answer
-            cells = cells | {heading: written.fields[heading] for heading in self._answers}
         row: dict[str, Any] = {"document" if k in self._documents else k: str(cell) for k, cell in cells.items()}
         row |= {heading: structure_in(row[heading], where, of_text=True) for heading in self._texts}
         row |= {heading: structure_in(row[heading], where) for heading in self._objects}
