@@ -16,7 +16,10 @@ recipe=$1 output=${2%/}
 shift 2
 
 resume=()
-if [ -e "$output/summary.json" ]; then
+if [ -e "$output/.lock" ] && ! flock --nonblock "$output/.lock" true; then
+    echo "Another job is writing to $output."
+    exit 1
+elif [ -e "$output/summary.json" ]; then
     echo "$output is finished."
     exit
 elif compgen -G "$output/checkpoint-*" >/dev/null; then

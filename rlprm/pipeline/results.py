@@ -1,13 +1,13 @@
 """Held-out accuracy before and after RL."""
 
 from collections.abc import Mapping, Sequence
-from time import perf_counter
 from typing import Any
 
 from transformers import TrainerCallback
 
 from rlprm.metrics.intervals import wilson_interval
 from rlprm.runs.folder import PREDICTIONS, RunFolder
+from rlprm.runs.stopwatch import Stopwatch
 from rlprm.trainers.evaluation import shares
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.types import Problem
@@ -19,10 +19,15 @@ class HeldOut(TrainerCallback):
     """Answers the evaluation sets as training begins and ends: only then is the policy on its devices."""
 
     def __init__(
-        self, trainer: GRPOTrainer, sets: Mapping[str, Sequence[Problem]], folder: RunFolder, before: bool
+        self,
+        trainer: GRPOTrainer,
+        sets: Mapping[str, Sequence[Problem]],
+        folder: RunFolder,
+        before: bool,
+        stopwatch: Stopwatch,
     ) -> None:
         self._trainer, self._sets, self._folder, self._before = trainer, sets, folder, before
-        self.seconds = 0.0
+        self._stopwatch = stopwatch
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._before and state.global_step == 0:  # a resumed run has these answers in its folder
@@ -32,13 +37,12 @@ class HeldOut(TrainerCallback):
         self._answer("after", state)
 
     def _answer(self, phase: str, state: Any) -> None:
-        start = perf_counter()
-        for name, problems in self._sets.items():
-            answers = self._trainer.answer(problems)
-            if state.is_world_process_zero:
-                head = {"update": state.global_step, "phase": phase, "set": name}
-                self._folder.append(PREDICTIONS, (head | answer for answer in answers))
-        self.seconds += perf_counter() - start
+        with self._stopwatch.phase("evaluation"):
+            for name, problems in self._sets.items():
+                answers = self._trainer.answer(problems)
+                if state.is_world_process_zero:
+                    head = {"update": state.global_step, "phase": phase, "set": name}
+                    self._folder.append(PREDICTIONS, (head | answer for answer in answers))
 
 
 def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> dict[str, dict[str, Any]]:

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import transformers
@@ -20,10 +19,11 @@ from rlprm.pipeline.logbook import Logbook
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
 from rlprm.pipeline.recipe import Recipe, RlagSpec
 from rlprm.pipeline.results import held_out_results
+from rlprm.pipeline.resuming import Handover, check_data
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.subjects import Subject
-from rlprm.pipeline.trainer_config import model_options, trainer_arguments
-from rlprm.runs.atomic import publish, staging, write_text
+from rlprm.pipeline.trainer_config import check_trackers, model_options, trainer_arguments
+from rlprm.runs.atomic import publish, staging
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
@@ -46,20 +46,20 @@ class RlagJob:
         assert recipe.rlag is not None
         if unused := [key for key in _OF_RL if getattr(recipe, key)]:
             raise UserError(f"RLAG has no use for `{unused[0]}`. Remove it.")
+        check_trackers(recipe)
         grader(recipe).check([*subject.data.validation, *chain(*subject.data.eval.values())])
         return cls(subject, recipe.rlag, load_knowledge(recipe.rlag.knowledge))
 
 
 def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
     """Returns the report for the terminal, on the main process."""
-    start, recipe, data, ranks = perf_counter(), job.subject.recipe, job.subject.data, join_ranks()
+    recipe, data, ranks = job.subject.recipe, job.subject.data, join_ranks()
     check_prompt_lengths(recipe, (), data.all)
-    folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, job.spec.rounds(len(data.train))))
+    last = job.spec.rounds(len(data.train))
     with watching_other_ranks(), ExitStack() as cleanup:
-        logbook = None
-        if ranks.is_main_process:
-            cleanup.callback(folder.release_if_unused)
-            logbook = cleanup.enter_context(Logbook.open(recipe, folder))
+        folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, last, cleanup))
+        handover = Handover(on_main(lambda: check_data(data, checkpoint, job.knowledge)))
+        logbook = cleanup.enter_context(Logbook.open(recipe, folder)) if ranks.is_main_process else None
 
         weights = checkpoint or starting_policy(recipe, data.train)
         transformers.set_seed(recipe.seed)
@@ -76,21 +76,24 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
 
         def evaluate(phase: str, update: int) -> None:
             for name, problems in data.eval.items():
-                rows = [{"update": update, "phase": phase, "set": name} | row for row in answers(problems)]
+                with handover.stopwatch.phase("evaluation"):
+                    rows = [{"update": update, "phase": phase, "set": name} | row for row in answers(problems)]
                 on_main(lambda rows=rows: folder.append(PREDICTIONS, rows))  # type: ignore[misc]
 
         def save(path: Path, update: int | None = None) -> None:
             model.save_pretrained(staging(path))
             chains.prompter.tokenizer.save_pretrained(staging(path))
             if update is not None:
-                (staging(path) / "trainer_state.json").write_text(json.dumps({"global_step": update}))
+                state = {"global_step": update, "stateful_callbacks": handover.kept()}
+                (staging(path) / "trainer_state.json").write_text(json.dumps(state))
             publish(path)
 
         rounds = rlag.rounds([problem.query for problem in data.train], recipe.seed)
         if not done and recipe.data.eval_before:
             evaluate("before", 0)
         for update, queries in enumerate(rounds[done:], start=done + 1):
-            series = rlag.learn(queries, (recipe.seed + update) % 2**32)
+            with handover.stopwatch.phase("training"):
+                series = rlag.learn(queries, (recipe.seed + update) % 2**32)
             if data.validation and update % (len(rounds) // job.spec.passes) == 0:
                 series["eval_accuracy"] = shares(answers(data.validation))["accuracy"]
             if logbook:
@@ -102,21 +105,21 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             return None
 
         save(folder.path / "final")
-        facts = {"updates": len(rounds), "world_size": ranks.num_processes, "seconds": perf_counter() - start}
+        facts = {"updates": len(rounds), "world_size": ranks.num_processes, **handover.stopwatch.read()}
         return logbook.conclude(held_out_results(folder, data.eval), facts, "closed-book")
 
 
-def _open_folder(recipe: Recipe, file: Path, resume: bool, rounds: int) -> tuple[RunFolder, str | None, int]:
-    """The folder, its last checkpoint, and how many rounds that has behind it."""
-    checkpoint, done = None, 0
-    if resume:
-        folder = RunFolder.reopen(recipe.output_dir, file)
-        checkpoint, done = folder.last_checkpoint()
-        recipe.check_resumes(folder, {"rlag": {"passes"}})
-        if done > rounds:
-            raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
-        folder.rewind(done)
-    else:
-        folder = RunFolder.claim(recipe.output_dir, file.stem)
-    write_text(folder.recipe, recipe.to_yaml())
-    return folder, str(checkpoint) if checkpoint else None, done
+def _open_folder(
+    recipe: Recipe, file: Path, resume: bool, rounds: int, cleanup: ExitStack
+) -> tuple[RunFolder, str | None, int]:
+    """The folder, which is locked until `cleanup`, its last checkpoint, and how many rounds that has behind it."""
+    if not resume:
+        return cleanup.enter_context(RunFolder.begin(recipe.output_dir, file.stem, recipe.to_yaml())), None, 0
+    folder = RunFolder.reopen(recipe.output_dir, file)
+    cleanup.enter_context(folder.locked())
+    checkpoint, done = folder.last_checkpoint()
+    recipe.check_resumes(folder, {"rlag": {"passes"}})
+    if done > rounds:
+        raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
+    folder.resume(recipe.to_yaml(), done)
+    return folder, str(checkpoint), done

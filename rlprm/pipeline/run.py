@@ -1,11 +1,9 @@
 """A whole run: claim a folder, prepare the policy and the PRMs, train, and report."""
 
 import logging
-from collections import defaultdict
 from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
-from time import perf_counter
 
 import torch
 import transformers
@@ -21,16 +19,15 @@ from rlprm.pipeline.machine import check_machine
 from rlprm.pipeline.policies import check_prompt_lengths
 from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.results import HeldOut, held_out_results
+from rlprm.pipeline.resuming import Handover, check_data
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trainer_class
-from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import cache_root, fingerprint, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
 from rlprm.trainers.arguments import is_between_rounds
 from rlprm.trainers.best import KeepBest, read_best, save_policy
 from rlprm.trainers.budget import SpendBudget
-from rlprm.trainers.experience import timed
 from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.progress import show_progress
 from rlprm.trainers.stopping import STOP_FILE, StopOnRequest
@@ -40,18 +37,17 @@ logger = logging.getLogger(__name__)
 
 def run(job: Job, resume: bool = False) -> str | None:
     """Returns the report for the terminal, on the main process."""
-    start, seconds = perf_counter(), defaultdict[str, float](float)
     recipe, is_main = job.recipe, PartialState().is_main_process
     transformers.logging.disable_progress_bar()
     check_machine(job)
-    folder, checkpoint = on_main(lambda: _open_folder(job, resume))
     with ExitStack() as cleanup:
-        if is_main:
-            cleanup.callback(folder.release_if_unused)
+        folder, checkpoint = on_main(lambda: _open_folder(job, resume, cleanup))
+        handover = Handover(on_main(lambda: check_data(job.data, checkpoint)))
+        stopwatch = handover.stopwatch
         check_prompt_lengths(recipe, job.tools, job.data.all, job.args.max_completion_length)
-        with timed(seconds, "warm_start"):
+        with stopwatch.phase("warm_start"):
             policy = starting_policy(recipe, job.data.train, job.tools)
-        with timed(seconds, "prm"):
+        with stopwatch.phase("prm"):
             prms = {
                 spec.name: ready_prm(spec.prm, recipe, policy, job.data.train) for spec in recipe.rewards if spec.prm
             }
@@ -59,7 +55,7 @@ def run(job: Job, resume: bool = False) -> str | None:
         stopper = StopOnRequest(folder.path)  # before colocated vLLM makes a lone process look like a rank
         trainer = build_trainer(job, policy, prms, folder.path)
 
-        held_out = HeldOut(trainer, job.data.eval, folder, recipe.data.eval_before)
+        held_out = HeldOut(trainer, job.data.eval, folder, recipe.data.eval_before, stopwatch)
         if recipe.budget:
             trainer.add_callback(SpendBudget(recipe.budget, trainer.rollout_log, validates=bool(job.data.validation)))
         trainer.add_callback(held_out)
@@ -68,11 +64,11 @@ def run(job: Job, resume: bool = False) -> str | None:
         logbook = cleanup.enter_context(Logbook.open(recipe, folder)) if is_main else None
         if logbook:
             trainer.add_callback(logbook.tracker)
+        trainer.add_callback(handover)
         trainer.add_callback(stopper)
 
-        with timed(seconds, "rl"), stopper.listening():
+        with stopwatch.phase("rl"), stopper.listening():
             trainer.train(checkpoint)
-        seconds.update(rl=seconds["rl"] - held_out.seconds, evaluation=held_out.seconds)
         save_policy(trainer, folder.path / "final")
         if trainer.args.push_to_hub:
             trainer.push_to_hub()
@@ -89,8 +85,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "peak_gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None,
             "shares_prefixes": trainer.shares_prefixes,
             **trainer.rollout_log.token_counts,
-            "seconds": perf_counter() - start,
-            "seconds_by_phase": dict(seconds),
+            **stopwatch.read(),
             "starting_policy": policy,
             "prms": {name: prm.path for name, prm in prms.items()},
             "prm_seconds": {name: seconds_spent(prm.path) for name, prm in prms.items() if prm.path},
@@ -123,15 +118,16 @@ def build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: P
     )
 
 
-def _open_folder(job: Job, resume: bool) -> tuple[RunFolder, str | None]:
-    """The folder, and the checkpoint to resume from."""
-    folder, checkpoint = _reopen(job) if resume else (RunFolder.claim(job.recipe.output_dir, job.file.stem), None)
-    write_text(folder.recipe, job.recipe.to_yaml())
-    return folder, checkpoint
+def _open_folder(job: Job, resume: bool, cleanup: ExitStack) -> tuple[RunFolder, str | None]:
+    """The folder, which is locked until `cleanup`, and the checkpoint to resume from."""
+    if resume:
+        return _reopen(job, cleanup)
+    return cleanup.enter_context(RunFolder.begin(job.recipe.output_dir, job.file.stem, job.recipe.to_yaml())), None
 
 
-def _reopen(job: Job) -> tuple[RunFolder, str]:
+def _reopen(job: Job, cleanup: ExitStack) -> tuple[RunFolder, str]:
     folder = RunFolder.reopen(job.recipe.output_dir, job.file)
+    cleanup.enter_context(folder.locked())
     checkpoint, update = folder.last_checkpoint()
     job.recipe.check_resumes(
         folder, {"trainer": {"max_steps", "num_train_epochs"}}, "rest_problems", "stop_when_stalled"
@@ -143,7 +139,7 @@ def _reopen(job: Job) -> tuple[RunFolder, str]:
     first_round = {row["group"] for row in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS))}
     if len(first_round) not in (0, job.args.generation_batch_size // job.args.num_generations):
         raise UserError(f"{folder.path} was run on another number of ranks. Resume it on the same number.")
-    folder.rewind(update)
+    folder.resume(job.recipe.to_yaml(), update)
     (folder.path / STOP_FILE).unlink(missing_ok=True)
     return folder, str(checkpoint)
 

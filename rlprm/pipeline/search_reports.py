@@ -8,7 +8,7 @@ from typing import Any
 
 from rlprm.files.text import printable
 from rlprm.metrics.answers import mean_with_interval, pass_at
-from rlprm.metrics.intervals import wilson_interval
+from rlprm.metrics.intervals import paired_gain, wilson_interval
 from rlprm.search.branches import ScoredStep, SearchResult
 from rlprm.types import Query
 
@@ -42,8 +42,8 @@ def _figures(rows: Sequence[Row], majority: Sequence[Row] | None) -> dict[str, A
     figures["parsable"] = fmean(row["answer"] is not None for row in rows)
     figures["out_of_budget"] = fmean(row["out_of_budget"] for row in rows)
     if majority and rows[0]["method"] not in ("majority", "greedy"):
-        gains = [own - other["correct"] for own, other in zip(correct, majority, strict=True)]
-        figures["gain_over_majority"], figures["gain_interval"] = mean_with_interval(gains)
+        voted = [row["correct"] for row in majority]
+        figures["gain_over_majority"], figures["gain_interval"] = paired_gain(voted, correct)
     return figures
 
 

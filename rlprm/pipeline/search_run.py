@@ -1,6 +1,7 @@
 """Searching a recipe's problems into a run's folder, in a way that survives interruption."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import chain
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
@@ -18,7 +18,6 @@ from rlprm.pipeline.search_job import SearchJob
 from rlprm.pipeline.search_reports import describe_result, describe_summary, plot_curve, summarise
 from rlprm.pipeline.searcher import asked
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import ANSWERS, RunFolder
 from rlprm.search.branches import Branch, SearchResult
 from rlprm.search.engine import Engine, Family, families
@@ -41,21 +40,12 @@ def run_search(job: SearchJob, file: Path, resume: bool) -> str:
     sets, outcome = job.subject.sets(job.spec.split), grader(recipe)
     outcome.check(problems := list(chain(*sets.values())))
     check_prompt_lengths(recipe, job.subject.tools, problems)
-    folder = _reopen(recipe, file) if resume else RunFolder.claim(recipe.output_dir, file.stem, ANSWERS)
-    answers = folder.path / ANSWERS
-    try:
-        with FileLock(folder.path.with_name(f".{folder.path.name}.lock"), timeout=0):
-            write_text(folder.recipe, recipe.to_yaml())
-            answers.touch()
-            _fill(folder, job, sets, outcome)
-    except Timeout:
-        raise UserError(f"Another process is writing to {folder.path}. Wait for it.") from None
-    except UserError:
-        if not resume and not answers.stat().st_size:
-            answers.unlink()
-            folder.release_if_unused()
-        raise
+    with (_reopen if resume else _begin)(recipe, file) as folder:
+        _fill(folder, job, sets, outcome)
+        return _conclude(folder, job, sets)
 
+
+def _conclude(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]]) -> str:
     wanted = {(method, n) for family, n in _passes(job) for method in family}
     rows = [_without_trail(row) for row in folder.read(ANSWERS) if (row["method"], row["n"]) in wanted]
     by_set = {name: summarise([row for row in rows if row["set"] == name], job.methods, job.spec.n) for name in sets}
@@ -128,9 +118,24 @@ def _without_trail(row: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if key not in ("steps", "pruned", "response")}
 
 
-def _reopen(recipe: Recipe, file: Path) -> RunFolder:
+@contextmanager
+def _begin(recipe: Recipe, file: Path) -> Iterator[RunFolder]:
+    with RunFolder.begin(recipe.output_dir, file.stem, recipe.to_yaml(), ANSWERS) as folder:
+        (answers := folder.path / ANSWERS).touch()
+        try:
+            yield folder
+        except UserError:
+            if not answers.stat().st_size:
+                answers.unlink()
+            raise
+
+
+@contextmanager
+def _reopen(recipe: Recipe, file: Path) -> Iterator[RunFolder]:
     folder = RunFolder.reopen(recipe.output_dir, file)
     if not (folder.path / ANSWERS).exists():
         raise UserError(f"{folder.path} holds no search to go on from. Start a new run, without --resume.")
-    recipe.check_resumes(folder, {"search": {"methods", "curve"}})
-    return folder
+    with folder.locked():
+        recipe.check_resumes(folder, {"search": {"methods", "curve"}})
+        folder.resume(recipe.to_yaml())
+        yield folder

@@ -5,7 +5,12 @@ from typing import Any, get_type_hints
 
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
-from transformers.integrations import INTEGRATION_TO_CALLBACK
+from transformers.integrations.integration_utils import (
+    INTEGRATION_TO_CALLBACK,
+    get_available_reporting_integrations,
+    is_azureml_available,
+    is_flytekit_available,
+)
 from trl import GRPOConfig
 
 from rlprm.errors import UserError, suggest
@@ -82,8 +87,7 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
         raise UserError(
             "trainer.sync_ref_model needs a reference model of its own. Set trainer.beta, and `lora: null`."
         )
-    for name in set(arguments["report_to"]) - {*INTEGRATION_TO_CALLBACK}:
-        raise UserError(f"trainer.report_to cannot be '{name}'. {suggest(name, INTEGRATION_TO_CALLBACK)}")
+    check_trackers(recipe)
     start_deepspeed_on_cpu()
     try:
         return trainer_class(recipe).config_class(output_dir=output_dir, **arguments)
@@ -97,6 +101,15 @@ def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
 def trackers(recipe: Recipe) -> list[str]:
     named = recipe.trainer.get("report_to") or []
     return [name for name in ([named] if isinstance(named, str) else named) if name != "none"]
+
+
+def check_trackers(recipe: Recipe) -> None:
+    unlisted = {"azure_ml": is_azureml_available(), "flyte": is_flytekit_available()}  # by transformers, at times
+    for name in trackers(recipe):
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise UserError(f"trainer.report_to cannot be '{name}'. {suggest(name, INTEGRATION_TO_CALLBACK)}")
+        if name != "wandb" and name not in get_available_reporting_integrations() and not unlisted.get(name):
+            raise UserError(f"trainer.report_to: {name} is not installed, or not set up. Install it, or leave it out.")
 
 
 def _typed(config_class: type[GRPOConfig], name: str, value: Any) -> Any:

@@ -2,12 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
+
+from filelock import FileLock, Timeout
 
 from rlprm.errors import UserError
 from rlprm.runs.atomic import staging, write_text
@@ -19,11 +23,15 @@ METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions
 ANSWERS, SUMMARY = "answers.jsonl", "summary.json"
 CHECKPOINTS = "checkpoint-*/trainer_state.json"
 """The pattern of whole ones."""
+LOCK = ".lock"
+_PREVIOUS = "previous"
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Path
+    _resumed: tuple[str, int | None] | None = field(default=None, init=False, repr=False)
+    """What `resume` was given, until it takes effect."""
 
     @classmethod
     def claim(cls, output_dir: str | None, name: str, resumes_from: str | None = CHECKPOINTS) -> Self:
@@ -34,7 +42,7 @@ class RunFolder:
         try:
             path = Path(output_dir).expanduser() if output_dir else _new_folder(name)
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
+            if any(each.name != LOCK for each in path.iterdir()):
                 raise FileExistsError
             (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
         except FileExistsError:
@@ -48,11 +56,40 @@ class RunFolder:
         return cls(path.resolve())
 
     @classmethod
+    @contextmanager
+    def begin(cls, output_dir: str | None, name: str, recipe: str, resumes_from: str = CHECKPOINTS) -> Iterator[Self]:
+        """A new run's folder, claimed and locked, with its recipe. It is given back if the run leaves nothing."""
+        folder = cls.claim(output_dir, name, resumes_from)
+        try:
+            with folder.locked():
+                write_text(folder.recipe, recipe)
+                yield folder
+        finally:
+            folder.release_if_unused()
+
+    @classmethod
     def reopen(cls, output_dir: str | None, recipe: Path) -> Self:
         """The folder of a run that is to go on."""
         if output_dir is None and recipe.name != "recipe.yaml":
             raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
-        return cls(Path(output_dir or recipe.parent).expanduser().resolve())
+        if not (path := Path(output_dir or recipe.parent).expanduser().resolve()).is_dir():
+            raise UserError(f"{path} is no folder, so there is no checkpoint. Start a new run, without --resume.")
+        return cls(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes from writing here. The system lifts the lock when this one dies."""
+        lock = FileLock(self.path / LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another process is writing to {self.path}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Go on in a copy of it.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     @property
     def recipe(self) -> Path:
@@ -67,7 +104,8 @@ class RunFolder:
 
     def release_if_unused(self) -> None:
         """Give up the claim of a run that failed before it had any result."""
-        if list(self.path.iterdir()) == [self.recipe]:
+        if [each for each in self.path.iterdir() if each.name != LOCK] == [self.recipe]:
+            (self.path / LOCK).unlink(missing_ok=True)
             self.recipe.unlink()
 
     def last_checkpoint(self) -> tuple[Path, int]:
@@ -82,6 +120,7 @@ class RunFolder:
         return found[max(found)], max(found)
 
     def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
+        self._rewind()
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
@@ -96,9 +135,25 @@ class RunFolder:
             with (self.path / name).open("r+b") as file:
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 
-    def rewind(self, update: int) -> None:
-        """Drop what was logged after an update, since a resumed run will log it again."""
-        (self.path / SUMMARY).unlink(missing_ok=True)
+    def resume(self, recipe: str, update: int | None = None) -> None:
+        """Go on under this recipe, and drop what was logged after `update`, which will be logged again.
+
+        Nothing changes until there is something new to write, so a launch that fails first leaves the run as it was.
+        """
+        self._resumed = recipe, update
+
+    def _rewind(self) -> None:
+        if self._resumed is None:
+            return
+        (recipe, update), self._resumed = self._resumed, None
+        if self.is_finished:  # its results are kept until there are new ones
+            (previous := self.path / _PREVIOUS).mkdir(exist_ok=True)
+            if (self.path / PREDICTIONS).exists():
+                shutil.copyfile(self.path / PREDICTIONS, previous / PREDICTIONS)
+            (self.path / SUMMARY).replace(previous / SUMMARY)
+        write_text(self.recipe, recipe)
+        if update is None:
+            return
         for name in (METRICS, ROLLOUTS, PREDICTIONS):
             scratch = staging(self.path / name)
             scratch.unlink(missing_ok=True)
@@ -107,7 +162,12 @@ class RunFolder:
             scratch.replace(self.path / name)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
+        self._rewind()
         write_text(self.path / SUMMARY, json.dumps({"format": FORMAT, **summary}, indent=2) + "\n")
+        for name in (SUMMARY, PREDICTIONS):
+            (self.path / _PREVIOUS / name).unlink(missing_ok=True)
+        with suppress(OSError):
+            (self.path / _PREVIOUS).rmdir()
 
 
 def _new_folder(name: str) -> Path:

@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import wandb
 from transformers import TrainerCallback
 
+from rlprm.errors import StoppedError
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
 from rlprm.settings import Settings
@@ -28,7 +30,8 @@ class WandbSettings(Settings):
     tags: list[str] = []
 
 
-def start_wandb(folder: RunFolder, settings: WandbSettings, name: str, config: dict[str, Any]) -> Any:
+@contextmanager
+def start_wandb(folder: RunFolder, settings: WandbSettings, name: str, config: dict[str, Any]) -> Iterator[Any]:
     """Online when logged in and otherwise offline, without a prompt. A resumed run keeps its id."""
     id_file = folder.path / "wandb_id"
     options = {
@@ -48,7 +51,12 @@ def start_wandb(folder: RunFolder, settings: WandbSettings, name: str, config: d
         run = wandb.init(mode="offline", **options)
     write_text(id_file, run.id)
     run.define_metric("*", step_metric="update")  # W&B drops rows whose own step goes back, as it does on resuming
-    return run
+    try:  # as a context manager, W&B's run would print a traceback for any error
+        yield run
+    except BaseException as error:
+        run.finish(exit_code=0 if isinstance(error, StoppedError) else 1)
+        raise
+    run.finish()
 
 
 def log_table(run: Any, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

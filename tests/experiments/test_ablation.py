@@ -15,6 +15,7 @@ from rlprm.experiments.ablation.processes import Launcher
 from rlprm.experiments.ablation.study import Study
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
+from rlprm.runs.folder import RunFolder
 
 FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
 LEDGER = Ledger(Path("runs/study/results.csv"))
@@ -76,6 +77,13 @@ def test_a_failed_run_stops_no_other_and_resumes_while_a_finished_one_is_skipped
     assert plain.warm_start == flaky.warm_start
     orders = [[row["problem"] for row in log(f"runs/study/runs/{arm}-seed0", "rollouts")] for arm in rows]
     assert orders[0] == orders[1]
+
+
+def test_a_run_that_outlived_its_worker_is_left_alone(study, rlprm, launches):
+    (folder := Path("runs/study/runs/plain-seed0")).mkdir(parents=True)
+    with RunFolder(folder).locked():
+        rlprm("ablate", study)
+    assert [row.arm for row in LEDGER.rows()] == ["flaky"] and not list(folder.parent.glob("*set-aside*"))
 
 
 def test_tuning_wandb_and_going_on_from_the_ledger_alone(study, rlprm, launches, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 
+from rlprm.errors import UserError
 from rlprm.pipeline import machine
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.grpo import GRPOTrainer
@@ -68,6 +69,18 @@ def test_a_folder_in_use_is_offered_for_resuming_only_if_that_can_work(recipe, r
     Path("taken", held).touch()
     said = rlprm(command, recipe, *PLAIN, "--output_dir", "taken", status=2).err
     assert "Choose another output_dir" in said and ("--resume" in said) == resumes and "remove" not in said
+
+
+@pytest.mark.parametrize("name", ["fin_grpo", "fin_rlag"])
+def test_a_tracker_that_is_not_installed_is_refused_by_the_dry_run(rlprm, monkeypatch, name):
+    monkeypatch.setattr("transformers.integrations.integration_utils.is_mlflow_available", lambda: False)
+    assert "not installed" in rlprm("train", name, "--dry-run", "--trainer.report_to", "mlflow", status=2).err
+
+
+def test_an_error_prints_no_traceback_under_wandb(recipe, rlprm, monkeypatch):
+    monkeypatch.setattr(GRPOTrainer, "training_step", Mock(side_effect=UserError("The judge refused the key.")))
+    said = rlprm("train", recipe, *PLAIN, "--trainer.report_to", "wandb", status=2).err
+    assert "refused the key" in said and "Traceback" not in said
 
 
 def test_a_missing_model_or_extra_names_its_remedy(recipe, rlprm, monkeypatch):

@@ -9,6 +9,7 @@ import rlprm as package
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
 from rlprm.metrics.answers import pass_at
+from rlprm.runs.folder import RunFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 KNOWLEDGE = "data/finance/knowledge.jsonl"
@@ -49,10 +50,14 @@ def test_a_search_does_not_go_on_with_other_answers_or_documents(search, rlprm):
     flags = "--data q.json --search.methods beam --search.scorer.knowledge facts.md --output_dir out"
     rlprm("search", search, *flags.split())
     rlprm("search", "out", "--resume")
+    finished = {file: file.read_bytes() for file in Path("out").iterdir()}
+    with RunFolder(Path("out")).locked():
+        assert "Another process is writing" in rlprm("search", "out", "--resume", status=2).err
     for file, edit in (Path("q.json"), ('"3"', '"4"')), (Path("facts.md"), ("cash", "sales")):
         file.write_text((before := file.read_text()).replace(*edit))
-        assert "have changed" in rlprm("search", "out", "--resume", status=2).err
+        assert "have changed" in rlprm("search", "out", "--resume", "--search.methods", "greedy", status=2).err
         file.write_text(before)
+    assert {file: file.read_bytes() for file in Path("out").iterdir()} == finished
 
 
 def test_one_question_shows_its_steps_evidence_and_pruned_branches(search, rlprm):

@@ -10,6 +10,7 @@ from tiny import causal_model
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import mean_logprobs
+from rlprm.runs.folder import RunFolder
 from rlprm.tasks.quiz import quiz
 from rlprm.trainers.rlag import RlagSettings, rlag_loss
 from rlprm.types import Passage
@@ -75,6 +76,28 @@ def test_training_lowers_the_loss_and_resumes_exactly(rlag, rlprm, objective):
     assert log("broken", "metrics") == rows and log("broken", "predictions") == log("whole", "predictions")
     assert "past the last" in rlprm("train", "broken/recipe.yaml", "--resume", "--rlag.passes", 1, status=2).err
     assert log("broken", "predictions") == log("whole", "predictions")
+
+
+def test_a_resume_that_cannot_go_on_leaves_the_run_as_it_was(rlag, rlprm, monkeypatch):
+    shutil.copy("facts.csv", "known.csv")
+    rlprm("train", rlag, "--output_dir", "out", "--rlag.passes", 1, "--rlag.knowledge", "known.csv")
+    finished = {file: file.read_bytes() for file in Path("out").glob("*.*")}
+    resume = ["train", "out/recipe.yaml", "--resume", "--rlag.passes", 2]
+    with RunFolder(Path("out")).locked():
+        assert "Another process is writing" in rlprm(*resume, status=2).err
+    for file, key in (Path("facts.csv"), "data.train"), (Path("known.csv"), "rlag.knowledge"):
+        file.write_text((text := file.read_text()).replace("apple", "plum"))
+        assert f"`{key}` have changed" in rlprm(*resume, status=2).err
+        file.write_text(text)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("rlprm.trainers.rlag.Rlag.learn", lambda *_: 1 / 0)
+        rlprm(*resume)
+    assert {file: file.read_bytes() for file in Path("out").glob("*.*")} == finished
+
+    trained = summary("out")["seconds_by_phase"]["training"]
+    rlprm("train", "out/recipe.yaml", "--resume")
+    assert summary("out")["seconds_by_phase"]["training"] == trained > 0
+    rlprm("report", "out")
 
 
 def test_wandb_gets_the_summary_and_the_user_is_told_how_to_upload_it(rlag, rlprm, monkeypatch):

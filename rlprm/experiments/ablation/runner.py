@@ -19,7 +19,7 @@ from rlprm.experiments.ablation.processes import Launcher, Slot
 from rlprm.experiments.ablation.settings import Overrides
 from rlprm.pipeline.recipe import Recipe
 from rlprm.runs.atomic import write_text
-from rlprm.runs.folder import CHECKPOINTS, RunFolder
+from rlprm.runs.folder import CHECKPOINTS, LOCK, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +107,9 @@ class Runner:
     def _train(self, run: Run, recipe: Recipe, slot: Slot) -> dict[str, Any] | None:
         """None if it was asked to stop."""
         folder = RunFolder(self.folder / "runs" / run.name)
+        if folder.path.exists():  # a run may outlive the worker that launched it; then this raises Timeout
+            with FileLock(folder.path / LOCK, timeout=0):
+                pass
         file, log = folder.path.with_suffix(".yaml"), folder.path.with_suffix(".log")
         is_same = file.exists() and file.read_text(encoding="utf-8") == recipe.to_yaml()
         known_prms = {prm for row in self.ledger.rows() for prm in row.prms.split()}

@@ -11,7 +11,7 @@ from rlprm.experiments.diversity.findings import FILE, Diversity
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
 from rlprm.experiments.report.viewer import viewer
-from rlprm.metrics.intervals import mean_interval, wilson_interval
+from rlprm.metrics.intervals import paired_gain, wilson_interval
 from rlprm.metrics.probabilities import Forecasts
 from rlprm.runs.folder import METRICS, PREDICTIONS, ROLLOUTS, RunFolder
 from rlprm.validation import read_json
@@ -107,7 +107,7 @@ def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> list
 def _costs(summary: dict[str, Any]) -> list[Block]:
     rows: list[list[Cell]] = [
         [f"Seconds: {phase.replace('_', ' ')}", Measure(seconds, "count")]
-        for phase, seconds in summary["seconds_by_phase"].items()
+        for phase, seconds in summary.get("seconds_by_phase", {"in all": summary["seconds"]}).items()
     ]
     rows += [
         [key.replace("_", " ").capitalize(), Measure(summary[key], "count")] for key in summary if "_tokens" in key
@@ -151,5 +151,5 @@ def _share(flags: list[bool]) -> Measure:
 def _change(phases: dict[str, list[bool]]) -> Measure:
     if not 0 < len(phases["before"]) == len(phases["after"]):
         return Measure(None)
-    gains = np.array(phases["after"], dtype=float) - phases["before"]
-    return Measure(float(gains.mean()), "points", mean_interval(gains))
+    gain, interval = paired_gain(phases["before"], phases["after"])
+    return Measure(gain, "points", interval)
