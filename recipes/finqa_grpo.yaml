@@ -9,5 +9,5 @@ data:
   eval: FinQA/dataset/test.json
   split_by: filing                 # FinQA's own splits share filings
 
-warm_start: {examples: 160}        # its questions are more varied than TAT-QA's
+warm_start: {examples: 192}        # its questions are more varied than TAT-QA's
 # """

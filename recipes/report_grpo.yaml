@@ -24,10 +24,10 @@ trainer:
   per_device_train_batch_size: 64  # 8 problems an update, in one pass that computes the instructions once
   gradient_accumulation_steps: 1
   per_device_eval_batch_size: 64
-  max_steps: 60
+  max_steps: 40
   learning_rate: 2.0e-4
   lr_scheduler_type: linear
-  max_completion_length: 64
+  max_completion_length: 56
   eval_steps: 20
   save_steps: 20
 # """
