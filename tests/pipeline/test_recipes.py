@@ -150,13 +150,15 @@ def test_each_way_to_name_a_reward(recipe, tmp_path, monkeypatch, use):
     assert list(job(recipe, "--rewards", json.dumps([use])).plugins) == [use.rpartition(":")[2]]
 
 
-@pytest.mark.parametrize("file", ["finqa.json", "tatqa.json"])
-def test_the_finqa_recipe_takes_either_format(file):
-    data = job(
-        "finqa_grpo", "--data.train", FIXTURES / file, "--data.eval", FIXTURES / file, "--data.validation", "null"
-    ).data
-    assert data.train and list(data.eval) == [Path(file).stem]
-    assert all(len(problem.query.context) <= 600 for problem in data.train)
+@pytest.mark.parametrize(
+    ("recipe", "train", "held_out"),
+    [("finqa_grpo", "finqa", "tatqa"), ("finqa_tool_grpo", "tatqa", "finqa"), ("tatqa_grpo", "tatqa", "tatqa")],
+)
+def test_the_report_recipes_take_the_published_formats(recipe, train, held_out):
+    files = ["--data.train", FIXTURES / f"{train}.json", "--data.eval", FIXTURES / f"{held_out}.json"]
+    data = job(recipe, *files, "--data.validation", "null").data
+    assert data.train and list(data.eval) == [held_out]
+    assert all(0 < len(problem.query.context.splitlines()) <= 3 for problem in data.all)
 
 
 @pytest.mark.parametrize("path", sorted((BUNDLED / "recipes").glob("*.yaml")), ids=lambda path: path.name)

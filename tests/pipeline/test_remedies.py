@@ -98,7 +98,7 @@ def test_policies_and_prms_have_cards_and_no_pickles(recipe, rlprm, tmp_path):
     cards = [ModelCard.load(folder / "README.md") for folder in folders]
     assert all(card.data.tags == ["rlprm"] and str(tmp_path.parent) not in card.content for card in cards)
     assert f"finance, {summary['accuracy_after']:.1%} of 5" in cards[0].text and "<b>" not in cards[0].text
-    assert "Validation accuracy" in cards[1].text and "8 traces" in cards[2].text
+    assert "Validation accuracy" in cards[1].text and "16 traces" in cards[2].text
     for folder in folders:
         assert [*folder.glob("*.safetensors")] and not {file.suffix for file in folder.rglob("*")} & {".bin", ".pt"}
 

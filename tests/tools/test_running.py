@@ -65,8 +65,8 @@ def test_a_tool_with_state_is_interrupted_and_keeps_its_state(code):
 
 
 def test_a_crash_or_an_exit_is_only_the_calls_failure():
-    outputs = run(python, "os._exit(1)", "os.sys.exit()", "3", seconds=10)
-    assert outputs == ["error: the tool crashed", "error: SystemExit", "3"]
+    outputs = run(python, "os._exit(1)", "os.sys.exit(7)", "3", seconds=10)
+    assert outputs == ["error: the tool crashed", "error: 7", "3"]
 
 
 def test_calls_from_another_thread_are_cut_off_too_and_keep_their_state():
