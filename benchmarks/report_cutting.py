@@ -19,7 +19,7 @@ from rlprm.tasks.readers import read_problems
 from rlprm.types import Problem
 
 BUDGETS = (600, 1000, 2000)
-EVIDENCE = (EvidenceSettings(passages=2, min_relevance=0.65), EvidenceSettings(passages=3), EvidenceSettings())
+EVIDENCE = (EvidenceSettings(passages=3, min_relevance=0.8), EvidenceSettings(passages=3), EvidenceSettings())
 SCALE = re.compile(r"(%| thousand| million| billion)$")
 
 
@@ -48,7 +48,7 @@ def report(label: str, problems: list[Problem], survives: Callable[[Problem, str
 
 
 def main(files: list[str]) -> None:
-    sizes = (f"{chars} characters or {each.passages} passages" for chars, each in zip(BUDGETS, EVIDENCE, strict=True))
+    sizes = (f"{chars} characters or {each}" for chars, each in zip(BUDGETS, EVIDENCE, strict=True))
     print("file", "needed", "questions", "method", *sizes, sep="\t")
     for file in files:
         problems = read_problems(file)
