@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from decimal import Decimal
 
 from rlprm.knowledge.retrieval import tokenize
@@ -42,16 +43,13 @@ def write_row(row: Row, question: str, has_namesake: bool) -> str:
         is_mentioned = not unexplained.isdisjoint(tokenize(_SCALE.sub("", _AROUND_YEAR.sub("", header))))
         return is_mentioned or (not is_dated and bool(_years(header)))
 
-    section = row.section if has_namesake or not row.label or is_needed(row.section) else ""
-    subject = ", ".join(filter(None, [row.title, section, row.label]))
+    shown = row if has_namesake or not row.label or is_needed(row.section) else replace(row, section="")
     notes = [note for note in (*row.notes, shared) if is_needed(note)]
     scale = _SCALE.search(" ".join([*row.notes, shared, row.section]))
     is_in_own_unit = _OWN_UNIT.search(row.label) or all("%" in value for _, value in cells)
-    if scale and not is_in_own_unit and not _SCALE.search(" ".join([subject, *notes, *dict(cells)])):
+    if scale and not is_in_own_unit and not _SCALE.search(" ".join([shown.subject, *notes, *dict(cells)])):
         notes.append(f"{scale[1].lower()}s" if scale[1] else scale[0])
-    heading = f"{subject} ({'; '.join(notes)})".strip() if notes else subject
-    facts = "; ".join(f"{name} = {_plain(value)}" if name else _plain(value) for name, value in cells)
-    return ": ".join(filter(None, [heading, facts]))
+    return replace(shown, notes=tuple(notes), cells=tuple((name, _plain(value)) for name, value in cells)).text
 
 
 def _asked_years(cells: Sequence[Cell], question: str) -> list[Cell]:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-YEAR = re.compile(r"(?<![\d.,$])(?:19|20)\d\d(?!\d|[.,]\d)")
+from rlprm.files.figures import YEAR
+
 _BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w\s*\)|\*)*(?:\s*[$€£%]\S*)?")
 _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)?(?:\s*\(.*\))?\W*", re.IGNORECASE)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
