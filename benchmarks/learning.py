@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 from transformers import set_seed
 
+from rlprm.experience.schedule import Schedule
 from rlprm.models.loading import load_policy
 from rlprm.pipeline.job import prepare
 from rlprm.pipeline.policies import make_prompter
@@ -25,9 +26,8 @@ from rlprm.rollout.backend import local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.sampling import Sampling
 from rlprm.runs.folder import METRICS, RunFolder
-from rlprm.trainers.evaluation import predict_answers, shares
-from rlprm.trainers.schedule import Schedule
-from rlprm.trainers.sft import WarmStartSettings, fine_tune, make_examples
+from rlprm.trainers.rl.evaluation import predict_answers, shares
+from rlprm.trainers.supervised.warm_start import WarmStartSettings, fine_tune, make_examples
 
 RULES = ("survivor", "process_grpo", "min_form", "clip_delta")
 ARMS = {

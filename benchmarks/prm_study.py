@@ -24,8 +24,8 @@ from rlprm.pipeline.prm_scoring import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever
-from rlprm.trainers.judge import JudgeTraining, train_judge
-from rlprm.trainers.prm import ClassifierTraining, teach, train_prm, untrained_prm
+from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
+from rlprm.trainers.supervised.prm import ClassifierTraining, teach, train_prm, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60

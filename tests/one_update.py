@@ -24,7 +24,7 @@ import rlprm
 from rlprm.rollout.sampling import Continuation
 from rlprm.runs.ranks import join_ranks
 from rlprm.trainers import supervised
-from rlprm.trainers.prm import ClassifierTraining, teach, untrained_prm
+from rlprm.trainers.supervised.prm import ClassifierTraining, teach, untrained_prm
 
 RATE = 100.0  # so large that rounding the weights hides nothing of the gradient
 TOKENIZER = byte_tokenizer()

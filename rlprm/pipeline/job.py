@@ -23,8 +23,8 @@ from rlprm.rewards.base import BaseReward
 from rlprm.rewards.outcome import check_options
 from rlprm.rewards.panel import RewardPanel
 from rlprm.tools.base import Tool
-from rlprm.trainers.combinations import check_combination, check_problems
-from rlprm.trainers.sft import worked_problems
+from rlprm.trainers.rl.combinations import check_combination, check_problems
+from rlprm.trainers.supervised.warm_start import worked_problems
 
 _CHARACTERS_A_TOKEN = 3
 

@@ -19,8 +19,8 @@ from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
 from rlprm.scorers.cards import write_prm_card
-from rlprm.trainers.judge import JudgeTraining, train_judge
-from rlprm.trainers.prm import ClassifierTraining, train_prm
+from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
+from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
 from rlprm.validation import validate
 
 

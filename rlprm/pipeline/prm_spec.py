@@ -15,8 +15,8 @@ from rlprm.pipeline.scorers import ScorerSpec
 from rlprm.rewards.process import UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
-from rlprm.trainers.agent import AgentSettings, check_agent_training, train_agent
-from rlprm.trainers.prm import ClassifierTraining, check_labels
+from rlprm.trainers.supervised.agent import AgentSettings, check_agent_training, train_agent
+from rlprm.trainers.supervised.prm import ClassifierTraining, check_labels
 from rlprm.types import LabelledTrace, Passage, Problem
 
 

@@ -20,9 +20,9 @@ from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
 from rlprm.settings import Settings
-from rlprm.trainers.budget import Budget
-from rlprm.trainers.rlag import RlagSettings
-from rlprm.trainers.sft import WarmStartSettings
+from rlprm.trainers.callbacks.budget import Budget
+from rlprm.trainers.supervised.rlag import RlagSettings
+from rlprm.trainers.supervised.warm_start import WarmStartSettings
 from rlprm.validation import validate
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'

@@ -8,8 +8,8 @@ from transformers import TrainerCallback
 from rlprm.metrics.intervals import wilson_interval
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.stopwatch import Stopwatch
-from rlprm.trainers.evaluation import shares
-from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.rl.evaluation import shares
+from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.types import Problem
 
 PHASES = ("before", "after")

@@ -27,8 +27,8 @@ from rlprm.runs.atomic import publish, staging
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
-from rlprm.trainers.evaluation import prediction, shares
-from rlprm.trainers.rlag import Rlag
+from rlprm.trainers.rl.evaluation import prediction, shares
+from rlprm.trainers.supervised.rlag import Rlag
 from rlprm.types import Passage, Problem
 
 _OF_RL = ("tools", "tree", "search", "budget", "early_stopping_patience", "resample_flat")

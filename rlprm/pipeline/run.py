@@ -25,12 +25,12 @@ from rlprm.pipeline.trainer_config import algorithm, make_config, model_options,
 from rlprm.runs.cache import cache_root, fingerprint, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
-from rlprm.trainers.arguments import is_between_rounds
-from rlprm.trainers.best import KeepBest, read_best, save_policy
-from rlprm.trainers.budget import SpendBudget
-from rlprm.trainers.grpo import GRPOTrainer
-from rlprm.trainers.progress import show_progress
-from rlprm.trainers.stopping import STOP_FILE, StopOnRequest
+from rlprm.trainers.callbacks.best import KeepBest, read_best, save_policy
+from rlprm.trainers.callbacks.budget import SpendBudget
+from rlprm.trainers.callbacks.progress import show_progress
+from rlprm.trainers.callbacks.stopping import STOP_FILE, StopOnRequest
+from rlprm.trainers.rl.arguments import is_between_rounds
+from rlprm.trainers.rl.grpo import GRPOTrainer
 
 logger = logging.getLogger(__name__)
 

@@ -29,8 +29,8 @@ from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool
-from rlprm.trainers.prm import check_labels, train_prm
-from rlprm.trainers.sft import Example, fine_tune, make_examples, worked_problems
+from rlprm.trainers.supervised.prm import check_labels, train_prm
+from rlprm.trainers.supervised.warm_start import Example, fine_tune, make_examples, worked_problems
 from rlprm.types import LabelledTrace, Passage, Problem
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")

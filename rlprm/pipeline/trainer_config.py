@@ -17,8 +17,8 @@ from rlprm.errors import UserError, suggest
 from rlprm.models.loading import bf16_is_fast
 from rlprm.pipeline.recipe import Recipe
 from rlprm.runs.ranks import start_deepspeed_on_cpu
-from rlprm.trainers.grpo import GRPOTrainer
-from rlprm.trainers.ppo import PPOTrainer
+from rlprm.trainers.rl.grpo import GRPOTrainer
+from rlprm.trainers.rl.ppo import PPOTrainer
 
 _TRAINERS: dict[str, type[GRPOTrainer]] = {"grpo": GRPOTrainer, "ppo": PPOTrainer}
 _SET_ELSEWHERE = {

@@ -1,8 +1,10 @@
-"""PPO's arguments."""
+"""PPO's arguments. Each checkpoint's training_args.bin names the class by this module, which therefore cannot move."""
 
 from dataclasses import dataclass
 
 from trl import GRPOConfig
+
+__all__ = ["GRPOConfig", "PPOConfig"]
 
 
 @dataclass

@@ -177,7 +177,9 @@ def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone
 
 
 def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launches, encoder_folder, monkeypatch):
-    monkeypatch.setattr("rlprm.trainers.prm.check_classes", lambda *_: None)  # a random policy writes no right step
+    monkeypatch.setattr(
+        "rlprm.trainers.supervised.prm.check_classes", lambda *_: None
+    )  # a random policy writes no right step
 
     def prm_made_in(cache, training_seed):
         monkeypatch.setenv("RLPRM_CACHE", cache)

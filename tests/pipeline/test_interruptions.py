@@ -13,7 +13,7 @@ from launching import log, summary, weights
 from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
 from rlprm.runs.folder import RunFolder
-from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.rl.grpo import GRPOTrainer
 
 FLAGS = [
     "--rewards",
@@ -97,7 +97,10 @@ def test_a_run_that_is_going_cannot_be_resumed(recipe, rlprm, monkeypatch):
 def test_a_resume_that_fails_loses_no_result(recipe, rlprm, monkeypatch):
     rlprm("train", recipe, "--output_dir", "out", *SHORT)
     finished = contents("out")
-    for step in ("rlprm.pipeline.run.load_policy", "rlprm.trainers.grpo.GRPOTrainer._generate_and_score_completions"):
+    for step in (
+        "rlprm.pipeline.run.load_policy",
+        "rlprm.trainers.rl.grpo.GRPOTrainer._generate_and_score_completions",
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(step, refuse)
             rlprm(*LONGER, status=2)

@@ -89,7 +89,7 @@ def test_a_recipe_trains_a_causal_prm_on_its_own_policys_labelled_rollouts(recip
     refused = rlprm("train", recipe, "--output_dir", "no", "--rewards.grounded_prm.prm", json.dumps(prm), status=2)
     assert "0 are right" in refused.err  # a random policy writes no right step
 
-    monkeypatch.setattr("rlprm.trainers.prm.check_classes", lambda *_: None)
+    monkeypatch.setattr("rlprm.trainers.supervised.prm.check_classes", lambda *_: None)
     rlprm("train", recipe, "--output_dir", "out", "--rewards.grounded_prm.prm", json.dumps(prm))
     folder = json.loads(Path("out/summary.json").read_text())["prms"]["grounded_prm"]
     assert load_scorer(folder).kind == "causal"

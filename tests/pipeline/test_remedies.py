@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from rlprm.errors import UserError
 from rlprm.pipeline import machine
 from rlprm.runs.folder import RunFolder
-from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.rl.grpo import GRPOTrainer
 
 PLAIN = ["--rewards", "[mine.py:variety]", "--warm_start", "null"]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Fee?"}]

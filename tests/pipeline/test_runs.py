@@ -13,7 +13,7 @@ from rlprm.experiments.ablation.harvest import measurements
 from rlprm.files.bundled import BUNDLED
 from rlprm.runs import tracking
 from rlprm.runs.folder import RunFolder
-from rlprm.trainers.grpo import GRPOTrainer
+from rlprm.trainers.rl.grpo import GRPOTrainer
 
 
 def test_a_run_leaves_a_whole_folder_and_its_recipe_repeats_it_from_the_cache(recipe, rlprm, tmp_path):
@@ -79,7 +79,7 @@ def test_a_run_that_cannot_start_gives_its_folder_back(recipe, rlprm):
 
 def test_best_is_the_best_on_validation_and_patience_stops_the_run(recipe, rlprm, monkeypatch):
     accuracies = iter([0.2, 0.6, 0.6, 0.4])
-    monkeypatch.setattr("rlprm.trainers.grpo.shares", lambda _: {"accuracy": next(accuracies)})
+    monkeypatch.setattr("rlprm.trainers.rl.grpo.shares", lambda _: {"accuracy": next(accuracies)})
     flags = "--trainer.max_steps 9 --trainer.eval_steps 1 --trainer.save_steps 2 --early_stopping_patience 2"
     rlprm("train", recipe, "--output_dir", "out", *flags.split())
     assert summary("out")["updates"] == 4
@@ -88,7 +88,7 @@ def test_best_is_the_best_on_validation_and_patience_stops_the_run(recipe, rlprm
 
 
 def test_a_stalled_run_reports_as_usual_and_resumes_to_the_end_of_its_budget(recipe, rlprm, monkeypatch):
-    monkeypatch.setattr("rlprm.trainers.stalls.WINDOW", {"groups": 4})
+    monkeypatch.setattr("rlprm.trainers.callbacks.stalls.WINDOW", {"groups": 4})
     flags = "--rewards [outcome] --warm_start null --budget.updates 5 --budget.validations 1"
     printed = rlprm("train", recipe, "--output_dir", "out", *flags.split())
     stopped = summary("out")

@@ -6,11 +6,11 @@ from tiny import byte_tokenizer, scripted_backend
 import rlprm
 from rlprm.credit import credit_rule
 from rlprm.credit.outcome import rollout_advantages
+from rlprm.experience.batches import token_advantages
 from rlprm.rewards.panel import Credit, RewardPanel
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
-from rlprm.trainers.batches import token_advantages
 from rlprm.types import Call, GoldCall, Problem, Query, Reference, Rollout, Step
 
 GROWTH = Problem("growth", Query("What was the growth?"), Reference("0.28", ("640 - 500 = 140", "140 / 500 = 0.28")))

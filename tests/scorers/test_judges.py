@@ -10,7 +10,7 @@ from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.judge import Judge, JudgeSettings, read_verdict, step_prompt
 from rlprm.scorers.rankers import PairwiseRanker, PointwiseRanker
 from rlprm.scorers.writers import Reply
-from rlprm.trainers.judge import balanced_cases, right_verdict
+from rlprm.trainers.supervised.judge import balanced_cases, right_verdict
 from rlprm.types import LabelledTrace, Query, Trace
 
 QUERY = Query("What is 1 + 2?")

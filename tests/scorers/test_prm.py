@@ -11,8 +11,15 @@ from rlprm import load_scorer
 from rlprm.errors import UserError
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.trainers.prm import ClassifierTraining, Example, classifier_loss, step_examples, train_prm, untrained_prm
-from rlprm.trainers.renaming import Renamer
+from rlprm.trainers.supervised.prm import (
+    ClassifierTraining,
+    Example,
+    classifier_loss,
+    step_examples,
+    train_prm,
+    untrained_prm,
+)
+from rlprm.trainers.supervised.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage, Query, Trace
 
 KNOWLEDGE = [

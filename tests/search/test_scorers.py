@@ -18,7 +18,7 @@ from rlprm.scorers.following import follow
 from rlprm.search.engine import Engine
 from rlprm.search.settings import SearchSettings
 from rlprm.trainers import agent as training
-from rlprm.trainers.prm import ClassifierTraining, untrained_prm
+from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace, Verdict
 
 KNOWLEDGE = [Passage("debt", "Net debt = debt - cash."), Passage("profit", "Profit = sales - costs.")]

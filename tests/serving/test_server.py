@@ -10,7 +10,7 @@ from loopback import running
 
 from rlprm import UserError, load_scorer
 from rlprm.serving.batcher import Batcher
-from rlprm.trainers.prm import ClassifierTraining, untrained_prm
+from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import Passage, Query, Trace, Verdict
 
 TRACES = [Trace(Query("Equity?", "Cash | 7", {"A": "x"}), (f"Equity = {n}", "利益")) for n in range(5)]

@@ -11,7 +11,7 @@ from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import cut_steps
 from rlprm.tasks.answers import CheckerSettings
 from rlprm.tools.expressions import find_solution, in_one_expression, join_operations
-from rlprm.trainers.sft import WarmStartSettings, worked_problems
+from rlprm.trainers.supervised.warm_start import WarmStartSettings, worked_problems
 from rlprm.types import Problem, Query, Reference
 
 CHECKER = CheckerSettings(optional_scale=True)

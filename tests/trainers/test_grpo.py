@@ -10,8 +10,8 @@ from transformers import TrainerCallback
 
 import rlprm
 from rlprm.credit.outcome import rollout_advantages
+from rlprm.experience.batches import through_last_advantage
 from rlprm.rewards.panel import RewardPanel
-from rlprm.trainers.batches import through_last_advantage
 
 TOKENIZER = byte_tokenizer()
 

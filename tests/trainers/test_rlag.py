@@ -12,7 +12,7 @@ from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import mean_logprobs
 from rlprm.runs.folder import RunFolder
 from rlprm.tasks.quiz import quiz
-from rlprm.trainers.rlag import RlagSettings, rlag_loss
+from rlprm.trainers.supervised.rlag import RlagSettings, rlag_loss
 from rlprm.types import Passage
 
 FACTS = ["Zed = apple pie.", "Quo = blue moon. It is rare.", "Vex = cold tea.", "Jib: dry sand."]
@@ -90,7 +90,7 @@ def test_a_resume_that_cannot_go_on_leaves_the_run_as_it_was(rlag, rlprm, monkey
         assert f"`{key}` have changed" in rlprm(*resume, status=2).err
         file.write_text(text)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("rlprm.trainers.rlag.Rlag.learn", lambda *_: 1 / 0)
+        patch.setattr("rlprm.trainers.supervised.rlag.Rlag.learn", lambda *_: 1 / 0)
         rlprm(*resume)
     assert {file: file.read_bytes() for file in Path("out").glob("*.*")} == finished
 

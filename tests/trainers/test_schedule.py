@@ -9,8 +9,8 @@ from tiny import END, byte_tokenizer, group, problem, rollout
 from transformers import TrainerCallback
 
 import rlprm
+from rlprm.experience.schedule import LONGEST_REST, Schedule
 from rlprm.rewards.panel import RewardPanel
-from rlprm.trainers.schedule import LONGEST_REST, Schedule
 
 TOKENIZER = byte_tokenizer()
 ANSWERS = {"easy": ["Answer: 3"], "hard": ["Answer: 4", "a\nb"], "mixed": ["Answer: 3", "Answer: 4"]}

@@ -8,9 +8,9 @@ from tiny import END, byte_tokenizer, causal_model
 
 import rlprm
 from rlprm.rewards.sprm import last_tokens
-from rlprm.trainers.drift import WINDOW, alarms
-from rlprm.trainers.prm import ClassifierTraining, untrained_prm
-from rlprm.trainers.sprm import sprm_loss, step_weights
+from rlprm.trainers.callbacks.drift import WINDOW, alarms
+from rlprm.trainers.rl.sprm import sprm_loss, step_weights
+from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import Query, Trace, Verdict
 
 TOKENIZER = byte_tokenizer()

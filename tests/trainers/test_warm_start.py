@@ -10,7 +10,7 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.tasks.finance import FinanceSettings, generate_problems
-from rlprm.trainers.sft import (
+from rlprm.trainers.supervised.warm_start import (
     WarmStartSettings,
     _packed_loss,
     _plain_loss,

@@ -14,7 +14,7 @@ from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import RewardSpec
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
-from rlprm.trainers.budget import Budget
+from rlprm.trainers.callbacks.budget import Budget
 
 _UPDATES, _PROBLEMS = 2, 32
 

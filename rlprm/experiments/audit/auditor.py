@@ -14,6 +14,8 @@ import transformers
 from more_itertools import sliced
 from tqdm.auto import tqdm
 
+from rlprm.experience.generation import Round
+from rlprm.experience.records import round_records
 from rlprm.experiments.audit.agreement import agreement
 from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
 from rlprm.experiments.audit.hacks import Probe, payoffs, probes
@@ -38,8 +40,6 @@ from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.clock import device_seconds
 from rlprm.runs.folder import ROLLOUTS, RunFolder
-from rlprm.trainers.experience import Round
-from rlprm.trainers.records import round_records
 from rlprm.types import Group, Problem
 
 logger = logging.getLogger(__name__)

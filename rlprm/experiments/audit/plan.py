@@ -22,7 +22,7 @@ from rlprm.rewards.panel import RewardPanel
 from rlprm.rollout.trees import TreeSettings
 from rlprm.settings import Settings
 from rlprm.tasks.generated.case import Case, is_generated
-from rlprm.trainers.combinations import check_problems
+from rlprm.trainers.rl.combinations import check_problems
 from rlprm.types import Problem
 from rlprm.validation import validate
 

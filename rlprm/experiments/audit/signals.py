@@ -8,10 +8,10 @@ from typing import Any
 
 from rlprm.credit.base import standardise
 from rlprm.credit.outcome import rollout_advantages
+from rlprm.experience.batches import token_advantages
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.expert import likeness
 from rlprm.rewards.panel import Credit, RewardPanel, ScoredGroup
-from rlprm.trainers.batches import token_advantages
 from rlprm.types import Group
 
 

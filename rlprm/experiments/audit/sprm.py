@@ -11,7 +11,7 @@ from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.sprm import SprmSettings, as_row
 from rlprm.rollout.chains import Chains
 from rlprm.scorers.sprm import SelfPRM
-from rlprm.trainers.sprm import step_weights
+from rlprm.trainers.rl.sprm import step_weights
 from rlprm.types import Group
 
 _UPDATES, _LEARNING_RATE = 100, 1e-4

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from rlprm.errors import StoppedError
 from rlprm.runs.threads import launcher_of_lone_process
-from rlprm.trainers.arguments import is_between_rounds
+from rlprm.trainers.rl.arguments import is_between_rounds
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from more_itertools import sliced
 from safetensors.torch import load_file
 
 from rlprm.errors import UserError
+from rlprm.experience.generation import Round
 from rlprm.labelling.files import label_line, read_labels
 from rlprm.rewards.process import ProcessReward
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.classifier import STEP, Classifier
 from rlprm.scorers.saved import SavedPrm
-from rlprm.trainers.experience import Round
 from rlprm.types import LabelledTrace, Trace
 
 _STATE, _RECENT = "upkeep.json", "recent.jsonl"

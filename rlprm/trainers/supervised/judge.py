@@ -21,10 +21,10 @@ from rlprm.scorers.judge import JudgeSettings, read_verdict, step_prompt
 from rlprm.scorers.saved import SavedPrm
 from rlprm.scorers.writers import CUE, NO, YES
 from rlprm.settings import Settings
-from rlprm.trainers.grpo import GRPOTrainer
-from rlprm.trainers.prm import check_classes
-from rlprm.trainers.progress import show_progress
-from rlprm.trainers.sft import WarmStartSettings, fine_tune
+from rlprm.trainers.callbacks.progress import show_progress
+from rlprm.trainers.rl.grpo import GRPOTrainer
+from rlprm.trainers.supervised.prm import check_classes
+from rlprm.trainers.supervised.warm_start import WarmStartSettings, fine_tune
 from rlprm.types import LabelledTrace, Passage
 
 

@@ -9,16 +9,16 @@ from transformers import PreTrainedModel
 
 from rlprm.credit.gae import gae
 from rlprm.errors import UserError
+from rlprm.experience.batches import MicroBatch, Row, loss_mask, token_rewards
+from rlprm.experience.generation import Collector, Round
 from rlprm.models.attention import enable_sharing
 from rlprm.models.critic import Critic, load_critic_body
 from rlprm.models.loading import load_tokenizer
 from rlprm.rewards.base import Reward
 from rlprm.rewards.panel import AnyReward
-from rlprm.trainers.batches import MicroBatch, Row, loss_mask, token_rewards
-from rlprm.trainers.checkpoints import Head
-from rlprm.trainers.experience import Collector, Round
-from rlprm.trainers.grpo import GRPOTrainer
 from rlprm.trainers.ppo_config import PPOConfig
+from rlprm.trainers.rl.checkpoints import Head
+from rlprm.trainers.rl.grpo import GRPOTrainer
 
 CRITIC_FORMAT = "1"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from rlprm.trainers.arguments import is_between_rounds
+from rlprm.experience.records import Record
 from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.trainers.records import Record
+from rlprm.trainers.rl.arguments import is_between_rounds
 
 logger = logging.getLogger(__name__)
 

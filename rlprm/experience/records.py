@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, get_args
 
 from rlprm.credit.base import spread
+from rlprm.experience.generation import Round
 from rlprm.metrics.probabilities import Forecasts
-from rlprm.trainers.experience import Round
 from rlprm.types import Failure, Rollout, Verdict
 
 Record = dict[str, Any]

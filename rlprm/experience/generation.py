@@ -10,13 +10,13 @@ from accelerate.utils import gather_object
 from trl import GRPOConfig
 
 from rlprm.credit.outcome import rollout_advantages
+from rlprm.experience.batches import Row, token_advantages
+from rlprm.experience.schedule import Schedule, Turn
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.panel import RewardPanel, ScoredGroup
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Strategy
 from rlprm.rollout.trees import Trees, TreeSettings
-from rlprm.trainers.batches import Row, token_advantages
-from rlprm.trainers.schedule import Schedule, Turn
 from rlprm.types import Problem
 
 

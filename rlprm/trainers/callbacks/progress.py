@@ -5,7 +5,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
-from rlprm.trainers.budget import NOMINAL_UPDATES
+from rlprm.trainers.callbacks.budget import NOMINAL_UPDATES
 
 _SHOWN = ("accuracy", "eval_accuracy", "loss")
 

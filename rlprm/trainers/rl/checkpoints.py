@@ -16,7 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
 from rlprm.errors import RunError, UserError
 from rlprm.runs.atomic import flush, staging
-from rlprm.trainers.upkeep import Upkeep
+from rlprm.trainers.rl.upkeep import Upkeep
 
 
 @dataclass(frozen=True)

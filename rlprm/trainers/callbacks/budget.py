@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 from rlprm.errors import UserError
 from rlprm.runs.clock import device_seconds
 from rlprm.settings import Settings
-from rlprm.trainers.arguments import is_between_rounds
-from rlprm.trainers.series import RolloutLog
+from rlprm.trainers.rl.arguments import is_between_rounds
+from rlprm.trainers.rl.series import RolloutLog
 
 NOMINAL_UPDATES = 1_000_000
 """`max_steps` where the number of updates is not known. The learning rate's schedule is laid out over these."""

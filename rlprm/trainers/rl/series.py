@@ -9,8 +9,8 @@ from typing import Any
 import trl
 from accelerate.utils import gather_object
 
-from rlprm.trainers.experience import Round
-from rlprm.trainers.records import Record, attach_columns, summarise, summarise_calls
+from rlprm.experience.generation import Round
+from rlprm.experience.records import Record, attach_columns, summarise, summarise_calls
 
 _TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens", "scorer_tokens")
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from rlprm.experience.batches import MicroBatch, Row
+from rlprm.experience.generation import Round
 from rlprm.rewards.sprm import last_tokens
-from rlprm.trainers.batches import MicroBatch, Row
-from rlprm.trainers.experience import Round
 
 _POSITIVE_BONUS = 1.5
 

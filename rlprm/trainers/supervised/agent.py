@@ -23,7 +23,7 @@ from rlprm.scorers.classifier import STEP, Classifier, Evidence
 from rlprm.scorers.following import follow
 from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
-from rlprm.trainers.prm import (
+from rlprm.trainers.supervised.prm import (
     ClassifierTraining,
     check_classes,
     check_labels,
@@ -35,7 +35,7 @@ from rlprm.trainers.prm import (
     untrained_prm,
     warn_of_dropped,
 )
-from rlprm.trainers.renaming import Renamer
+from rlprm.trainers.supervised.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage, Trace
 
 logger = logging.getLogger(__name__)

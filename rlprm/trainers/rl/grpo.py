@@ -21,6 +21,18 @@ from trl.models.utils import disable_gradient_checkpointing, unwrap_model_for_ge
 from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
+from rlprm.experience.batches import (
+    MicroBatch,
+    Row,
+    advantages_by_token,
+    collate,
+    loss_mask,
+    split_rows,
+    through_last_advantage,
+    whole_sequences,
+)
+from rlprm.experience.generation import Collector, Round, make_collectors
+from rlprm.experience.records import round_records
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_training
 from rlprm.models.loading import head_dtype, match_reference_adapter
@@ -44,30 +56,18 @@ from rlprm.rollout.vllm import vllm_backend
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.scorers.sprm import SelfPRM
 from rlprm.tools.base import AnyTool, as_tools
-from rlprm.trainers.arguments import micro_batches_per_generation
-from rlprm.trainers.batches import (
-    MicroBatch,
-    Row,
-    advantages_by_token,
-    collate,
-    loss_mask,
-    split_rows,
-    through_last_advantage,
-    whole_sequences,
-)
-from rlprm.trainers.checkpoints import CheckpointingTrainer, Head
-from rlprm.trainers.combinations import check_combination, check_problems
-from rlprm.trainers.datasets import Rows, as_problems
-from rlprm.trainers.drift import DriftAlarms
-from rlprm.trainers.evaluation import Prediction, predict_answers, shares
-from rlprm.trainers.experience import Collector, Round, make_collectors
-from rlprm.trainers.idle import SkipIdleUpdates
+from rlprm.trainers.callbacks.drift import DriftAlarms
+from rlprm.trainers.callbacks.idle import SkipIdleUpdates
+from rlprm.trainers.callbacks.stalls import WatchForStalls
 from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.trainers.records import round_records
-from rlprm.trainers.series import RolloutLog
-from rlprm.trainers.sprm import sprm_loss, with_targets
-from rlprm.trainers.stalls import WatchForStalls
-from rlprm.trainers.upkeep import Upkeep
+from rlprm.trainers.rl.arguments import micro_batches_per_generation
+from rlprm.trainers.rl.checkpoints import CheckpointingTrainer, Head
+from rlprm.trainers.rl.combinations import check_combination, check_problems
+from rlprm.trainers.rl.datasets import Rows, as_problems
+from rlprm.trainers.rl.evaluation import Prediction, predict_answers, shares
+from rlprm.trainers.rl.series import RolloutLog
+from rlprm.trainers.rl.sprm import sprm_loss, with_targets
+from rlprm.trainers.rl.upkeep import Upkeep
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from rlprm.rewards.sprm import SprmReward
 from rlprm.rewards.tool_calls import ReferenceCallReward
 from rlprm.rollout.trees import TreeSettings
 from rlprm.tools.base import Tool
-from rlprm.trainers.arguments import check_arguments, micro_batches_per_generation
 from rlprm.trainers.ppo_config import PPOConfig
+from rlprm.trainers.rl.arguments import check_arguments, micro_batches_per_generation
 from rlprm.types import Problem
 
 

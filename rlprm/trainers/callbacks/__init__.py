@@ -1,0 +1,1 @@
+"""What watches an RL run, and may end it."""

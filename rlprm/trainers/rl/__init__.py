@@ -1,0 +1,1 @@
+"""GRPO and PPO. Every use of TRL's private names is in this package."""

@@ -1,0 +1,1 @@
+"""Training on fixed data: the warm start, PRMs, agents, judges and RLAG."""
