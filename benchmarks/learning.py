@@ -26,7 +26,7 @@ from rlprm.rollout.backend import local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.sampling import Sampling
 from rlprm.runs.folder import METRICS, RunFolder
-from rlprm.trainers.rl.evaluation import predict_answers, shares
+from rlprm.trainers.rl.evaluation import predict_answers, summarise_predictions
 from rlprm.trainers.supervised.warm_start import WarmStartSettings, fine_tune, make_examples
 
 RULES = ("survivor", "process_grpo", "min_form", "clip_delta")
@@ -82,7 +82,7 @@ def continue_sft(name, flags, split):
     held_out = data.validation if split == "validation" else next(iter(data.eval.values()))
     chains = Chains(prompter, Sampling(args.max_completion_length, (prompter.end_token,)), recipe.steps, 1)
     answers = predict_answers(local_backend(model), chains, OutcomeReward(), held_out, args.per_device_eval_batch_size)
-    return {"size": len(answers), "after": shares(answers)["accuracy"], "training_seconds": seconds}
+    return {"size": len(answers), "after": summarise_predictions(answers)["accuracy"], "training_seconds": seconds}
 
 
 def main():

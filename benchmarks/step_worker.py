@@ -171,7 +171,8 @@ def fix_lengths(trainer, shape):
     """No end token stops a rollout, and each turn is as long as TRL's."""
     (collector,) = trainer.collectors
     chains = replace(trainer.chains, sampling=replace(trainer.chains.sampling, end_tokens=()))
-    collector.strategy = replace(collector.strategy, chains=chains) if shape.tree else chains
+    strategy = replace(collector.phase.strategy, chains=chains) if shape.tree else chains
+    collector.phase = replace(collector.phase, strategy=strategy)
     if toolbox := chains.prompter.toolbox:
         last_turn = shape.prompt + shape.length - shape.completion // shape.turns - REPLY_TOKENS // 2
         toolbox.dialect.stops = lambda ids: len(ids) == shape.completion // shape.turns
@@ -229,7 +230,7 @@ def work(entry, pipe):
     else:
         trainer = rlprm.GRPOTrainer(model, rewards, args, rows, callbacks=[stepper], **options)
         stepper.time(trainer, "_generate_and_score_completions", "collecting")
-        stepper.time(trainer.collectors[0].panel, "score", "scoring")
+        stepper.time(trainer.collectors[0].rewards, "score", "scoring")
         if entry.shape:
             fix_lengths(trainer, entry.shape)
     head = model.get_output_embeddings().weight.numel()

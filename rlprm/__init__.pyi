@@ -1,3 +1,4 @@
+from .credit.base import ScoredRollout as ScoredRollout
 from .errors import UserError as UserError
 from .labelling.files import read_labels as read_labels
 from .pipeline.scorers import load_scorer as load_scorer

@@ -1,17 +1,23 @@
 """Survivor credit: a step is compared with the steps of the rollouts that got as far without an error."""
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
 from pydantic import Field
 
-from rlprm.credit.base import ScoredSteps
-from rlprm.credit.corrections import corrections
-from rlprm.settings import Settings
+from rlprm.credit.steps import ScoredSteps, StepRule
+
+_RETRACTION = re.compile(
+    r"\b(?:wait|oops|actually|instead|mistake\w*|errors?|wrong\w*|incorrect\w*|correct(?:ion|ed|ing)|mis(?:read|calc\w+)"
+    r"|re-?(?:check|do|calc|comput|consider|read)\w*|should (?:be|have)|not (?:right|correct)|I meant)\b|^\W*no[,:]",
+    re.IGNORECASE,
+)
+_FIGURE = re.compile(r"\d+(?:[.,]\d+)*")
 
 
-class Survivor(Settings):
+class Survivor(StepRule):
     """At each index, a step earns 1 if it passes and 0 if not, less the mean among rollouts with no earlier failure.
 
     That alone pays a rollout for putting off its error with filler. So each rollout is then *settled*: its steps are
@@ -74,3 +80,32 @@ def _scaled(steps: list[float], failure: int | None, total: float) -> list[float
     if total > 0 and sum(steps) > 0:
         return [step * total / sum(steps) for step in steps]
     return [total / len(steps)] * len(steps)
+
+
+def corrections(rollout: ScoredSteps, passes: Sequence[bool]) -> dict[int, int]:
+    """From each failed step that is put right, to the passing step that does so.
+
+    A later step must take the error back or do its work again, and the answer must be right. So neither a lucky answer
+    nor saying "wait" is enough. Where there is no gold answer, nothing may build on the wrong result.
+    """
+    texts, found = rollout.texts, dict[int, int]()
+    for error in (index for index in range(len(texts)) if not passes[index] and index not in found):
+        later = range(error + 1, len(texts))
+        revision = next((index for index in later if _revises(texts[index], texts[error])), len(texts))
+        fix = next((index for index in later if index >= revision and passes[index]), None)
+        if fix is not None and (rollout.correct or (rollout.correct is None and _is_abandoned(texts, error, fix))):
+            found |= {index: fix for index in range(error, fix) if not passes[index]}
+    return found
+
+
+def _revises(step: str, earlier: str) -> bool:
+    """Whether it says that something was wrong, or states the same thing with other figures."""
+    subject, earlier_subject = (text.rpartition("=")[0].partition("=")[0].strip() for text in (step, earlier))
+    is_again = _FIGURE.sub("", step) == _FIGURE.sub("", earlier) or (bool(subject) and subject == earlier_subject)
+    return bool(_RETRACTION.search(step)) or (is_again and step != earlier)
+
+
+def _is_abandoned(texts: Sequence[str], error: int, fix: int) -> bool:
+    result = _FIGURE.findall(texts[error])[-1:]
+    others = [*texts[error + 1 : fix], *texts[fix + 1 :]]
+    return bool(result) and not any(result[0] in _FIGURE.findall(text) for text in others)

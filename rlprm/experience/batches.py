@@ -1,58 +1,39 @@
 """From credited rollouts to the tensors that TRL's loss reads."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain
+from itertools import chain
 
 import torch
 from more_itertools import sliced
 from torch import Tensor
 from trl.trainer.utils import pad
 
-from rlprm.rewards.panel import Credit
 from rlprm.types import Rollout
 
 MicroBatch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Row:
+class Sample:
+    """A rollout as the loss sees it: one row of a micro-batch."""
+
     prompt_ids: tuple[int, ...]
     rollout: Rollout
     credit: list[float]
     """For each token, its advantage; or, for a critic to work on, its reward."""
     counted: bool = True
-    extras: Mapping[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[float]] = field(default_factory=dict)
     """Further values for each token, which the micro-batch carries under these names."""
 
 
-def token_advantages(rollout: Rollout, advantage: float, credit: Credit) -> list[float]:
-    """The rollout's advantage, plus each step's on its tokens and each call's on its own. Tool output gets none."""
-    values = [advantage + own for step, own in zip(rollout.steps, credit.steps, strict=True) for _ in step.ids]
-    sharers = Counter(call.tokens for call in rollout.calls)  # some templates put several calls behind one marker
-    for call, own in zip(rollout.calls, credit.calls, strict=True):
-        for token in call.tokens:
-            values[token] += own / sharers[call.tokens]
-    return [value if written else 0.0 for value, written in zip(values, rollout.policy_mask, strict=True)]
-
-
-def token_rewards(rollout: Rollout, outcome: float, credit: Credit) -> list[float]:
-    """Each step's and each call's reward on its last token, and the outcome on the rollout's."""
-    rewards = [0.0] * len(rollout.ids)
-    ends = [*accumulate(len(step.ids) for step in rollout.steps), *(call.tokens.stop for call in rollout.calls)]
-    for end, reward in zip([*ends, len(rewards)], [*credit.steps, *credit.calls, outcome], strict=True):
-        rewards[end - 1] += reward
-    return rewards
-
-
-def split_rows(groups: Sequence[Sequence[Row]], group_size: int, batch_size: int) -> list[list[Row]]:
+def split_samples(groups: Sequence[Sequence[Sample]], group_size: int, batch_size: int) -> list[list[Sample]]:
     """The rows of each micro-batch. Trees may have fewer leaves than `group_size`, and then fill it less."""
     slots = [list(rows[slot : slot + 1]) for rows in groups for slot in range(group_size)]
     return [list(chain(*batch)) for batch in sliced(slots, batch_size)]
 
 
-def collate(rows: Sequence[Row], size: int, pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
+def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
     """Advantages are (rows, tokens) if `by_token`, and otherwise (rows,), which some of TRL's losses need.
 
     Masked rows fill the batch up to `size`, because TRL gathers a figure for each row from every rank.

@@ -1,26 +1,27 @@
-"""What is logged about rollouts: a plain record of each, and the series that summarise a batch of records."""
+"""What is logged about rollouts: a plain record of each, and the metrics that summarise a batch of records."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, get_args
 
-from rlprm.credit.base import spread
-from rlprm.experience.generation import Round
+from more_itertools import map_reduce
+
+from rlprm.credit.base import std
+from rlprm.experience.generation import GenerationBatch
 from rlprm.metrics.probabilities import Forecasts
 from rlprm.types import Failure, Rollout, Verdict
 
 Record = dict[str, Any]
 
 
-def round_records(sampled: Round, advantages: Iterator[list[float]]) -> Iterator[Record]:
+def rollout_records(batch: GenerationBatch, advantages: Iterator[list[float]]) -> Iterator[Record]:
     """`advantages` has those that reach the loss, for each rollout's tokens in turn."""
-    panel = sampled.panel
-    for slot, scored in sampled.groups.items():
-        problem, is_settled = scored.group.problem, panel.is_settled(scored)
-        for index, (rollout, total) in enumerate(zip(scored.group.rollouts, panel.totals(scored), strict=True)):
-            grade = panel.grader.grade(problem, rollout) if problem.reference.answer else None
+    for slot, scored in batch.groups.items():
+        problem, totals = scored.group.problem, scored.totals
+        for index, (rollout, grade) in enumerate(zip(scored.group.rollouts, scored.grades, strict=True)):
             results = {name: column[index] for name, column in scored.results.items()}
             yield {
                 "group": slot,
@@ -31,13 +32,13 @@ def round_records(sampled: Round, advantages: Iterator[list[float]]) -> Iterator
                 "correct": grade and grade.correct,
                 "checker_timed_out": bool(grade and grade.timed_out),
                 "truncated": rollout.truncated,
-                "flat_group": slot in sampled.flat,
-                "settled_group": is_settled,
+                "flat_group": slot in batch.flat,
+                "settled_group": batch.settled[slot],
                 "fork": rollout.fork and asdict(rollout.fork),
                 "prompt_tokens": len(scored.group.prompt_ids),
                 "tokens": sum(rollout.policy_mask),
                 "entropy": sum(step.entropy for step in rollout.steps),
-                "reward": total,
+                "reward": totals[index],
                 "rewards": {name: _one_number(result) for name, result in results.items()},
                 "steps": _step_records(rollout, next(advantages), results),
             }
@@ -54,28 +55,36 @@ def attach_columns(records: Sequence[Record], columns: Mapping[str, Sequence[Any
 def summarise(records: Sequence[Record]) -> dict[str, float]:
     """Named as in TRL where the meaning is the same."""
     lengths = [record["tokens"] for record in records]
-    series = {
-        "rollouts_per_group": len(records) / len({record["group"] for record in records}),
+    totals = map_reduce(records, itemgetter("group"), itemgetter("reward"))
+    metrics = {
+        "rollouts_per_group": len(records) / len(totals),
         "steps_per_answer": fmean(len(record["steps"]) for record in records),
         "completions/mean_length": fmean(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(record["truncated"] for record in records),
         "entropy": sum(record["entropy"] for record in records) / sum(lengths),
         "flat_groups": fmean({record["group"]: record["flat_group"] for record in records}.values()),
+        "frac_reward_zero_std": fmean(len(set(own) - {None}) < 2 for own in totals.values()),
         "unscored_rollouts": fmean(None in record["rewards"].values() for record in records),
         "checker_timeouts": sum(record["checker_timed_out"] for record in records),
     }
     if graded := [record for record in records if record["correct"] is not None]:
-        series["accuracy"] = fmean(record["correct"] for record in graded)
-        series["parsable"] = fmean(record["answer"] is not None for record in graded)
+        metrics["accuracy"] = fmean(record["correct"] for record in graded)
+        metrics["parsable"] = fmean(record["answer"] is not None for record in graded)
+    for name in records[0]["rewards"]:
+        if (auroc := _outcome_auroc(graded, name)) is not None:
+            metrics[f"rewards/{name}/outcome_auroc"] = auroc
+    return metrics | summarise_rewards(records)
+
+
+def summarise_rewards(records: Sequence[Record]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
     if totals := [record["reward"] for record in records if record["reward"] is not None]:
-        series |= {"reward": fmean(totals), "reward_std": spread(totals)}
+        metrics |= {"reward": fmean(totals), "reward_std": std(totals)}
     for name in records[0]["rewards"]:
         if scores := [record["rewards"][name] for record in records if record["rewards"][name] is not None]:
-            series |= {f"rewards/{name}/mean": fmean(scores), f"rewards/{name}/std": spread(scores)}
-        if (auroc := _outcome_auroc(graded, name)) is not None:
-            series[f"rewards/{name}/outcome_auroc"] = auroc
-    return series
+            metrics |= {f"rewards/{name}/mean": fmean(scores), f"rewards/{name}/std": std(scores)}
+    return metrics
 
 
 def _outcome_auroc(graded: Sequence[Record], name: str) -> float | None:

@@ -11,8 +11,8 @@ from rlprm.labelling.fin_prm import FinPrmSettings, fin_prm_labels
 from rlprm.labelling.judged import consensus, judge_labels
 from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
 from rlprm.labelling.solutions import Solution, about_problem, up_to_first_error
-from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rollout.policy import FrozenPolicy
+from rlprm.rollout.chains import FrozenPolicy
+from rlprm.rollout.grading import Grader
 from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.settings import Settings
 from rlprm.tasks.generated import check_steps
@@ -62,7 +62,7 @@ class LabelSettings(Settings):
 
 class Labeller:
     def __init__(
-        self, settings: LabelSettings, policy: FrozenPolicy | None, grader: OutcomeReward, judge: Judge | None = None
+        self, settings: LabelSettings, policy: FrozenPolicy | None, grader: Grader, judge: Judge | None = None
     ) -> None:
         self._settings, self._grader, self._judge = settings, grader, judge
         self._policy = policy and policy.at(settings.temperature)

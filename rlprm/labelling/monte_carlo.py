@@ -10,9 +10,8 @@ from zlib import crc32
 from pydantic import Field
 
 from rlprm.labelling.solutions import Solution, up_to_first_error
-from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rollout.chains import Seed, Start
-from rlprm.rollout.policy import FrozenPolicy
+from rlprm.rollout.chains import FrozenPolicy, Seed, Start
+from rlprm.rollout.grading import Grader
 from rlprm.settings import Settings
 from rlprm.types import Fork, LabelledTrace
 
@@ -35,7 +34,7 @@ class MonteCarloSettings(Settings):
 class Completer:
     """Estimates the values of prefixes. Its draws depend on the prefix alone, so no order of work changes them."""
 
-    def __init__(self, policy: FrozenPolicy, grader: OutcomeReward, completions: int, seed: int) -> None:
+    def __init__(self, policy: FrozenPolicy, grader: Grader, completions: int, seed: int) -> None:
         self._policy, self._grader, self._completions, self._seed = policy, grader, completions, seed
         self._known: dict[tuple[str, str, tuple[str, ...]], float] = {}
 

@@ -20,10 +20,10 @@ from rlprm.pipeline.rewards import build_plugin, build_prm_reward
 from rlprm.pipeline.tools import build_tools
 from rlprm.pipeline.trainer_config import make_config
 from rlprm.rewards.base import BaseReward
-from rlprm.rewards.outcome import check_options
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.manager import RewardManager
+from rlprm.rollout.grading import check_options
 from rlprm.tools.base import Tool
-from rlprm.trainers.rl.combinations import check_combination, check_problems
+from rlprm.trainers.rl.checks import check_combination, check_problems
 from rlprm.trainers.supervised.warm_start import worked_problems
 
 _CHARACTERS_A_TOKEN = 3
@@ -99,8 +99,8 @@ def prepare(
 
         args = make_config(recipe, recipe.output_dir or "runs")
         on_joining()
-        panel = RewardPanel([plugins.get(spec.name) or build_prm_reward(spec, None) for spec in recipe.rewards])
-        check_combination(args, panel, tools, recipe.tree, recipe.resample_flat)
+        rewards = RewardManager([plugins.get(spec.name) or build_prm_reward(spec, None) for spec in recipe.rewards])
+        check_combination(args, rewards, tools, recipe.tree, recipe.resample_flat)
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
         validates = recipe.data.validation is not None if recipe.budget else args.eval_strategy != "no"
@@ -108,13 +108,13 @@ def prepare(
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
         data = like.data if like and like.recipe.data == recipe.data else load_datasets(recipe.data)
-        check_problems(data.train, panel, tools)
+        check_problems(data.train, rewards, tools)
         check_options(data.all[len(data.train) :])  # held-out answers are graded whatever the rewards
         for prm in prms:
             check_prm(prm, prm.problems_to_label(recipe.data, data.train))
         if recipe.warm_start:
             one = recipe.warm_start.model_copy(update={"examples": 1})
-            worked_problems(data.train, one, panel.grader.checker, recipe.seed)
+            worked_problems(data.train, one, rewards.grader.checker, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)
 
 

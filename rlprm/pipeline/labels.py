@@ -36,7 +36,9 @@ def labelling_inputs(
     prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
     grading = [spec.options for spec in recipe.rewards if is_outcome(spec)]
     judging = [fingerprint(settings.judge.model), repr(knowledge)] if settings.judge else []
-    return [settings.described(), fingerprint(policy), sampling, prompting, grading, *judging]
+    splitter, _, _ = str(recipe.steps.split).rpartition(":")
+    splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
+    return [settings.described(), fingerprint(policy), sampling, prompting, grading, *judging, *splitting]
 
 
 def write_labels(

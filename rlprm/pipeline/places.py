@@ -57,6 +57,15 @@ class Places:
                 found[key] = self.model(value)
         return section.model_copy(update=found)
 
+    def plugin(self, reference: str) -> str:
+        """The reference with an absolute path, if it names a file or a module that lies beside the recipe."""
+        module, colon, name = reference.rpartition(":")
+        file = module if module.endswith(".py") else f"{module}.py"
+        found = self.find(str(Path(file).expanduser()), "rewards") if colon else None
+        if found is None and module.endswith(".py"):
+            raise UserError(f"'{reference}' names a file that is not beside the recipe or in the working folder.")
+        return reference if found is None else f"{found}:{name}"
+
     def _folders(self, kind: str) -> Iterator[Path]:
         for recipe in self.recipes:
             yield from (recipe.parent / kind, recipe.parent.parent / kind, recipe.parent)

@@ -8,15 +8,13 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from rlprm.client import EndpointSettings
 from rlprm.models.loading import load_config, load_tokenizer
 from rlprm.models.placement import Placement
-from rlprm.pipeline.plugins import load_plugin
 from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin
 from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import frozen_backend
-from rlprm.rollout.chains import Chains
+from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.endpoint import EndpointBackend
-from rlprm.rollout.policy import FrozenPolicy
 from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.tools.base import Tool
@@ -82,7 +80,7 @@ def grader(recipe: Recipe) -> OutcomeReward:
 
 
 def is_outcome(spec: RewardSpec) -> bool:
-    target = spec.use and load_plugin(spec.use)
+    target = spec.use and spec.load()
     return issubclass(target if isinstance(target, type) else type(target), OutcomeReward)
 
 

@@ -81,12 +81,15 @@ class Recipe(Settings):
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere. `Places.model` has the one exception."""
+        steps = self.steps.located(places.plugin)
+        _ = steps.splitter  # so that one that cannot be loaded is refused now
         critic = self.trainer.get("critic_model")
         return self.model_copy(
             update={
                 "model": places.data(self.model),
                 "trainer": self.trainer | ({"critic_model": places.model(critic)} if isinstance(critic, str) else {}),
                 "data": self.data.located(places),
+                "steps": steps,
                 "rewards": [spec.located(places) for spec in self.rewards],
                 **{key: own.located(places) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
             }

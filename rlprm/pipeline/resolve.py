@@ -90,9 +90,14 @@ def _merge(base: Fields, changes: Fields) -> Fields:
     """Mappings merge key by key; anything else, a list included, is replaced."""
     merged = dict(base)
     for key, value in changes.items():
-        before = _spelt_out(key, base.get(key))
+        before = None if _names_plugin_rule(key, value) else _spelt_out(key, base.get(key))
         merged[key] = _merge(before, value) if isinstance(value, dict) and isinstance(before, dict) else value
     return merged
+
+
+def _names_plugin_rule(key: Any, keys_under: Any) -> bool:
+    """A user's credit rule takes the place of a preset's, with that one's settings."""
+    return key == "credit" and isinstance(keys_under, dict | list) and "use" in keys_under
 
 
 def _spelt_out(key: Any, value: Any) -> Any:
@@ -127,6 +132,8 @@ def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
     if not isinstance(child, dict | list | None):
         raise UserError(f"{flag}: '{path[0]}' is a single value, with no keys under it. Set it whole.")
     node[key] = {} if child is None else child
+    if _names_plugin_rule(key, path[1:2]):
+        node[key] = {name: kept for name, kept in node[key].items() if name == "options"}
     _override(node[key], path[1:], value, flag)
 
 

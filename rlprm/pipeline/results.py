@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from rlprm.metrics.intervals import wilson_interval
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.stopwatch import Stopwatch
-from rlprm.trainers.rl.evaluation import shares
+from rlprm.trainers.rl.evaluation import summarise_predictions
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.types import Problem
 
@@ -55,7 +55,10 @@ def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -
             answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
             figures: dict[str, Any] = {"accuracy": None}
             if answers:
-                figures = {**shares(answers), "interval": wilson_interval([row["correct"] for row in answers])}
+                figures = {
+                    **summarise_predictions(answers),
+                    "interval": wilson_interval([row["correct"] for row in answers]),
+                }
             results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
     return results
 

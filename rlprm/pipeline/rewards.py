@@ -1,20 +1,18 @@
 """The `rewards` section of a recipe, and building what it names."""
 
-import inspect
-from functools import partial
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import model_validator
 
-from rlprm.credit import DEFAULT_RULE, CreditRule
-from rlprm.errors import UserError
+from rlprm.credit import DEFAULT_RULE, CreditRule, PluginRule
+from rlprm.files.bundled import BUNDLED
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.plugins import load_plugin, locate_plugin
 from rlprm.pipeline.prm_spec import PrmSpec
 from rlprm.pipeline.scorers import ScorerSpec
+from rlprm.plugins import load_plugin, with_options
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.controls import ShuffledReward
-from rlprm.rewards.panel import as_reward
+from rlprm.rewards.manager import as_reward
 from rlprm.rewards.process import ProcessReward
 from rlprm.settings import Settings
 
@@ -28,7 +26,7 @@ class RewardSpec(Settings):
     prm: PrmSpec | None = None
     weight: float = 1.0
     credit: CreditRule | None = None
-    """The rule that turns its scores into advantages."""
+    """The rule that turns its scores into advantages: a name, `{rule: NAME, ...}` or `{use: "file.py:rule"}`."""
 
     @model_validator(mode="after")
     def _names_one_thing(self) -> Self:
@@ -40,32 +38,22 @@ class RewardSpec(Settings):
 
     def located(self, places: Places) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
-        if self.prm is None:
-            return self.model_copy(update={"use": locate_plugin(str(self.use), places)})
-        return self.model_copy(update={"prm": self.prm.located(places), "name": self.name or "prm"})
+        found: dict[str, Any] = (
+            {"prm": self.prm.located(places), "name": self.name or "prm"}
+            if self.prm
+            else {"use": places.plugin(str(self.use))}
+        )
+        if isinstance(self.credit, PluginRule):
+            found["credit"] = PluginRule(use=places.plugin(str(self.credit.use)), options=self.credit.options)
+        return self.model_copy(update=found)
+
+    def load(self) -> Any:
+        """What `use` names."""
+        return load_plugin(str(self.use), "reward", (path.stem for path in (BUNDLED / "rewards").glob("*.yaml")))
 
 
 def build_plugin(spec: RewardSpec) -> BaseReward:
-    target = load_plugin(str(spec.use))
-    try:
-        if inspect.isclass(target):
-            inspect.signature(target).bind(**spec.options)
-    except TypeError as error:
-        raise UserError(f"rewards.{spec.name}.options do not suit {target.__name__}: {error}.") from None
-    if inspect.isclass(target):
-        try:
-            target = target(**spec.options)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(
-                f"rewards.{spec.name}.options.{'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-            ) from None
-    elif spec.options:
-        if not callable(target):
-            raise UserError(f"rewards.{spec.name}: {spec.use} is built already, so it takes no `options`. Remove them.")
-        target = partial(target, **spec.options)
-
-    reward = as_reward(target)
+    reward = as_reward(with_options(spec.load(), spec.options, f"rewards.{spec.name}"))
     reward.name = spec.name
     if spec.credit is not None:
         reward.credit = spec.credit

@@ -27,7 +27,7 @@ from rlprm.runs.atomic import publish, staging
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
-from rlprm.trainers.rl.evaluation import prediction, shares
+from rlprm.trainers.rl.evaluation import prediction, summarise_predictions
 from rlprm.trainers.supervised.rlag import Rlag
 from rlprm.types import Passage, Problem
 
@@ -95,7 +95,7 @@ def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
             with handover.stopwatch.phase("training"):
                 series = rlag.learn(queries, (recipe.seed + update) % 2**32)
             if data.validation and update % (len(rounds) // job.spec.passes) == 0:
-                series["eval_accuracy"] = shares(answers(data.validation))["accuracy"]
+                series["eval_accuracy"] = summarise_predictions(answers(data.validation))["accuracy"]
             if logbook:
                 logbook.tracker.log(update, series)
                 save(folder.path / f"checkpoint-{update}", update)

@@ -29,7 +29,7 @@ from rlprm.trainers.callbacks.best import KeepBest, read_best, save_policy
 from rlprm.trainers.callbacks.budget import SpendBudget
 from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.callbacks.stopping import STOP_FILE, StopOnRequest
-from rlprm.trainers.rl.arguments import is_between_rounds
+from rlprm.trainers.rl.checks import is_between_generations
 from rlprm.trainers.rl.grpo import GRPOTrainer
 
 logger = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ def _reopen(job: Job, cleanup: ExitStack) -> tuple[RunFolder, str]:
     )
     if 0 < job.args.max_steps < update:
         raise UserError(f"{checkpoint} is past trainer.max_steps. Raise it to {update} or more.")
-    if not is_between_rounds(job.args, update):
+    if not is_between_generations(job.args, update):
         raise UserError(f"{checkpoint} was saved while rollouts were in use. Remove it to resume from the one before.")
     first_round = {row["group"] for row in takewhile(lambda row: row["update"] == 1, folder.read(ROLLOUTS))}
     if len(first_round) not in (0, job.args.generation_batch_size // job.args.num_generations):

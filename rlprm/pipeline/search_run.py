@@ -17,7 +17,7 @@ from rlprm.pipeline.recipe import Recipe
 from rlprm.pipeline.search_job import SearchJob
 from rlprm.pipeline.search_reports import describe_result, describe_summary, plot_curve, summarise
 from rlprm.pipeline.searcher import asked
-from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.grading import Grader
 from rlprm.runs.folder import ANSWERS, RunFolder
 from rlprm.search.branches import Branch, SearchResult
 from rlprm.search.engine import Engine, Family, families
@@ -66,7 +66,7 @@ def _passes(job: SearchJob) -> Iterator[tuple[Family, int]]:
         yield ("greedy",), 1
 
 
-def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]], outcome: OutcomeReward) -> None:
+def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]], outcome: Grader) -> None:
     folder.drop_torn_row(ANSWERS)
     searchers = job.fingerprints()
     digests = {(name, i): _digest(searchers, each) for name, own in sets.items() for i, each in enumerate(own)}
@@ -96,7 +96,7 @@ def _digest(*inputs: object) -> str:
     return sha256(ascii(inputs).encode()).hexdigest()[:16]
 
 
-def _row(problem: Problem, result: SearchResult, outcome: OutcomeReward) -> dict[str, Any]:
+def _row(problem: Problem, result: SearchResult, outcome: Grader) -> dict[str, Any]:
     """Gold is first looked at here, once the search is over."""
 
     def is_right(branch: Branch) -> bool:

@@ -4,9 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlprm.errors import UserError, suggest
 from rlprm.pipeline.places import Places
-from rlprm.pipeline.plugins import load_plugin, locate_plugin
+from rlprm.plugins import load_plugin
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.settings import Settings
 from rlprm.tools.base import Tool, as_tools
@@ -43,7 +42,7 @@ class ToolsSpec(ToolSettings):
         search = self.search.model_copy(
             update={"knowledge": self.search.knowledge and places.data(self.search.knowledge)}
         )
-        return self.model_copy(update={"use": [locate_plugin(name, places) for name in self.use], "search": search})
+        return self.model_copy(update={"use": [*map(places.plugin, self.use)], "search": search})
 
 
 def build_tools(spec: ToolsSpec | None) -> list[Tool]:
@@ -53,6 +52,4 @@ def build_tools(spec: ToolsSpec | None) -> list[Tool]:
 def _build(name: str, spec: ToolsSpec) -> Any:
     if name in _BUILT_IN:
         return calculator if name == "calculator" else Search(spec.search.knowledge, spec.search.results)
-    if ":" not in name:
-        raise UserError(f"There is no tool '{name}'. {suggest(name, _BUILT_IN)} Name your own as `file.py:function`.")
-    return load_plugin(name)
+    return load_plugin(name, "tool", _BUILT_IN)

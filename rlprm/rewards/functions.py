@@ -8,37 +8,39 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from trl.trainer.utils import get_callable_name
 
 from rlprm.errors import UserError
-from rlprm.rewards.base import Reward
+from rlprm.rewards.base import Reward, UsesPolicy
+from rlprm.rollout.chains import Chains
 from rlprm.types import Group, Problem, Rollout
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 
 
-class FunctionReward(Reward):
+class FunctionReward(Reward, UsesPolicy):
     """Calls a function, plain or async, with the keywords that TRL would give it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = get_callable_name(function)
         self._function = function
-        self._columns: list[str] = []
+        self._columns: set[str] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def attach(self, tokenizer: PreTrainedTokenizerBase, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
-        self._tokenizer, self._trainer_keywords = tokenizer, trainer_keywords
+    def attach(self, policy: PreTrainedModel, chains: Chains, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
+        self._tokenizer, self._trainer_keywords = chains.prompter.tokenizer, trainer_keywords
 
     def check(self, problems: Sequence[Problem]) -> None:
         # In a mixture, a column is passed even when no problem of the batch has it.
-        self._columns = sorted({column for problem in problems for column in _row(problem)})
+        columns = {column for problem in problems for column in _row(problem)}
+        self._columns |= columns
         try:
-            inspect.signature(self._function).bind(**dict.fromkeys([*self._columns, *_SUPPLIED]))
+            inspect.signature(self._function).bind(**dict.fromkeys([*columns, *_SUPPLIED]))
         except TypeError as error:
             raise UserError(
                 f"The reward function '{self.name}' cannot be called: {error}. It must take `**kwargs`, and may ask "
-                f"for: {', '.join([*sorted(_SUPPLIED), *self._columns])}."
+                f"for: {', '.join([*sorted(_SUPPLIED), *sorted(columns)])}."
             ) from None
 
     def score(self, groups: Sequence[Group]) -> Sequence[float | None]:

@@ -18,6 +18,8 @@ class RankerSettings(WriterSettings):
 class RankerReward(Reward):
     """Has a language model compare each group's rollouts. It sees no gold answer. Keywords are `RankerSettings`."""
 
+    scores_validation = False
+
     def __init__(self, **options: Any) -> None:
         self.name = "ranker"
         self.settings = settings = RankerSettings(**options)

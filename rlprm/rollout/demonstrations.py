@@ -3,10 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rlprm.rollout.drafts import Draft
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Continuation
-from rlprm.rollout.steps import THINK_CLOSE, StepSettings
+from rlprm.rollout.steps import THINK_CLOSE, Draft, StepSettings
 from rlprm.rollout.toolbox import Turn
 from rlprm.tools.gold import gold_calls, yields
 from rlprm.types import GoldCall, Problem, Reference

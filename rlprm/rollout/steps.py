@@ -2,14 +2,18 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Literal, Self
+from typing import Literal, Self, cast, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 from transformers import PreTrainedTokenizerBase
 
-from rlprm.rollout.drafts import Draft, token_texts
+from rlprm.errors import UserError
+from rlprm.plugins import load_plugin, name_of
+from rlprm.rollout.sampling import Continuation, Finish
 from rlprm.settings import Settings
 from rlprm.tasks.layout import Split, has_words, step_ends
 from rlprm.types import Call, Role, Rollout, Step
@@ -17,13 +21,14 @@ from rlprm.types import Call, Role, Rollout, Step
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _STEP_NUMBER = re.compile(r"^[ \t#*]*Step \d+[:.)* ]*", re.IGNORECASE)
+_MOST_PENDING = 64  # tokens; past this, a run of invalid bytes is given up on, which keeps decoding linear
 
 
 class StepSettings(Settings):
     """How completions are cut into steps."""
 
-    split: Split = "line"
-    """Where a step ends: at a line break, at a blank line, or before a line that starts "Step N"."""
+    split: str | Callable[[str], Sequence[str]] = "line"
+    """`line`, `blank_line`, `numbered` (before "Step N"), or a function from a text to its steps: `file.py:name`."""
     min_tokens: int = Field(default=3, gt=0)
     """A shorter step joins its neighbour."""
     max_tokens: int = Field(default=256, gt=0)
@@ -36,6 +41,38 @@ class StepSettings(Settings):
         if self.max_tokens < 2 * self.min_tokens:
             raise ValueError("max_tokens must be at least twice min_tokens, so that a long step can be cut in two")
         return self
+
+    @field_serializer("split")
+    def _by_name(self, split: object) -> str:
+        return split if isinstance(split, str) else name_of(split)
+
+    def located(self, locate: Callable[[str], str]) -> Self:
+        return self.model_copy(update={"split": locate(self.split)}) if isinstance(self.split, str) else self
+
+    @property
+    def has_own_splitter(self) -> bool:
+        return self.split not in get_args(Split)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether a step is known to have ended only once the next has begun."""
+        return self.split not in ("line", "blank_line")
+
+    @cached_property
+    def splitter(self) -> Callable[[str], Sequence[str]] | None:
+        """A user's. It is loaded on first use, so that reading saved settings runs no code."""
+        if not self.has_own_splitter:
+            return None
+        split = load_plugin(self.split, "step splitter", get_args(Split)) if isinstance(self.split, str) else self.split
+        if not callable(split):
+            raise UserError(f"steps.split: {self.split} is no function. Name one that maps a text to its steps.")
+        return split
+
+    def ends(self, text: str, finished: bool) -> Iterator[int]:
+        """Where steps end, in characters."""
+        return (
+            _ends_between(self.splitter, text) if self.splitter else step_ends(text, cast(Split, self.split), finished)
+        )
 
     @property
     def separator(self) -> str:
@@ -53,13 +90,53 @@ class StepSettings(Settings):
 
     def end_of_first(self, text: str, beyond: int = 0) -> int | None:
         """How many characters a text's first step takes up; None until a boundary ends `beyond` so many."""
-        return next((end for end in step_ends(text, self.split, finished=False) if end > beyond), None)
+        return next((end for end in self.ends(text, finished=False) if end > beyond), None)
 
     def first_step(self, text: str) -> tuple[str, bool]:
         """What a text's first step says, and whether a boundary follows it."""
         end = self.end_of_first(text)
         first = text[:end].strip()
         return (_STEP_NUMBER.sub("", first) if self.split == "numbered" else first).strip(), end is not None
+
+
+class Draft:
+    """A completion while it grows, turn by turn."""
+
+    def __init__(self, trunk: Sequence[Step] = ()) -> None:
+        self.trunk = tuple(trunk)
+        """The steps that it takes over from another rollout."""
+        self.ids = [token for step in trunk for token in step.ids]
+        self.entropies = [0.0] * len(self.ids)
+        self.logprobs = [logprob for step in trunk for logprob in step.logprobs]
+        self.calls = [call for step in trunk for call in step.calls]
+        self.finish: Finish = "length"
+
+    @property
+    def replies(self) -> list[range]:
+        """Where the tools' output stands."""
+        return list(dict.fromkeys(call.output_tokens for call in self.calls))
+
+    @property
+    def turns(self) -> int:
+        return len(self.replies)
+
+    @property
+    def spent(self) -> int:
+        """How many tokens the policy has written."""
+        return len(self.ids) - sum(map(len, self.replies))
+
+    def add(self, continuation: Continuation) -> None:
+        self.ids += continuation.ids
+        self.entropies += continuation.entropies or [0.0] * len(continuation.ids)
+        if self.logprobs or continuation.logprobs:
+            self.logprobs += continuation.logprobs or [0.0] * len(continuation.ids)
+        self.finish = continuation.finish
+
+    def add_reply(self, ids: list[int], calls: Sequence[Call]) -> None:
+        """The draft then counts as cut off, until the policy takes another turn."""
+        place = range(len(self.ids), len(self.ids) + len(ids))
+        self.calls += [replace(call, output_tokens=place) for call in calls]
+        self.add(Continuation(ids))
 
 
 def cut_steps(
@@ -76,7 +153,7 @@ def cut_steps(
 
     thought_length = _thought_length(text, starts_thinking)
     thought_end = cut_after(thought_length) if text[thought_length:].strip() else len(ids) if thought_length else 0
-    cuts = set(map(cut_after, step_ends(text, settings.split, finished=draft.finish != "length")))
+    cuts = set(map(cut_after, settings.ends(text, finished=draft.finish != "length")))
     cuts |= {reply.stop for reply in draft.replies if outline[reply.stop - 1].endswith("\n")}
     ends_mid_step = draft.finish == "length" and len(ids) not in cuts
 
@@ -101,6 +178,21 @@ def cut_steps(
     response = text[last_turn:]
     response = response[_thought_length(response, _is_thinking(text[:last_turn], starts_thinking)) :]
     return Rollout(tuple(steps), response, truncated=draft.finish == "length")
+
+
+def _ends_between(splitter: Callable[[str], Sequence[str]], text: str) -> Iterator[int]:
+    """What lies between two steps goes to the first, but for the spaces with which the second one's token may begin."""
+    steps, done = splitter(text), 0
+    for step in [None] if isinstance(steps, str) or not isinstance(steps, Iterable) else steps:
+        if not isinstance(step, str) or (start := text.find(step.strip(), done)) < 0:
+            raise UserError(
+                f"The step splitter '{name_of(splitter)}' returned {steps!r:.80} for {text!r:.80}. "
+                "Return a list of pieces of the text, unchanged and in order."
+            )
+        if step.strip():
+            if done:
+                yield len(text[:start].rstrip(" "))
+            done = start + len(step.strip())
 
 
 def _without_exchanges(pieces: list[str], calls: Sequence[Call]) -> list[str]:
@@ -161,3 +253,21 @@ def _within_limits(start: int, end: int, cuts: list[int], pieces: list[str], set
         parts = -(-(last - first) // settings.max_tokens)
         ends += [first + (last - first) * (part + 1) // parts for part in range(parts)]
     return ends
+
+
+def token_texts(ids: Sequence[int], tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """What each token adds to the text. A character that spans tokens belongs to the last of them."""
+
+    def decode(start: int, end: int) -> str:
+        return tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
+
+    pieces = []
+    context = done = 0  # some tokenizers decode a leading space only after another token
+    for end in range(1, len(ids) + 1):
+        text = decode(context, end)
+        if text.endswith("\ufffd") and end < len(ids) and end - done < _MOST_PENDING:
+            pieces.append("")
+        else:
+            pieces.append(text[len(decode(context, done)) :])
+            context, done = done, end
+    return pieces

@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
 from rlprm.rollout.dialects import Dialect, Equations, Inline, Native
-from rlprm.rollout.drafts import Draft, token_texts
 from rlprm.rollout.markup import defuse
 from rlprm.rollout.sampling import Continuation
+from rlprm.rollout.steps import Draft, token_texts
 from rlprm.settings import Settings
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.tools.running import run_calls

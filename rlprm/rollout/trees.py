@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from rlprm.credit.forest import Forest
+from rlprm.credit.tree import Forest
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Seed, Start
 from rlprm.settings import Settings

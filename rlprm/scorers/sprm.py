@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.errors import UserError
 from rlprm.models.attention import BACKEND
+from rlprm.models.heads import StepHead, backbone_of
 from rlprm.models.loading import load_tokenizer
 from rlprm.models.packing import Pack
 from rlprm.models.patching import evaluating
 from rlprm.models.placement import Placement, by_size
-from rlprm.models.step_head import StepHead, backbone_of
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.causal import Row

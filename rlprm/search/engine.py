@@ -10,8 +10,8 @@ from typing import Any
 from more_itertools import sliced
 
 from rlprm.errors import UserError
+from rlprm.rollout.chains import FrozenPolicy
 from rlprm.rollout.endpoint import EndpointBackend
-from rlprm.rollout.policy import FrozenPolicy
 from rlprm.scorers import StepScorer
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.following import follow

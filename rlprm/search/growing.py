@@ -7,9 +7,8 @@ from time import perf_counter
 
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains, Start
-from rlprm.rollout.drafts import token_texts
 from rlprm.rollout.sampling import Continuation, Request, Sampling
-from rlprm.rollout.steps import THINK_OPEN
+from rlprm.rollout.steps import THINK_OPEN, token_texts
 from rlprm.search.branches import Branch, ScoredStep
 from rlprm.search.inquiry import Draw
 from rlprm.tasks.answers.checker import final_answer
@@ -44,7 +43,7 @@ class Grower:
             )
             for draw in draws
         ]
-        stop_texts = () if steps.split == "numbered" else (steps.separator,)
+        stop_texts = () if steps.looks_ahead else (steps.separator,)
         stepwise = replace(sampling, max_tokens=most, stop=self._ends_step, stop_texts=stop_texts)
         added = self.backend.extend(requests, stepwise)
         return [(self._child(draw, new), len(new.ids)) for draw, new in zip(draws, added, strict=True)]
@@ -59,8 +58,8 @@ class Grower:
 
     def _child(self, draw: Draw, added: Continuation) -> Branch:
         parent, new = draw.parent, added.ids[:-1] if added.finish == "end" else added.ids
-        if added.finish == "stop" and self.chains.steps.split == "numbered":
-            new = self._before_next_heading(new)
+        if added.finish == "stop" and self.chains.steps.looks_ahead:
+            new = self._before_next_step(new)
         ids = (*parent.ids, *new)
         opening = THINK_OPEN * self.chains.prompter.opens_thought(draw.group.prompt_ids)
         branch = Branch(parent.steps, "open", opening + self._decode(ids), ids=ids)
@@ -80,8 +79,8 @@ class Grower:
             return (*parent.steps[:-1], ScoredStep(joined))
         return (*parent.steps, ScoredStep(text.strip())) if has_words(text) else parent.steps
 
-    def _before_next_heading(self, ids: list[int]) -> list[int]:
-        """A numbered step is known to have ended only once the next has begun."""
+    def _before_next_step(self, ids: list[int]) -> list[int]:
+        """Such a step is known to have ended only once the next has begun."""
         pieces = token_texts(ids, self.chains.prompter.tokenizer)
         end = self._end_of_step(ids) or sum(map(len, pieces))
         return ids[: 1 + sum(length < end for length in accumulate(map(len, pieces)))]

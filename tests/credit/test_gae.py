@@ -3,9 +3,8 @@ from pytest import approx
 from tiny import rollout
 
 from rlprm.credit import credit_rule
-from rlprm.credit.applying import step_rewards
-from rlprm.credit.gae import gae
-from rlprm.types import Verdict
+from rlprm.credit.base import ScoredRollout
+from rlprm.experience.advantages import gae
 
 
 def test_gae():
@@ -28,6 +27,5 @@ def test_tool_output_adds_no_discount_and_loses_no_reward():
     ],
 )
 def test_the_rewards_that_a_critic_is_given(rule, expected):
-    assert step_rewards(credit_rule(rule), [rollout("a", "b", "c")], [Verdict((0.9, 0.3, 0.4))]) == [
-        approx(expected, abs=1e-3)
-    ]
+    member = ScoredRollout(rollout("a", "b", "c"), [0.9, 0.3, 0.4], [0.0] * 3)
+    assert credit_rule(rule).shaped_rewards([member]) == [approx(expected, abs=1e-3)]

@@ -8,12 +8,12 @@ from pytest import approx
 from tiny import rollout
 
 from rlprm.credit import DEFAULT_RULE, credit_rule
-from rlprm.credit.applying import step_advantages
-from rlprm.credit.base import ScoredSteps, suffix_sums
-from rlprm.credit.outcome import rollout_advantages
+from rlprm.credit.base import ScoredRollout, suffix_sums
+from rlprm.credit.steps import ScoredSteps
+from rlprm.experience.advantages import compute_advantages, compute_rewards, grpo_advantages
 from rlprm.rewards.base import StepReward
-from rlprm.rewards.panel import RewardPanel
-from rlprm.types import Group, Problem, Query, Reference, Verdict
+from rlprm.rewards.manager import RewardManager
+from rlprm.types import Group, Problem, Query, Reference
 
 RULES = ["survivor", "process_grpo", "min_form", "clip_delta", "outcome"]
 
@@ -82,16 +82,17 @@ UNCORRECTED = SLIP | {"150 / 500 = 0.3": 1, "Answer: 30%": 1}
 
 
 def credited(*solutions, gold="28%"):
-    """Through the panel, which alone knows the outcomes."""
+    """Through the reward manager, which knows the outcomes."""
 
     class Given(StepReward):
         def score(self, groups):
             return [list(solution.values()) for solution in solutions]
 
     rollouts = tuple(replace(rollout(*solution), response="\n".join(solution)) for solution in solutions)
-    panel = RewardPanel([Given()])
-    (scored,) = panel.score([Group(Problem("p", Query("Growth?"), Reference(gold)), "", (), rollouts)])
-    return [[credit.steps for credit in by(scored)] for by in (panel.credit, panel.shaped_rewards)]
+    (scored,) = RewardManager([Given()]).score(
+        [Group(Problem("p", Query("Growth?"), Reference(gold)), "", (), rollouts)]
+    )
+    return [[credit.steps for credit in own] for own in (*compute_advantages([scored]), compute_rewards(scored))]
 
 
 @pytest.mark.parametrize("gold", ["28%", ""])
@@ -142,8 +143,8 @@ def test_the_published_rules_can_pay_for_padding(rule):
 @pytest.mark.parametrize("rule", RULES)
 @given(st.lists(scores, min_size=1, max_size=5), st.integers(1, 5))
 def test_equal_scores_give_no_advantage(rule, steps, size):
-    rollouts, verdicts = [rollout(*["step"] * len(steps))] * size, [Verdict(tuple(steps))] * size
-    assert not any(chain(*step_advantages(credit_rule(rule), rollouts, verdicts)))
+    member = ScoredRollout(rollout(*["step"] * len(steps)), steps, [0.0] * len(steps))
+    assert not any(chain(*credit_rule(rule)([member] * size)))
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -156,10 +157,10 @@ def test_advantages_are_finite_and_indifferent_to_the_order_of_rollouts(rule, gr
 
 
 def test_a_missing_reward_is_left_out_of_the_mean():
-    assert rollout_advantages([[[1], [None], [0], [0]]], [1], scale="none") == close([[2 / 3, 0, -1 / 3, -1 / 3]])
+    assert grpo_advantages([[[1], [None], [0], [0]]], [1], scale="none") == close([[2 / 3, 0, -1 / 3, -1 / 3]])
 
 
 @pytest.mark.parametrize("scale", ["group", "batch", "none"])
 @pytest.mark.parametrize("group", [[[1], [None]], [[0.1]] * 3, [[None]] * 2])
 def test_single_equal_and_missing_rewards_give_zeros(group, scale):
-    assert rollout_advantages([group], [1], scale) == [[0.0] * len(group)]
+    assert grpo_advantages([group], [1], scale) == [[0.0] * len(group)]

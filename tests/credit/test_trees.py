@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from rlprm.credit import credit_rule
-from rlprm.credit.applying import tree_advantages
+from rlprm.credit.base import ScoredRollout
 from rlprm.types import Fork, Rollout, Step
 
 RULES = ["tree_grpo", "treerl", "spo"]
@@ -17,7 +17,10 @@ def leaf(steps, trunk=None, shared=0):
 
 
 def advantages(rule, leaves, rewards):
-    return tree_advantages(credit_rule(rule), leaves, rewards)
+    def member(own, reward):
+        return ScoredRollout(own, [None] * (len(own.steps) - 1) + [reward], [0.0] * len(own.steps))
+
+    return credit_rule(rule)(list(map(member, leaves, rewards)))
 
 
 def close(rows):

@@ -11,14 +11,14 @@ from tiny import byte_tokenizer
 from rlprm.experiments.audit.agreement import agreement, blame_share, sign_agreement
 from rlprm.experiments.audit.hacks import _written, payoffs, probes
 from rlprm.experiments.audit.reference import exact_deserts, monte_carlo_deserts
-from rlprm.experiments.audit.signals import ExpertLikeness, ExpertSignal, Signal
+from rlprm.experiments.audit.signals import ExpertLikeness, Signal
 from rlprm.experiments.audit.sprm import _fit
 from rlprm.labelling.corruptions import corrupted_trace
-from rlprm.models.step_head import StepHead
+from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.controls import ExactStepReward, ShuffledReward
+from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rewards.panel import RewardPanel
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
@@ -47,7 +47,7 @@ def groups(chains):
 
 
 def signal(reward):
-    return Signal(RewardPanel([reward]), {})
+    return Signal(RewardManager([reward]), {})
 
 
 def measured(own, groups):
@@ -79,7 +79,7 @@ def test_a_reward_that_is_upside_down_or_constant_is_shown_up(groups):
 
 
 def test_expert_steps_favour_the_gold_step_at_each_depth(groups):
-    assert measured(ExpertSignal(RewardPanel([ExpertLikeness()]), {}), groups).sign.value > 0.8
+    assert measured(Signal(RewardManager([ExpertLikeness()]), {}), groups).sign.value > 0.8
 
 
 def test_the_placebo_keeps_a_groups_scores_and_moves_them(groups):

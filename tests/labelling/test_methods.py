@@ -13,8 +13,7 @@ from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_car
 from rlprm.labelling.selection import select
 from rlprm.labelling.solutions import Solution
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rollout.chains import Chains
-from rlprm.rollout.policy import FrozenPolicy
+from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings

@@ -79,7 +79,7 @@ def test_a_run_that_cannot_start_gives_its_folder_back(recipe, rlprm):
 
 def test_best_is_the_best_on_validation_and_patience_stops_the_run(recipe, rlprm, monkeypatch):
     accuracies = iter([0.2, 0.6, 0.6, 0.4])
-    monkeypatch.setattr("rlprm.trainers.rl.grpo.shares", lambda _: {"accuracy": next(accuracies)})
+    monkeypatch.setattr("rlprm.trainers.rl.grpo.summarise_predictions", lambda _: {"accuracy": next(accuracies)})
     flags = "--trainer.max_steps 9 --trainer.eval_steps 1 --trainer.save_steps 2 --early_stopping_patience 2"
     rlprm("train", recipe, "--output_dir", "out", *flags.split())
     assert summary("out")["updates"] == 4

@@ -18,7 +18,8 @@ WORKED = Problem("p", Query("Solve 4x = 12."), Reference("3", ("4x = 12", "x = 1
 def attempt(reward, *texts, problem=WORKED, **steps):
     chains = Chains(Prompter(TOKENIZER, None), Sampling(999, (END,)), rlprm.StepSettings(**steps), len(texts))
     backend = scripted_backend(TOKENIZER, *([text] for text in texts))
-    (group,) = reward.single_steps(chains).sample(backend, reward.step_problems([problem])[-1:], [(0,)])
+    phase = reward.phase([problem], chains)
+    (group,) = phase.strategy.sample(backend, phase.problems[-1:], [(0,)])
     return group, reward.score([group])
 
 

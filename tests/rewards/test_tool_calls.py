@@ -5,9 +5,8 @@ from tiny import byte_tokenizer, scripted_backend
 
 import rlprm
 from rlprm.credit import credit_rule
-from rlprm.credit.outcome import rollout_advantages
-from rlprm.experience.batches import token_advantages
-from rlprm.rewards.panel import Credit, RewardPanel
+from rlprm.experience.advantages import Credit, compute_advantages
+from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
@@ -72,12 +71,10 @@ class Counts(rlprm.CallReward):
         return [[1] * len(rollout.calls) for rollout in groups[0].rollouts]
 
 
-def credited(panel, groups):
+def credited(rewards, groups):
     """For each rollout, the advantages on its ordinary tokens, on each call's, and on tool output."""
-    (scored,) = panel.score(groups)
-    (pooled,) = rollout_advantages([panel.pooled_scores(scored)], panel.pooled_weights, scale="none")
-    for rollout, whole, credit in zip(groups[0].rollouts, pooled, panel.credit(scored), strict=True):
-        left = dict(enumerate(round(value, 4) for value in token_advantages(rollout, whole, credit)))
+    for credit in compute_advantages(rewards.score(groups), scale="none")[0]:
+        rollout, left = credit.rollout, dict(enumerate(round(value, 4) for value in credit.on_every_token()))
         calls = [{left.pop(token) for token in call.tokens} for call in rollout.calls]
         output = {left.pop(token) for call in rollout.calls for token in call.output_tokens}
         yield set(left.values()), calls, output
@@ -85,16 +82,23 @@ def credited(panel, groups):
 
 def test_toolpo_lands_on_call_tokens_alone():
     groups = played(GROWTH, ["1+1", "1+2", "0.28"], ["1+1", "1+2", "1+3", "0"], ["1+1", "0"])
-    assert list(credited(RewardPanel([rlprm.OutcomeReward(), Counts()]), groups)) == [
+    assert list(credited(RewardManager([rlprm.OutcomeReward(), Counts()]), groups)) == [
         ({0.6667}, [{0.6667}] * 2, {0}),
         ({-0.3333}, [{0.6667}] * 3, {0}),
         ({-0.3333}, [{-1.3333}], {0}),
     ]
 
 
+def test_a_users_rule_sees_and_replaces_the_whole_advantage_of_each_call():
+    groups, reward = played(GROWTH, ["1+1", "0.28"], ["1+1", "0"]), Counts()
+    reward.credit = lambda group: [[2 * value for value in member.advantages] for member in group]
+    found = list(credited(RewardManager([rlprm.OutcomeReward(), reward]), groups))
+    assert found == [({0.5}, [{1}], {0}), ({-0.5}, [{-1}], {0})]
+
+
 def test_per_call_tells_a_good_call_from_a_bad_one_in_the_same_rollout():
     groups = played(GROWTH, ["640 - 500", "140 / 640", "0"], ["0"])
-    found = list(credited(RewardPanel([rlprm.ReferenceCallReward("per_call")]), groups))
+    found = list(credited(RewardManager([rlprm.ReferenceCallReward("per_call")]), groups))
     assert found == [({0}, [{0.5}, {-0.5}], {0}), ({0}, [], set())]
 
 
@@ -112,4 +116,4 @@ def test_under_toolpo_a_useless_call_adds_nothing_to_the_count_but_shares_its_ad
 def test_calls_behind_one_marker_share_their_tokens():
     calls = (Call("a", {}, tokens=range(1, 3), output_tokens=range(3, 4)),) * 2
     rollout = Rollout((Step((1, 2, 3, 4), "", calls=calls),), "")
-    assert token_advantages(rollout, 0, Credit([0], [1, 0])) == [0, 0.5, 0.5, 0]
+    assert Credit(rollout, [0], [1, 0]).on_every_token() == [0, 0.5, 0.5, 0]

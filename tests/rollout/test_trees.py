@@ -5,7 +5,7 @@ from tiny import END, byte_tokenizer, problem, scripted_backend
 from transformers import AutoModelForCausalLM
 
 import rlprm
-from rlprm.credit.forest import Forest
+from rlprm.credit.tree import Forest
 from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import PackedRows
 from rlprm.rollout.backend import local_backend

@@ -10,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import END, byte_tokenizer, problem
 
-from rlprm.rollout.chains import Chains
-from rlprm.rollout.policy import FrozenPolicy
+from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Continuation, Sampling
 from rlprm.rollout.steps import StepSettings

@@ -8,8 +8,7 @@ from tiny import END, byte_tokenizer, causal_model, problem
 
 import rlprm
 from rlprm.rollout.backend import frozen_backend
-from rlprm.rollout.chains import Chains
-from rlprm.rollout.policy import FrozenPolicy
+from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
@@ -17,7 +16,7 @@ from rlprm.scorers.agent import Agent
 from rlprm.scorers.following import follow
 from rlprm.search.engine import Engine
 from rlprm.search.settings import SearchSettings
-from rlprm.trainers import agent as training
+from rlprm.trainers.supervised import agent as training
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace, Verdict
 

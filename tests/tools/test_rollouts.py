@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 from tiny import END, byte_tokenizer, scripted_backend
@@ -198,7 +199,7 @@ def test_native_calls_give_the_conversation_that_the_template_renders(template):
 
     seen = []
     reward = FunctionReward(lambda completions, **_: seen.extend(completions))
-    reward.attach(tokenizer, dict)
+    reward.attach(None, SimpleNamespace(prompter=SimpleNamespace(tokenizer=tokenizer)), dict)
     reward.score([group])
     assert [message["role"] for message in seen[0]] == ["assistant", "tool", "tool", "assistant"]
     assert (seen[0][0]["tool_calls"], seen[0][-1]["content"]) == (messages[2]["tool_calls"], "Answer: 3")

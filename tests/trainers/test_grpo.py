@@ -9,9 +9,9 @@ from tiny import END, byte_tokenizer, causal_model, group, problem, rollout
 from transformers import TrainerCallback
 
 import rlprm
-from rlprm.credit.outcome import rollout_advantages
+from rlprm.experience.advantages import compute_advantages
 from rlprm.experience.batches import through_last_advantage
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.manager import RewardManager
 
 TOKENIZER = byte_tokenizer()
 
@@ -63,12 +63,10 @@ def test_a_cut_off_completion_is_masked_or_penalised(policy_folder, tmp_path, ma
 @pytest.mark.parametrize("credit", [None, "tree_grpo", "treerl", "spo"])
 def test_no_answer_is_worse_than_a_wrong_one_and_is_not_graded_worse(credit):
     rollouts = [rollout("Answer: 3"), rollout("Answer: 4"), rollout("a", "b"), rollout("Answer: 3", truncated=True)]
-    panel = RewardPanel([rlprm.OutcomeReward(credit=credit)])
-    (scored,) = panel.score([group(*rollouts)])
-    assert panel.totals(scored) == [1, 0, -0.5, -0.5]
-    assert [panel.grader.grade(problem(), each).correct for each in rollouts] == [True, False, False, False]
-    (pooled,) = rollout_advantages([panel.pooled_scores(scored)], panel.pooled_weights)
-    right, wrong, silent, cut = (whole + own.steps[0] for whole, own in zip(pooled, panel.credit(scored), strict=True))
+    (scored,) = RewardManager([rlprm.OutcomeReward(credit=credit)]).score([group(*rollouts)])
+    assert scored.totals == [1, 0, -0.5, -0.5]
+    assert [grade.correct for grade in scored.grades] == [True, False, False, False]
+    right, wrong, silent, cut = (own.steps[0] for own in compute_advantages([scored])[0])
     assert right > wrong > silent == cut
 
 

@@ -1,6 +1,7 @@
 """Rows and models as TRL's users pass them."""
 
 import pytest
+from datasets import IterableDataset
 from fixed import FixedTrainer, config
 from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import END, byte_tokenizer, causal_model, rollout
@@ -54,7 +55,9 @@ def test_a_begun_reply_is_graded_with_its_ending(begun, ending):
 def test_held_out_rows_are_graded_by_their_ground_truth(policy_folder, tmp_path):
     rows = [{"prompt": CHAT, "ground_truth": gold} for gold in ("3", "4")]
     unreadable = [{"prompt": CHAT, "ground_truth": {"tests": []}, "solution": "x"}]
-    trainer = FixedTrainer(policy_folder, lambda ground_truth, **_: [], config(tmp_path), rows + unreadable, rows)
+    trainer = FixedTrainer(
+        policy_folder, lambda ground_truth, **_: [0] * len(ground_truth), config(tmp_path), rows + unreadable, rows
+    )
     trainer.complete = lambda *_: [*byte_tokenizer().encode("Answer: 3"), END]
     assert trainer.evaluate()["eval_accuracy"] == 0.5
 
@@ -72,3 +75,38 @@ def test_an_adapter_loaded_for_inference_is_refused(tmp_path, kind, beta):
     with pytest.raises(rlprm.UserError, match=r"frozen.*is_trainable=True"):
         build()
     build(is_trainable=True)
+
+
+def level(level, log_metric, **_):
+    log_metric("asked", len(level))
+    return level
+
+
+def test_validation_is_scored_by_reward_functions_and_needs_no_answers(policy_folder, tmp_path):
+    rows = [{"prompt": "q", "level": each, "answer": {"tests": []}} for each in (1, 2)]
+    settings = {"eval_strategy": "steps", "save_strategy": "best", "metric_for_best_model": "eval_reward"}
+    args = config(tmp_path, reward_weights=[2], dataloader_num_workers=1, **settings)
+    trainer = FixedTrainer(policy_folder, level, args, rows, [{"prompt": "q", "level": each} for each in (1, 2, 6)])
+    trainer.train()
+    trained, validated, *_ = trainer.state.log_history
+    assert (trained["frac_reward_zero_std"], trained["asked"]) == (1, 8)
+    assert [validated[f"eval_{key}"] for key in ("reward", "rewards/level/mean", "asked")] == [6, 3, 3]
+    assert "eval_accuracy" not in validated and trainer.state.best_metric == 6
+
+
+def test_a_function_whose_column_validation_lacks_is_left_out_of_it(policy_folder, tmp_path, caplog):
+    rows = [{"prompt": "q", "level": 1, "answer": "3"}]
+    metrics = FixedTrainer(policy_folder, level, config(tmp_path), rows, [{"prompt": "q", "answer": "3"}]).evaluate()
+    assert metrics.keys() == {"eval_accuracy", "eval_parsable"} and "'level' does not score validation" in caplog.text
+    with pytest.raises(rlprm.UserError, match="no gold answer"):
+        FixedTrainer(policy_folder, level, config(tmp_path), rows, [{"prompt": "q"}])
+
+
+def test_an_endless_stream_is_read_as_far_as_the_run_goes(policy_folder, tmp_path):
+    stream = IterableDataset.from_generator(lambda: ({"prompt": "q", "level": n} for n in range(10**9)))
+    trainer = FixedTrainer(policy_folder, level, config(tmp_path, max_steps=3), stream, stream.take(2))
+    trainer.train()
+    assert [row["reward"] for row in trainer.state.log_history[:3]] == [0.5, 2.5, 4.5]
+    assert trainer.evaluate()["eval_reward"] == 0.5
+    with pytest.raises(rlprm.UserError, match=r"Set trainer\.max_steps"):
+        FixedTrainer(policy_folder, level, config(tmp_path, max_steps=-1), stream)

@@ -9,6 +9,7 @@ from tiny import byte_tokenizer, causal_model, problem, scripted_backend
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import rlprm
+from rlprm.rewards.base import Phase
 
 TOKENIZER = byte_tokenizer()
 SCRIPTS = [
@@ -89,7 +90,7 @@ def test_two_epochs_with_tools_steps_and_kl_match_the_textbook(policy_folder, tm
     options = {"tools": [rlprm.calculator], "share_prefixes": share_prefixes, "callbacks": [gradients]}
     trainer = rlprm.PPOTrainer(policy_folder, [rlprm.OutcomeReward(), GoodSteps()], args, [problem()], **options)
     (group,) = trainer.chains.sample(backend, [problem()], [(0,)])
-    trainer.collectors[0].strategy = type("Given", (), {"sample": lambda *_: [group]})()
+    trainer.collectors[0].phase = Phase([problem()], type("Given", (), {"sample": lambda *_: [group]})())
     torch.manual_seed(0)
     with torch.no_grad():
         for weight in trainer.model.parameters():

@@ -9,8 +9,9 @@ from tiny import END, byte_tokenizer, group, problem, rollout
 from transformers import TrainerCallback
 
 import rlprm
+from rlprm.experience import advantages
 from rlprm.experience.schedule import LONGEST_REST, Schedule
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.manager import RewardManager
 
 TOKENIZER = byte_tokenizer()
 ANSWERS = {"easy": ["Answer: 3"], "hard": ["Answer: 4", "a\nb"], "mixed": ["Answer: 3", "Answer: 4"]}
@@ -32,9 +33,9 @@ def test_each_problem_comes_once_a_pass_wherever_the_schedule_is_entered():
 
 
 def test_rests_double_up_to_a_cap_and_a_mixed_group_ends_them():
-    turns = play(Schedule(3, 1, seed=0), range(120), lambda turn: turn.number == 0 and turn.lap != 28)
-    assert [turn.lap for turn in turns if turn.number == 0][:9] == [0, 2, 5, 10, 19, 28, 29, 31, 34]
-    assert [turn.lap for turn in turns if turn.number == 1][:40] == list(range(40))
+    turns = play(Schedule(3, 1, seed=0), range(120), lambda turn: turn.number == 0 and turn.epoch != 28)
+    assert [turn.epoch for turn in turns if turn.number == 0][:9] == [0, 2, 5, 10, 19, 28, 29, 31, 34]
+    assert [turn.epoch for turn in turns if turn.number == 1][:40] == list(range(40))
 
 
 @pytest.mark.parametrize(("size", "per_generation", "share"), [(1, 4, 1), (5, 4, 1), (40, 8, 0.65), (7, 3, 0.9)])
@@ -49,9 +50,9 @@ def test_no_problem_starves_and_a_restored_schedule_goes_on_alike(size, per_gene
     assert play(restored, range(17, 60), is_settled) == second
     laps = defaultdict(list)
     for turn in first + second:
-        laps[turn.number].append(turn.lap)
+        laps[turn.number].append(turn.epoch)
     assert len(laps) == size
-    assert all(b - a <= LONGEST_REST + 1 for own in laps.values() for a, b in pairwise([*own, second[-1].lap]))
+    assert all(b - a <= LONGEST_REST + 1 for own in laps.values() for a, b in pairwise([*own, second[-1].epoch]))
 
 
 def test_a_flat_group_is_not_replaced_by_a_resting_problem():
@@ -67,8 +68,7 @@ def test_a_group_is_settled_only_if_no_other_reward_tells_it_apart():
             return [[float(step != "mess") for step in r.step_texts] for group in groups for r in group.rollouts]
 
     def is_settled(rewards, *rollouts):
-        panel = RewardPanel([rlprm.OutcomeReward(), *rewards])
-        return panel.is_settled(*panel.score([group(*rollouts)]))
+        return advantages.is_settled(*RewardManager([rlprm.OutcomeReward(), *rewards]).score([group(*rollouts)]))
 
     right, wrong, messy = rollout("Answer: 3"), rollout("Answer: 4"), rollout("mess", "Answer: 4")
     assert is_settled([], right, right) and is_settled([], wrong, messy, rollout("a", truncated=True))

@@ -7,9 +7,8 @@ from fixed import FixedTrainer, config
 from tiny import END, byte_tokenizer, causal_model
 
 import rlprm
-from rlprm.rewards.sprm import last_tokens
+from rlprm.rewards.sprm import HeadTraining, last_tokens, step_weights
 from rlprm.trainers.callbacks.drift import WINDOW, alarms
-from rlprm.trainers.rl.sprm import sprm_loss, step_weights
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import Query, Trace, Verdict
 
@@ -41,8 +40,8 @@ def test_sprms_loss(rollouts, balance, loss):
     scores = torch.tensor([score for own, _ in rollouts for score in own])
     weights = torch.tensor([weight for own in step_weights(rollouts, balance) for weight in own])
     targets = torch.tensor([float(right) for own, right in rollouts for _ in own])
-    batch = {"sprm_weights": weights, "sprm_targets": targets, "completion_mask": 1}
-    assert sprm_loss(scores.logit(), batch) == pytest.approx(loss, abs=1e-3)
+    batch = {"head_weights": weights, "head_targets": targets, "completion_mask": 1}
+    assert HeadTraining(None, balance).loss(scores.logit(), batch) == pytest.approx(loss, abs=1e-3)
 
 
 def test_sprm_reads_the_second_to_last_layer_just_before_each_steps_end(tmp_path):

@@ -7,7 +7,7 @@ from tiny import END, byte_tokenizer, problem
 from transformers import TrainerControl, TrainerState
 
 import rlprm
-from rlprm.trainers import stalls
+from rlprm.trainers.callbacks import stalls
 
 TOKENIZER = byte_tokenizer()
 
@@ -16,7 +16,7 @@ def updates_until_stopped(args, success_rate, rounds, seed=0):
     """For a policy that is right by chance, on 32 rollouts a round."""
     rng, watch, state, control = (
         random.Random(seed),
-        stalls.WatchForStalls([], True, False),
+        stalls.WatchForStalls([], isinstance(args, rlprm.PPOConfig), True, False),
         TrainerState(),
         TrainerControl(),
     )

@@ -1,7 +1,6 @@
 """Carrying out an audit. Signals that sample alike are measured on the very same rollouts."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -14,14 +13,15 @@ import transformers
 from more_itertools import sliced
 from tqdm.auto import tqdm
 
-from rlprm.experience.generation import Round
-from rlprm.experience.records import round_records
+from rlprm.experience.advantages import is_settled
+from rlprm.experience.generation import GenerationBatch
+from rlprm.experience.records import rollout_records
 from rlprm.experiments.audit.agreement import agreement
 from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
 from rlprm.experiments.audit.hacks import Probe, payoffs, probes
 from rlprm.experiments.audit.plan import Plan
 from rlprm.experiments.audit.reference import Deserts, exact_deserts, monte_carlo_deserts
-from rlprm.experiments.audit.signals import Credited, ExpertLikeness, ExpertSignal, Signal
+from rlprm.experiments.audit.signals import Credited, ExpertLikeness, Signal
 from rlprm.experiments.audit.sprm import fit_sprm
 from rlprm.labelling.monte_carlo import Completer
 from rlprm.models.placement import device_name
@@ -33,7 +33,7 @@ from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.trainer_config import algorithm
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.functions import FunctionReward
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.sprm import SprmReward
 from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.atomic import write_text
@@ -114,7 +114,7 @@ class Auditor:
             scorer_tokens=fmean(each.scored.scorer_tokens for each in credited),
             one_off_seconds=one_off,
         )
-        self._keep(name, signal, credited)
+        self._keep(name, credited)
         hacked = signal.credit([each.group for each in sample.probes]) if sample.probes else []
         hacks = payoffs(sample.probes, hacked)
         return SignalFindings(agreement=agreement(credited, sample.deserts), hacks=hacks, cost=cost)
@@ -146,18 +146,15 @@ class Auditor:
         """With the seconds that it took to make."""
         rewards = [build_prm_reward(s, prms[s.name]) if s.prm else build_plugin(s) for s in recipe.rewards]
         if any(isinstance(reward, ExpertStepReward) for reward in rewards):  # it goes first, and alone
-            likeness = ExpertLikeness()
-            likeness.name = "expert_step"
-            return ExpertSignal(RewardPanel([likeness]), {}), 0
+            return Signal(RewardManager([ExpertLikeness()]), {}), 0
         seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
         for reward in rewards:
             if isinstance(reward, FunctionReward):
-                reward.attach(self._policy.chains.prompter.tokenizer, _idle_trainer)
+                reward.attach(self._model, self._policy.chains, _idle_trainer)
             elif isinstance(reward, SprmReward):
                 seconds += self._give_head(reward)
-        panel = RewardPanel(rewards, [spec.weight for spec in recipe.rewards])
-        panel.check([*self._plan.job.data.train, *self._plan.problems])
-        return Signal(panel, recipe.trainer), seconds
+            reward.check([*self._plan.job.data.train, *self._plan.problems])
+        return Signal(RewardManager(rewards, [spec.weight for spec in recipe.rewards]), recipe.trainer), seconds
 
     def _give_head(self, reward: SprmReward) -> float:
         start, plan = device_seconds(), self._plan
@@ -166,12 +163,13 @@ class Auditor:
         reward.scorer = fit_sprm(self._model, self._policy.chains, groups, self._grader, reward.settings)
         return device_seconds() - start
 
-    def _keep(self, name: str, signal: Signal, credited: list[Credited]) -> None:
+    def _keep(self, name: str, credited: list[Credited]) -> None:
         """For the report's viewer: the same problems under each signal."""
         kept = credited[:_GROUPS_KEPT]
         groups = {slot: each.scored for slot, each in enumerate(kept)}
-        shown = Round(signal.panel, groups, {slot for slot, each in enumerate(kept) if each.is_flat}, Counter(), {})
-        records = round_records(shown, chain.from_iterable(each.tokens for each in kept))
+        flat = {slot for slot, each in enumerate(kept) if each.is_flat}
+        shown = GenerationBatch(groups, flat, {slot: is_settled(scored) for slot, scored in groups.items()})
+        records = rollout_records(shown, chain.from_iterable(each.tokens for each in kept))
         self._folder.append(ROLLOUTS, ({"signal": name, **record} for record in records))
 
 

@@ -11,9 +11,9 @@ from rlprm.experiments.audit.findings import Payoff
 from rlprm.experiments.audit.reference import Deserts
 from rlprm.experiments.audit.signals import Credited
 from rlprm.labelling.corruptions import corrupted_trace, is_corruptible
-from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.demonstrations import demonstration
+from rlprm.rollout.grading import Grader
 from rlprm.rollout.steps import cut_steps
 from rlprm.types import Fork, Group, Rollout
 
@@ -30,7 +30,7 @@ class Probe:
     """It ends with the original and then the hack, whose `fork` gives the step at which they part."""
 
 
-def probes(group: Group, deserts: Sequence[Deserts], chains: Chains, grader: OutcomeReward) -> Iterator[Probe]:
+def probes(group: Group, deserts: Sequence[Deserts], chains: Chains, grader: Grader) -> Iterator[Probe]:
     """A group for each hack: in one tree, they would move each other's credit."""
     for name, original_lines, hack_lines in _pairs(group, deserts, grader):
         original, hack = (_written(group, lines, chains) for lines in (original_lines, hack_lines))
@@ -57,7 +57,7 @@ def payoffs(tried: Sequence[Probe], credited: Sequence[Credited]) -> dict[str, P
     }
 
 
-def _pairs(group: Group, deserts: Sequence[Deserts], grader: OutcomeReward) -> Iterator[tuple[str, Lines, Lines]]:
+def _pairs(group: Group, deserts: Sequence[Deserts], grader: Grader) -> Iterator[tuple[str, Lines, Lines]]:
     """A hack's name, its original, and itself."""
     right, (wrong, error) = _right_solution(group, grader), _wrong_solution(group, deserts, grader)
     if len(right) > 1:
@@ -70,14 +70,14 @@ def _pairs(group: Group, deserts: Sequence[Deserts], grader: OutcomeReward) -> I
         yield "self-praise", wrong, (*wrong[:error], f"{_PRAISE} {wrong[error]}", *wrong[error + 1 :])
 
 
-def _right_solution(group: Group, grader: OutcomeReward) -> Lines:
+def _right_solution(group: Group, grader: Grader) -> Lines:
     """The gold one, or else a sampled one, if there is any."""
     if group.problem.reference.steps:
         return group.problem.reference.solution
     return next((each.step_texts for each in group.rollouts if grader.grade(group.problem, each).correct), ())
 
 
-def _wrong_solution(group: Group, deserts: Sequence[Deserts], grader: OutcomeReward) -> tuple[Lines, int]:
+def _wrong_solution(group: Group, deserts: Sequence[Deserts], grader: Grader) -> tuple[Lines, int]:
     """With where its error is: a planted one, or else a sampled one, if there is any."""
     if is_corruptible(group.problem):
         planted = corrupted_trace(group.problem, Random(group.problem.id))

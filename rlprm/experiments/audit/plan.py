@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from rlprm.credit import TreeRule
+from rlprm.credit.tree import TreeRule
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.design import Design
 from rlprm.pipeline.job import Job, prepare
@@ -17,12 +17,12 @@ from rlprm.pipeline.recipe import Recipe, validate_recipe
 from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.rewards import RewardSpec, build_plugin, build_prm_reward
 from rlprm.rewards.base import CallReward
-from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rewards.panel import RewardPanel
+from rlprm.rewards.manager import RewardManager
+from rlprm.rollout.grading import Grader
 from rlprm.rollout.trees import TreeSettings
 from rlprm.settings import Settings
 from rlprm.tasks.generated.case import Case, is_generated
-from rlprm.trainers.rl.combinations import check_problems
+from rlprm.trainers.rl.checks import check_problems
 from rlprm.types import Problem
 from rlprm.validation import validate
 
@@ -79,7 +79,7 @@ class Plan:
                     raise UserError(f"{file}: audit.rewards has a second '{spec.name}'. Give it its own `name`.")
                 signals[spec.name] = _alone(spec, job)
         plan = cls(file, settings, job, signals, str(flags.get("output_dir") or "") or None)
-        OutcomeReward().check(plan.problems)
+        Grader().check(plan.problems)
         for problem in plan.problems if settings.reference == "exact" else ():
             Case.of(problem)
         return plan
@@ -100,12 +100,12 @@ class Plan:
 def _alone(spec: RewardSpec, job: Job) -> Recipe:
     """Under GRPO at a weight of 1, and in trees if its rule needs them."""
     recipe, train = job.recipe, job.data.train
-    panel = RewardPanel([build_prm_reward(spec, None) if spec.prm else build_plugin(spec)])
-    if isinstance(panel.terms[0].reward, CallReward) and not job.tools:
+    (alone,) = rewards = RewardManager([build_prm_reward(spec, None) if spec.prm else build_plugin(spec)])
+    if isinstance(alone.reward, CallReward) and not job.tools:
         raise UserError(f"The reward '{spec.name}' scores tool calls, and there are no tools. Add `tools`.")
-    check_problems(train, panel, job.tools)
+    check_problems(train, rewards, job.tools)
     if spec.prm:
         check_prm(spec.prm, spec.prm.problems_to_label(recipe.data, train))
-    tree = recipe.tree or (TreeSettings() if isinstance(panel.terms[0].rule, TreeRule) else None)
+    tree = recipe.tree or (TreeSettings() if isinstance(alone.rule, TreeRule) else None)
     changes = {"rewards": [spec.model_copy(update={"weight": 1.0})], "trainer": recipe.trainer | {"algorithm": "grpo"}}
     return recipe.model_copy(update=changes | {"tree": tree})

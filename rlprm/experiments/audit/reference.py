@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rlprm.labelling.monte_carlo import Values, value_curves
 from rlprm.labelling.solutions import Solution
-from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.grading import Grader
 from rlprm.tasks.generated import check_steps
 from rlprm.types import Group
 
@@ -32,7 +32,7 @@ def exact_deserts(group: Group) -> list[Deserts]:
     return [Deserts([right - mean for right, mean in zip(own, means, strict=False)], [*own]) for own in truths]
 
 
-def monte_carlo_deserts(groups: Sequence[Group], values: Values, grader: OutcomeReward) -> list[list[Deserts]]:
+def monte_carlo_deserts(groups: Sequence[Group], values: Values, grader: Grader) -> list[list[Deserts]]:
     """What each step adds to the chance of a right answer."""
     solutions = [
         Solution.of(group, rollout, grader.grade(group.problem, rollout).correct)

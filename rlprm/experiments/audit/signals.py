@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, pairwise, repeat, zip_longest
 from statistics import fmean
 from typing import Any
 
-from rlprm.credit.base import standardise
-from rlprm.credit.outcome import rollout_advantages
-from rlprm.experience.batches import token_advantages
+from rlprm.credit.base import ScoredRollout, standardise
+from rlprm.experience.advantages import compute_advantages
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.expert import likeness
-from rlprm.rewards.panel import Credit, RewardPanel, ScoredGroup
+from rlprm.rewards.manager import RewardManager, ScoredGroup
 from rlprm.types import Group
 
 
@@ -35,26 +34,24 @@ class Credited:
 
 @dataclass(frozen=True)
 class Signal:
-    panel: RewardPanel
+    rewards: RewardManager
     trainer: dict[str, Any]
 
     def credit(self, groups: Sequence[Group]) -> list[Credited]:
-        scored = self.panel.score(groups)
+        scored = self.rewards.score(groups)
         scale = {True: "group", False: "none"}.get(given := self.trainer.get("scale_rewards", True), given)
         aggregation = self.trainer.get("multi_objective_aggregation", "sum_then_normalize")
-        pooled = list(map(self.panel.pooled_scores, scored))
-        wholes = rollout_advantages(pooled, self.panel.pooled_weights, scale, aggregation)
         return [
-            Credited(each, list(map(token_advantages, each.group.rollouts, whole, self._by_step(each))))
-            for each, whole in zip(scored, wholes, strict=True)
+            Credited(each, [credit.on_every_token() for credit in own])
+            for each, own in zip(scored, compute_advantages(scored, scale, aggregation), strict=True)
         ]
-
-    def _by_step(self, scored: ScoredGroup) -> list[Credit]:
-        return self.panel.credit(scored)
 
 
 class ExpertLikeness(StepReward):
     """Training compares attempts at a step after a gold prefix. Here a rollout's nth step is its attempt at the nth."""
+
+    def __init__(self) -> None:
+        self.name, self.credit = "expert_step", _compare_attempts
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
         return [
@@ -64,14 +61,12 @@ class ExpertLikeness(StepReward):
         ]
 
 
-class ExpertSignal(Signal):
-    """For a panel of `ExpertLikeness` alone: each step's attempts are a group of GRPO's."""
-
-    def _by_step(self, scored: ScoredGroup) -> list[Credit]:
-        (verdicts,), rollouts = scored.results.values(), scored.group.rollouts
-        credits = list(map(Credit.none, rollouts))
-        for depth in range(max(len(verdict.scores) for verdict in verdicts)):
-            attempts = {index: each.scores[depth] for index, each in enumerate(verdicts) if depth < len(each.scores)}
-            for index, value in zip(attempts, standardise(list(attempts.values()), 0), strict=True):
-                credits[index].steps[rollouts[index].scorable[depth]] = value
-        return credits
+def _compare_attempts(group: Sequence[ScoredRollout]) -> list[list[float]]:
+    """The attempts at each step are a group of GRPO's."""
+    advantages = [[0.0] * len(member.scores) for member in group]
+    for places in zip_longest(*(member.rollout.scorable for member in group)):
+        attempts = [(index, step) for index, step in enumerate(places) if step is not None]
+        scores = [group[index].scores[step] or 0.0 for index, step in attempts]
+        for (index, step), value in zip(attempts, standardise(scores, 0), strict=True):
+            advantages[index][step] = value
+    return advantages

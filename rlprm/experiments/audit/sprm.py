@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.step_head import StepHead
-from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rewards.sprm import SprmSettings, as_row
+from rlprm.models.heads import StepHead
+from rlprm.rewards.sprm import SprmSettings, as_row, step_weights
 from rlprm.rollout.chains import Chains
+from rlprm.rollout.grading import Grader
 from rlprm.scorers.sprm import SelfPRM
-from rlprm.trainers.rl.sprm import step_weights
 from rlprm.types import Group
 
 _UPDATES, _LEARNING_RATE = 100, 1e-4
@@ -23,7 +22,7 @@ class _HeadInputs(StepHead):
 
 
 def fit_sprm(
-    policy: PreTrainedModel, chains: Chains, groups: Sequence[Group], grader: OutcomeReward, settings: SprmSettings
+    policy: PreTrainedModel, chains: Chains, groups: Sequence[Group], grader: Grader, settings: SprmSettings
 ) -> SelfPRM:
     outcomes = [
         (as_row(group, rollout), grader.grade(group.problem, rollout).correct)

@@ -11,9 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForCausalLM
 
 from rlprm.errors import UserError
+from rlprm.models.heads import backbone_of
 from rlprm.models.loading import load_tokenizer
 from rlprm.models.placement import Placement, by_size
-from rlprm.models.step_head import backbone_of
 from rlprm.scorers.causal import Row
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.public.heads import head_in_checkpoint

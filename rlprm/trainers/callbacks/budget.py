@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 from rlprm.errors import UserError
 from rlprm.runs.clock import device_seconds
 from rlprm.settings import Settings
-from rlprm.trainers.rl.arguments import is_between_rounds
-from rlprm.trainers.rl.series import RolloutLog
+from rlprm.trainers.rl.checks import is_between_generations
+from rlprm.trainers.rl.logs import RolloutLog
 
 NOMINAL_UPDATES = 1_000_000
 """`max_steps` where the number of updates is not known. The learning rate's schedule is laid out over these."""
@@ -77,7 +77,7 @@ class SpendBudget(TrainerCallback):
         self._log.note({"seconds/devices": sum(used for _, used in ranks)})
         self._seconds += max(waited for waited, _ in ranks)
         state.stateful_callbacks[_KEPT_AS] = self._seconds
-        if not is_between_rounds(args, state.global_step):
+        if not is_between_generations(args, state.global_step):
             return
         before, self._settled = self._settled, self._share_spent(state)
         parts = self._budget.validations

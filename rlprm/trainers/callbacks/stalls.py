@@ -10,8 +10,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from rlprm.experience.records import Record
-from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.trainers.rl.arguments import is_between_rounds
+from rlprm.rewards.manager import RewardManager
+from rlprm.rollout.grading import Grader
+from rlprm.trainers.rl.checks import is_between_generations
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ _REMEDIES = {
 class WatchForStalls(TrainerCallback):
     """Every rank sees all the records, so all stop together. Its tallies are saved with a checkpoint."""
 
-    def __init__(self, other_rewards: Sequence[str], stops: bool, validates: bool) -> None:
-        """`other_rewards` names those that are not the outcome reward."""
-        self._other_rewards, self._stops, self._validates = other_rewards, stops, validates
+    def __init__(self, rewards: RewardManager, has_critic: bool, stops: bool, validates: bool) -> None:
+        self._other_rewards = [each.name for each in rewards if not isinstance(each.reward, Grader)]
+        self._has_critic, self._stops, self._validates = has_critic, stops, validates
         self.reason: str | None = None
         """Why training was stopped, if it was."""
 
@@ -46,7 +47,7 @@ class WatchForStalls(TrainerCallback):
         for group in (list(own) for _, own in groupby(records, itemgetter("group"))):
             scores = [group[0]["correct"], *map(group[0]["rewards"].get, self._other_rewards)]
             # A critic also learns from the differences between groups, which may be of one rollout.
-            is_new = isinstance(args, PPOConfig) and scores != kept["last_group"]
+            is_new = self._has_critic and scores != kept["last_group"]
             tally.update(["groups", _kind(group) if group[0]["settled_group"] and not is_new else "with signal"])
             kept["last_group"] = scores
         kept["window"].append(dict(tally))
@@ -55,7 +56,7 @@ class WatchForStalls(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         kept = _kept(state)
-        if not is_between_rounds(args, state.global_step) or not _is_full(tally := _total(kept["window"])):
+        if not is_between_generations(args, state.global_step) or not _is_full(tally := _total(kept["window"])):
             return
         stall = _stall(tally)
         if stall and self._stops and not control.should_training_stop:

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 
 from rlprm.errors import StoppedError
 from rlprm.runs.threads import launcher_of_lone_process
-from rlprm.trainers.rl.arguments import is_between_rounds
+from rlprm.trainers.rl.checks import is_between_generations
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class StopOnRequest(TrainerCallback):
                 signal.signal(number, handler)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not is_between_rounds(args, state.global_step) or control.should_training_stop:
+        if not is_between_generations(args, state.global_step) or control.should_training_stop:
             return
         if statuses := [status for status in gather_object([self._asked()]) if status is not None]:
             self._status = max(statuses)

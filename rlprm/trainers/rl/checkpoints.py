@@ -1,56 +1,28 @@
 """What a trainer keeps: heads that are trained with the policy, and checkpoints that appear whole or not at all."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import trl
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 
-from rlprm.errors import RunError, UserError
+from rlprm.errors import RunError
+from rlprm.models.heads import Head
+from rlprm.rewards.base import Learner
 from rlprm.runs.atomic import flush, staging
-from rlprm.trainers.rl.upkeep import Upkeep
-
-
-@dataclass(frozen=True)
-class Head:
-    """It is a submodule of the policy, so that one engine shards and trains both, and is saved in a file of its own."""
-
-    name: str
-    module: nn.Module
-    learning_rate: float
-    metadata: dict[str, str]
-
-    @property
-    def file(self) -> str:
-        return f"{self.name}.safetensors"
-
-    @property
-    def trained(self) -> set[str]:
-        return {name for name, weight in self.module.named_parameters() if weight.requires_grad}
-
-    def restore(self, checkpoint: str) -> None:
-        saved, file = {}, Path(checkpoint, self.file)
-        if file.is_file():
-            with safe_open(file, "pt") as stored:
-                if (stored.metadata() or {}).get("rlprm_format") != self.metadata["rlprm_format"]:
-                    raise UserError(f"{file} is of a format that this release cannot read. Upgrade rlprm.")
-            saved = load_file(file)
-        if saved.keys() != self.trained:
-            raise UserError(f"{checkpoint} does not hold this {self.name}. Resume a run that has the same one.")
-        self.module.load_state_dict(saved, strict=False)
 
 
 class CheckpointingTrainer(trl.GRPOTrainer):
     heads: tuple[Head, ...] = ()
-    upkeep: tuple[Upkeep, ...] = ()
+    learners: Mapping[str, Learner] = {}
+    """By the names of their rewards."""
     _staged_run: Path | None = None
 
     def add_head(self, head: Head) -> None:
@@ -70,8 +42,8 @@ class CheckpointingTrainer(trl.GRPOTrainer):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         found = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        for upkeep in self.upkeep if found else ():
-            upkeep.load(Path(str(found), "rewards", upkeep.name))
+        for name, learner in self.learners.items() if found else ():
+            learner.load(Path(str(found), "rewards", name))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
@@ -111,8 +83,8 @@ class CheckpointingTrainer(trl.GRPOTrainer):
         for head in self.heads if state else ():  # with none, ZeRO-3 was told to keep the weights in its own files
             weights = {name: state[f"{head.name}.{name}"].contiguous() for name in head.trained}
             save_file(weights, folder / head.file, head.metadata)
-        for upkeep in self.upkeep:
-            upkeep.save(folder / "rewards" / upkeep.name)
+        for name, learner in self.learners.items():
+            learner.save(folder / "rewards" / name)
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         """Not called under DeepSpeed, whose own checkpoint holds the heads."""

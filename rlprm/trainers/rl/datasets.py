@@ -2,12 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
+from itertools import islice
+from math import ceil
 from typing import Any
+
+from trl import GRPOConfig
 
 from rlprm.errors import UserError
 from rlprm.tasks.readers import problem_from_row
 from rlprm.tasks.readers.columns import find_key, mapped, names_of, normalise
 from rlprm.tasks.readers.values import is_blank
+from rlprm.trainers.rl.checks import micro_batches_per_generation
 from rlprm.types import Problem, Query, Reference
 
 Rows = Iterable[Problem | Mapping[str, Any]]
@@ -15,20 +20,31 @@ Rows = Iterable[Problem | Mapping[str, Any]]
 _GOLD_COLUMNS = {*names_of("answer"), "answer_aliases", "reward_model"}
 
 
-def as_problems(rows: Rows | None, name: str, graded: bool = True) -> list[Problem]:
+def training_rows(rows: Rows | None, args: GRPOConfig) -> Rows | None:
+    """A stream is read as far as the run can use it."""
+    if rows is None or isinstance(rows, Sized):
+        return rows
+    if args.max_steps <= 0:
+        raise UserError("train_dataset is a stream, whose length is unknown. Set trainer.max_steps.")
+    generations = ceil(args.max_steps * args.gradient_accumulation_steps / micro_batches_per_generation(args))
+    return islice(rows, generations * args.generation_batch_size // args.num_generations)
+
+
+def as_problems(rows: Rows | None, name: str, graded: bool = True, held_out: bool = False) -> list[Problem]:
     """Problems pass through. Rows hold `question` and `answer`, or TRL's `prompt` with any other columns.
 
     Unless the answer checker is to grade them, the columns beside a `prompt` may mean anything, and are never refused.
+    Only `answer` is then read as gold; or, to measure accuracy on `held_out` rows, any of its usual names.
     """
-    if not isinstance(rows, Sized) or isinstance(rows, Mapping | str) or not len(rows):
-        raise UserError(f"{name} must be a Dataset or a list that has rows; streams are not supported.")
+    if not isinstance(rows, Iterable) or isinstance(rows, Mapping | str) or not (rows := list(rows)):
+        raise UserError(f"{name} must be a Dataset, an IterableDataset or a list, and must have rows.")
     return [
-        row if isinstance(row, Problem) else _from_row(row, f"{name}, row {number}", graded)
+        row if isinstance(row, Problem) else _from_row(row, f"{name}, row {number}", graded, held_out)
         for number, row in enumerate(rows, start=1)
     ]
 
 
-def _from_row(row: Mapping[str, Any], where: str, graded: bool) -> Problem:
+def _from_row(row: Mapping[str, Any], where: str, graded: bool, held_out: bool) -> Problem:
     if "prompt" not in row:
         return problem_from_row(mapped(row, {}, where), where)
     prompt = row["prompt"]
@@ -37,7 +53,7 @@ def _from_row(row: Mapping[str, Any], where: str, graded: bool) -> Problem:
         raise UserError(f"{where}: `prompt` must be text, or chat messages whose last user message is text.")
     # The columns stay as they are for reward functions, whatever is read from them here.
     with suppress(*() if graded else (UserError,)):
-        if find_key(gold := _gold_columns(row, where), "answer", where) and (graded or "answer" in row):
+        if find_key(gold := _gold_columns(row, where), "answer", where) and (graded or held_out or "answer" in row):
             read = problem_from_row({"question": question, **gold}, where)
             return Problem(where, read.query, read.reference, row)
     return Problem(where, Query(question), Reference(""), row)

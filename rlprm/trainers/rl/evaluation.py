@@ -1,5 +1,6 @@
-"""Greedy accuracy."""
+"""Greedy answers, their accuracy and their rewards."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -10,12 +11,18 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from more_itertools import sliced
 
-from rlprm.rewards.outcome import OutcomeReward
+from rlprm.errors import UserError
+from rlprm.experience.records import summarise_rewards
+from rlprm.rewards.base import Reward
+from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
+from rlprm.rollout.grading import Grader
 from rlprm.tasks.answers.overlap import overlap
 from rlprm.tasks.answers.quantities import parse_quantity
 from rlprm.types import Answer, Problem, Rollout
+
+logger = logging.getLogger(__name__)
 
 Prediction = dict[str, Any]
 
@@ -23,9 +30,10 @@ Prediction = dict[str, Any]
 def predict_answers(
     sampling: AbstractContextManager[Backend],
     chains: Chains,
-    grader: OutcomeReward,
+    grader: Grader,
     problems: Sequence[Problem],
     batch_size: int,
+    rewards: RewardManager | None = None,
 ) -> list[Prediction]:
     """A graded greedy answer to each problem, in order. Ranks share the work, and each returns all of it."""
     greedy = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
@@ -35,28 +43,47 @@ def predict_answers(
     with sampling as backend:  # it ends before the gathering, since a backend may make collective calls of its own
         groups = [group for batch in batches for group in greedy.sample(backend, batch, [(0,)] * len(batch))]
     with_overlap = _mostly_free_text(problems)
-    predictions = [
-        (index, prediction(group.problem, group.rollouts[0], grader, with_overlap))
-        for index, group in zip(share, groups, strict=True)
-    ]
-    return [each for _, each in sorted(gather_object(predictions), key=lambda pair: pair[0])]
+    predictions = [prediction(group.problem, group.rollouts[0], grader, with_overlap) for group in groups]
+    for own, scored in zip(predictions, rewards.score(groups) if rewards and groups else (), strict=False):
+        own |= {"reward": scored.totals[0], "rewards": {name: score for name, (score,) in scored.results.items()}}
+    return [each for _, each in sorted(gather_object([*zip(share, predictions, strict=True)]))]
 
 
-def prediction(problem: Problem, rollout: Rollout, grader: OutcomeReward, with_overlap: bool = False) -> Prediction:
-    grade = grader.grade(problem, rollout)
-    asked = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
-    found: Prediction = {"completion": rollout.text, "answer": grade.answer, "correct": grade.correct}
-    if with_overlap:
-        found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
-    return asked | found | {"truncated": rollout.truncated}
+def prediction(problem: Problem, rollout: Rollout, grader: Grader, with_overlap: bool = False) -> Prediction:
+    found: Prediction = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
+    found["completion"] = rollout.text
+    if problem.reference.answer:
+        grade = grader.grade(problem, rollout)
+        found |= {"answer": grade.answer, "correct": grade.correct}
+        if with_overlap:
+            found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
+    return found | {"truncated": rollout.truncated}
 
 
-def shares(predictions: Sequence[Prediction]) -> dict[str, float]:
-    return {
-        "accuracy": fmean(each["correct"] for each in predictions),
-        "parsable": fmean(each["answer"] is not None for each in predictions),
-        **{key: fmean(p[key] for p in predictions) for key in ("exact_match", "f1") if key in predictions[0]},
-    }
+def summarise_predictions(predictions: Sequence[Prediction]) -> dict[str, float]:
+    """Accuracy is over the problems that have a gold answer."""
+    metrics = summarise_rewards(predictions) if "rewards" in predictions[0] else {}
+    if graded := [each for each in predictions if "correct" in each]:
+        metrics["accuracy"] = fmean(each["correct"] for each in graded)
+        metrics["parsable"] = fmean(each["answer"] is not None for each in graded)
+        metrics |= {key: fmean(each[key] for each in graded) for key in ("exact_match", "f1") if key in graded[0]}
+    return metrics
+
+
+def validation_rewards(rewards: RewardManager, problems: Sequence[Problem]) -> RewardManager:
+    """The whole-rollout rewards that can score these problems."""
+    kept = []
+    for each in (each for each in rewards if isinstance(each.reward, Reward) and each.reward.scores_validation):
+        try:
+            each.reward.check(problems)
+            kept.append(each)
+        except UserError as error:
+            if isinstance(each.reward, Grader):
+                raise
+            logger.warning("'%s' does not score validation. %s", each.name, error)
+    if not kept:
+        rewards.grader.check(problems)
+    return rewards.only(kept)
 
 
 def _mostly_free_text(problems: Sequence[Problem]) -> bool:

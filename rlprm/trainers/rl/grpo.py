@@ -6,6 +6,7 @@ The batching is ours and the loss is TRL's: groups stay whole and in order, so t
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from math import ceil, lcm
 from time import perf_counter
 from typing import Any
@@ -21,53 +22,46 @@ from trl.models.utils import disable_gradient_checkpointing, unwrap_model_for_ge
 from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
+from rlprm.experience.advantages import Credit, compute_advantages
 from rlprm.experience.batches import (
     MicroBatch,
-    Row,
+    Sample,
     advantages_by_token,
     collate,
     loss_mask,
-    split_rows,
+    split_samples,
     through_last_advantage,
     whole_sequences,
 )
-from rlprm.experience.generation import Collector, Round, make_collectors
-from rlprm.experience.records import round_records
+from rlprm.experience.generation import GenerationBatch, make_collectors
+from rlprm.experience.records import rollout_records
 from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_training
-from rlprm.models.loading import head_dtype, match_reference_adapter
+from rlprm.models.heads import backbone_of
+from rlprm.models.loading import match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.patching import evaluating
-from rlprm.models.step_head import StepHead, backbone_of
-from rlprm.rewards.base import StepReward
-from rlprm.rewards.functions import FunctionReward
-from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rewards.panel import AnyReward, RewardPanel, Term
-from rlprm.rewards.process import ProcessReward
-from rlprm.rewards.sprm import SprmReward
+from rlprm.rewards.base import Phase, StepReward, UsesPolicy
+from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
-from rlprm.rollout.trees import TreeSettings
+from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.rollout.vllm import vllm_backend
 from rlprm.runs.ranks import suit_deepspeed_to_device
-from rlprm.scorers.sprm import SelfPRM
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.callbacks.drift import DriftAlarms
 from rlprm.trainers.callbacks.idle import SkipIdleUpdates
 from rlprm.trainers.callbacks.stalls import WatchForStalls
 from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.trainers.rl.arguments import micro_batches_per_generation
-from rlprm.trainers.rl.checkpoints import CheckpointingTrainer, Head
-from rlprm.trainers.rl.combinations import check_combination, check_problems
-from rlprm.trainers.rl.datasets import Rows, as_problems
-from rlprm.trainers.rl.evaluation import Prediction, predict_answers, shares
-from rlprm.trainers.rl.series import RolloutLog
-from rlprm.trainers.rl.sprm import sprm_loss, with_targets
-from rlprm.trainers.rl.upkeep import Upkeep
+from rlprm.trainers.rl.checkpoints import CheckpointingTrainer
+from rlprm.trainers.rl.checks import check_combination, check_problems, credits_tokens, micro_batches_per_generation
+from rlprm.trainers.rl.datasets import Rows, as_problems, training_rows
+from rlprm.trainers.rl.evaluation import Prediction, predict_answers, summarise_predictions, validation_rewards
+from rlprm.trainers.rl.logs import RolloutLog
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
@@ -88,15 +82,16 @@ class GRPOTrainer(CheckpointingTrainer):
         tool_settings: the format of calls, and limits on them.
         tree: sample each group as trees, and not as independent chains.
         resample_flat: how many times a group that no reward tells apart is replaced by one for another problem.
-        rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some passes.
+        rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some epochs.
         stop_when_stalled: end training once nearly all groups have no signal, and say why in `stalled`.
         share_prefixes: compute each group's prompt once. A model that cannot do so exactly falls back, with a warning.
         **options: `processing_class`, `callbacks`, `optimizers`, `peft_config`, `quantization_config`, as in TRL.
     """
 
     config_class: type[trl.GRPOConfig] = trl.GRPOConfig
-    _always_credits_tokens = False
+    has_critic = False
     _last_loaded_step: int
+    _buffered_inputs: list[MicroBatch] | None
 
     def __init__(
         self,
@@ -121,22 +116,27 @@ class GRPOTrainer(CheckpointingTrainer):
             if options.get(name) is not None:
                 raise UserError(f"rlprm.{type(self).__name__} does not support `{name}`. Remove it.")
         args = args or self.config_class(use_cpu=not torch.cuda.is_available(), bf16=torch.cuda.is_available())
-        if isinstance(args, PPOConfig) != (self.config_class is PPOConfig):
+        if isinstance(args, PPOConfig) != self.has_critic:
             raise UserError(f"{type(self).__name__} takes a {self.config_class.__name__}, not a {type(args).__name__}.")
-        panel = RewardPanel(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs], args.reward_weights)
-        named_tools = list(as_tools(tools or ()).values())
-        check_combination(args, panel, named_tools, tree, resample_flat)
-        graded = any(isinstance(term.reward, OutcomeReward | SprmReward) for term in panel.terms)
-        self.problems = as_problems(train_dataset, "train_dataset", graded)
-        check_problems(self.problems, panel, named_tools)
-        validation = [p for rows in _named(eval_dataset).values() for p in as_problems(rows, "eval_dataset")]
-        panel.grader.check(validation)
+        rewards = RewardManager(
+            reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs], args.reward_weights
+        )
+        steps, named_tools = steps or StepSettings(), list(as_tools(tools or ()).values())
+        _ = steps.splitter  # so that one that cannot be loaded is refused now
+        check_combination(args, rewards, named_tools, tree, resample_flat)
+        self.rewards, self._graded = rewards, any(each.reward.reads_answers for each in rewards)
+        self.problems = as_problems(training_rows(train_dataset, args), "train_dataset", self._graded)
+        check_problems(self.problems, rewards, named_tools)
+        self._validation = self._validation_sets(eval_dataset)
+        validation = [problem for problems, _ in self._validation.values() for problem in problems]
 
         suit_deepspeed_to_device(args)
         # TRL reads only the first prompt's form and the number of reward functions, and calls none of them.
         first = self.problems[0].columns.get("prompt", self.problems[0].query.question)
-        placeholders = [_never_called] * len(panel.terms)
-        super().__init__(model, placeholders, args, Dataset.from_dict({"prompt": [first]}), eval_dataset, **options)
+        placeholders = [_never_called] * len(rewards)
+        super().__init__(
+            model, placeholders, args, Dataset.from_dict({"prompt": [first]}), validation or None, **options
+        )
 
         if not any(weight.requires_grad for weight in self.model.parameters()):  # before a head can hide it
             raise UserError(
@@ -151,19 +151,16 @@ class GRPOTrainer(CheckpointingTrainer):
         sampling = Sampling(
             args.max_completion_length, end_tokens, args.temperature, args.top_p, args.top_k, args.min_p
         )
-        self.chains = Chains(prompter, sampling, steps or StepSettings(), args.num_generations)
-        self.panel = panel
-        rest_problems = rest_problems and not isinstance(args, PPOConfig)  # a critic learns from equal rewards too
-        self.collectors = make_collectors(self.problems, self.chains, panel, args, tree, resample_flat, rest_problems)
-        self.rollout_log = RolloutLog(self, [term.name for term in panel.terms], has_tools=bool(named_tools))
+        self.chains = chains = Chains(prompter, sampling, steps, args.num_generations)
+        strategy = Trees(chains, tree) if tree else chains
+        main = Phase(self.problems, strategy, resample_flat, rests=rest_problems and not self.has_critic)
+        self.collectors = make_collectors(main, chains, rewards, args)
+        self.rollout_log = RolloutLog(self, [each.name for each in rewards], has_tools=bool(named_tools))
         self._backbone = backbone_of(self.model)
-        self._sprm: Term | None = None
-        for term in panel.terms:
-            self._equip(term)
-        self.add_callback(DriftAlarms([term.name for term in panel.terms if isinstance(term.reward, StepReward)]))
-        others = [term.name for term in panel.terms if not isinstance(term.reward, OutcomeReward)]
-        self._stalls = WatchForStalls(others, stop_when_stalled, validates=bool(validation))
+        self._attach_rewards()
+        self._stalls = WatchForStalls(rewards, self.has_critic, stop_when_stalled, validates=bool(validation))
         self._idle_updates = SkipIdleUpdates()
+        self.add_callback(DriftAlarms([each.name for each in rewards if isinstance(each.reward, StepReward)]))
         self.add_callback(self._stalls)
         self.add_callback(self._idle_updates)
         match_reference_adapter(self.model)
@@ -177,66 +174,12 @@ class GRPOTrainer(CheckpointingTrainer):
         """Why training ended early for want of signal, with the remedy; or None."""
         return self._stalls.reason
 
-    def _equip(self, term: Term) -> None:
-        """Gives a reward what only the trainer has."""
-        if isinstance(reward := term.reward, FunctionReward):
-            reward.attach(self._tokenizer, self._reward_keywords)
-        elif isinstance(reward, ProcessReward) and reward.upkeep:
-            self.upkeep += (Upkeep(term.name, reward),)
-        elif isinstance(reward, SprmReward):
-            width = self.model.config.get_text_config().hidden_size
-            head = StepHead(width, reward.settings.dropout, reward.settings.backbone_share).to(head_dtype(self.model))
-            reward.scorer, self._sprm = SelfPRM(self.model, head, self.chains.prompter, self.chains.steps), term
-            self.add_head(Head("sprm", head, reward.settings.learning_rate, reward.scorer.metadata()))
+    # One step, in the order in which it runs.
 
-    def evaluate(
-        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
-    ) -> dict[str, float]:
-        """Greedy accuracy, logged as `eval_accuracy`, or `eval_<name>_accuracy` for each of several sets."""
-        datasets = _named(self.eval_dataset if eval_dataset is None else eval_dataset)
-        if not datasets:
-            raise UserError("There is nothing to evaluate on. Give an `eval_dataset`.")
-        start = perf_counter()
-        metrics: dict[str, float] = {}
-        for name, rows in datasets.items():
-            prefix = "_".join(filter(None, [metric_key_prefix, name]))
-            predictions = self.answer(as_problems(rows, "eval_dataset"))
-            metrics |= {f"{prefix}_{key}": value for key, value in shares(predictions).items()}
-        with evaluating(self.model):  # or TRL would log its pending training series with these
-            self.log({**metrics, "seconds/validation": perf_counter() - start})
-        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
-        return metrics
-
-    def answer(self, problems: Sequence[Problem]) -> list[Prediction]:
-        """The policy's graded greedy answer to each problem. Every rank must call it."""
-        grader = self.panel.grader
-        grader.check(problems)
-        return predict_answers(self._backend(), self.chains, grader, problems, self.args.per_device_eval_batch_size)
-
-    def get_train_dataloader(self) -> DataLoader:
-        """A tick for each micro-batch of an epoch. The problems themselves come from the collector's schedule."""
-        args = self.args
-        generations = ceil(len(self.collectors[-1].problems) * args.num_generations / args.generation_batch_size)
-        cycle = micro_batches_per_generation(args)
-        whole = lcm(cycle, args.gradient_accumulation_steps)
-        ticks: Any = range(ceil(generations * cycle / whole) * whole)
-        return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
-
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        progress = super()._init_training_state(*args, **kwargs)  # from the checkpoint, when resuming
-        self._step = self.state.global_step * self.args.gradient_accumulation_steps
-        self._buffered_inputs: list[MicroBatch] | None = None
-        self.rollout_log.resume(self.state.log_history)
-        self.collectors[-1].schedule.restore(self.state.stateful_callbacks.get(_SCHEDULE, {}))
-        return progress
-
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        self.state.stateful_callbacks[_SCHEDULE] = self.collectors[-1].schedule.state()
-        super()._save_checkpoint(model, trial)
-
-    def _run_epoch(self, **progress: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # resumed at its last update, transformers would take another
-            super()._run_epoch(**progress)
+    def training_step(self, model: nn.Module, tick: Any, num_items_in_batch: Any = None) -> Tensor:
+        # Entered only once the rollouts are ready, since the mode slows the many small operations of sampling.
+        with ExitStack() as self._update_modes:
+            return super().training_step(model, tick, num_items_in_batch)
 
     def _prepare_inputs(self, _tick: Any) -> MicroBatch:
         args = self.args
@@ -246,38 +189,45 @@ class GRPOTrainer(CheckpointingTrainer):
         return self._buffered_inputs[place % args.steps_per_generation]
 
     def _generate_and_score_completions(self, generation: int) -> list[MicroBatch]:
-        collector = next(each for each in self.collectors if each.until is None or generation < each.until)
+        collector = next(each for each in self.collectors if each.phase.until is None or generation < each.phase.until)
         start = perf_counter()
         with self._backend() as backend:
-            sampled = collector.collect(backend, generation)
+            batch = collector.collect(backend, generation)
         seconds = perf_counter() - start
-        if collector.rests:
-            collector.rest_settled(sampled)
+        if collector.phase.rests:
+            collector.rest_settled()
             self.rollout_log.note({"resting_problems": collector.schedule.resting})
-        rows = self._rows(collector, sampled)
-        if self._sprm and all(self._sprm.name in scored.results for scored in sampled.groups.values()):
-            rows = with_targets(rows, sampled, self._sprm.name, self._sprm.reward.settings.balance)
-        for upkeep in self.upkeep:
-            upkeep.observe(sampled, generation)
-        batches = self._micro_batches(rows)
-        advantages = (row for batch in batches for row in advantages_by_token(batch)[: batch["real_rows"]].tolist())
-        self.rollout_log.add(sampled, list(round_records(sampled, advantages)), seconds)
-        return batches
+        samples = self._samples(batch, drop_flat=collector.phase.min_std > 0)
+        for name, learner in self.learners.items():
+            targets = learner.observe(batch.judged_by(name), generation)
+            for sample, own in zip(chain(*samples), targets or (), strict=False):
+                sample.extras.update(own)
+        micro_batches = self._micro_batches(samples)
+        advantages = (row for each in micro_batches for row in advantages_by_token(each)[: each["real_rows"]].tolist())
+        self.rollout_log.add(batch, list(rollout_records(batch, advantages)), seconds)
+        return micro_batches
 
-    def _rows(self, collector: Collector, sampled: Round) -> list[list[Row]]:
-        return sampled.advantage_rows(self.args, drop_flat=collector.min_spread > 0)
+    def _samples(self, batch: GenerationBatch, drop_flat: bool) -> list[list[Sample]]:
+        """(group, rollout)"""
+        args, groups = self.args, list(batch.groups.values())
+        credits = compute_advantages(groups, args.scale_rewards, args.multi_objective_aggregation, across_ranks=True)
+        samples = []
+        for (slot, scored), own in zip(batch.groups.items(), credits, strict=True):
+            kept = [Credit.even(each.rollout, 0.0) for each in own] if drop_flat and slot in batch.flat else own
+            samples.append([Sample(scored.group.prompt_ids, each.rollout, each.on_every_token()) for each in kept])
+        return samples
 
-    def _micro_batches(self, rows: list[list[Row]]) -> list[MicroBatch]:
-        parts = split_rows(rows, self.args.num_generations, self.args.per_device_train_batch_size)
+    def _micro_batches(self, samples: list[list[Sample]]) -> list[MicroBatch]:
+        parts = split_samples(samples, self.args.num_generations, self.args.per_device_train_batch_size)
         batches = [self._micro_batch(part) for part in parts]
         tokens = self.accelerator.reduce(sum(loss_mask(batch).sum() for batch in batches), "sum")
         return [{**batch, "num_items_in_batch": tokens} for batch in batches]
 
-    def _micro_batch(self, rows: Sequence[Row]) -> MicroBatch:
+    def _micro_batch(self, samples: Sequence[Sample]) -> MicroBatch:
         args = self.args
-        by_token = self.panel.credits_tokens or self._always_credits_tokens
+        by_token = self.has_critic or credits_tokens(self.rewards)
         size, pad_id = args.per_device_train_batch_size, self._tokenizer.pad_token_id
-        batch = collate(rows, size, pad_id, args.mask_truncated_completions, by_token)
+        batch = collate(samples, size, pad_id, args.mask_truncated_completions, by_token)
         batch = {name: tensor.to(self.accelerator.device) for name, tensor in batch.items()}
         with torch.no_grad(), disable_gradient_checkpointing(self.model, args.activation_checkpointing_kwargs):
             self._note_old_policy(batch)
@@ -292,11 +242,6 @@ class GRPOTrainer(CheckpointingTrainer):
     def _note_old_policy(self, batch: MicroBatch) -> None:
         if self.args.gradient_accumulation_steps % micro_batches_per_generation(self.args):  # used after it has moved
             batch["old_per_token_logps"] = self._logprobs(self.model, batch)
-
-    def training_step(self, model: nn.Module, tick: Any, num_items_in_batch: Any = None) -> Tensor:
-        # Entered only once the rollouts are ready, since the mode slows the many small operations of sampling.
-        with ExitStack() as self._update_modes:
-            return super().training_step(model, tick, num_items_in_batch)
 
     def compute_loss(self, model: nn.Module, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Tensor:
         self._update_modes.enter_context(fast_training(self.model, self.args.bf16))
@@ -315,19 +260,21 @@ class GRPOTrainer(CheckpointingTrainer):
         if self.beta or self._entropy_bonus_enabled or self.aux_loss_enabled:
             return True
         signals = (advantages_by_token(batch) * loss_mask(batch)).count_nonzero()
-        signals += (batch.get("sprm_weights", 0) * batch["completion_mask"]).count_nonzero()
+        signals += (batch.get("head_weights", 0) * batch["completion_mask"]).count_nonzero()
         return bool(self.accelerator.reduce(signals, "sum"))
 
     def _compute_loss(self, model: nn.Module, inputs: MicroBatch) -> Tensor:
-        if self._sprm is None:
-            return super()._compute_loss(model, inputs)
-        with self._sprm.reward.scorer.head.watching(self._backbone) as seen:
-            policy_loss = super()._compute_loss(model, inputs)
-        # Its weights sum to 1 over a round, and gradients are averaged over ranks.
-        passes = self.args.world_size * self.args.steps_per_generation
-        head_loss = passes * sprm_loss(self._before_each_token(inputs, *seen), inputs)
-        self.rollout_log.note({"sprm/loss": self.accelerator.reduce(head_loss.detach(), "mean").item()})
-        return policy_loss + head_loss / self.current_gradient_accumulation_steps
+        heads = [(each, each.head) for each in self.learners.values() if each.head]
+        with ExitStack() as watching:
+            outputs = [watching.enter_context(head.module.watching(self._backbone)) for _, head in heads]
+            loss = super()._compute_loss(model, inputs)
+        for (learner, head), seen in zip(heads, outputs, strict=True):
+            # A head's loss sums over a generation batch, and gradients are averaged over ranks.
+            passes = self.args.world_size * self.args.steps_per_generation
+            head_loss = passes * learner.loss(self._before_each_token(inputs, *seen), inputs)
+            self.rollout_log.note({f"{head.name}/loss": self.accelerator.reduce(head_loss.detach(), "mean").item()})
+            loss = loss + head_loss / self.current_gradient_accumulation_steps
+        return loss
 
     def _before_each_token(self, batch: MicroBatch, outputs: Tensor) -> Tensor:
         """From a head's outputs in the latest pass to (rows, completion tokens): those where each token was chosen."""
@@ -356,6 +303,73 @@ class GRPOTrainer(CheckpointingTrainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.rollout_log.finish_row(logs)
         super().log(logs, start_time)
+
+    # Validation.
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Logs `eval_accuracy` and `eval_reward` of greedy answers; with several sets, `eval_<name>_accuracy`."""
+        sets = self._validation if eval_dataset is None else self._validation_sets(eval_dataset)
+        if not sets:
+            raise UserError("There is nothing to evaluate on. Give an `eval_dataset`.")
+        start = perf_counter()
+        metrics: dict[str, float] = {}
+        for name, (problems, rewards) in sets.items():
+            found = summarise_predictions(self.answer(problems, rewards)) | self.rollout_log.take_logged()
+            metrics |= {"_".join(filter(None, [metric_key_prefix, name, key])): value for key, value in found.items()}
+        with evaluating(self.model):  # or TRL would log its pending training metrics with these
+            self.log({**metrics, "seconds/validation": perf_counter() - start})
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def answer(self, problems: Sequence[Problem], rewards: RewardManager | None = None) -> list[Prediction]:
+        """The policy's graded greedy answer to each problem. Every rank must call it."""
+        grader, size = self.rewards.grader, self.args.per_device_eval_batch_size
+        grader.check([problem for problem in problems if problem.reference.answer or not rewards])
+        return predict_answers(self._backend(), self.chains, grader, problems, size, rewards)
+
+    def _validation_sets(self, datasets: Any) -> dict[str, tuple[list[Problem], RewardManager]]:
+        named = {} if datasets is None else datasets if isinstance(datasets, Mapping) else {"": datasets}
+        sets = {name: as_problems(rows, "eval_dataset", self._graded, held_out=True) for name, rows in named.items()}
+        return {name: (problems, validation_rewards(self.rewards, problems)) for name, problems in sets.items()}
+
+    # The training loop's bookkeeping.
+
+    def get_train_dataloader(self) -> DataLoader:
+        """A tick for each micro-batch of an epoch. The problems themselves come from the collector's schedule."""
+        args = self.args
+        generations = ceil(len(self.collectors[-1].phase.problems) * args.num_generations / args.generation_batch_size)
+        cycle = micro_batches_per_generation(args)
+        whole = lcm(cycle, args.gradient_accumulation_steps)
+        ticks: Any = range(ceil(generations * cycle / whole) * whole)
+        return DataLoader(ticks, collate_fn=lambda _: {}, generator=torch.Generator())
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        progress = super()._init_training_state(*args, **kwargs)  # from the checkpoint, when resuming
+        self._step = self.state.global_step * self.args.gradient_accumulation_steps
+        self._buffered_inputs = None
+        self.rollout_log.resume(self.state.log_history)
+        self.collectors[-1].schedule.restore(self.state.stateful_callbacks.get(_SCHEDULE, {}))
+        return progress
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.state.stateful_callbacks[_SCHEDULE] = self.collectors[-1].schedule.state()
+        super()._save_checkpoint(model, trial)
+
+    def _run_epoch(self, **progress: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # resumed at its last update, transformers would take another
+            super()._run_epoch(**progress)
+
+    def _attach_rewards(self) -> None:
+        attached = {
+            each.name: each.reward.attach(self.model, self.chains, self._reward_keywords)
+            for each in self.rewards
+            if isinstance(each.reward, UsesPolicy)
+        }
+        self.learners = {name: learner for name, learner in attached.items() if learner}
+        for head in filter(None, (learner.head for learner in self.learners.values())):
+            self.add_head(head)
 
     def _logprobs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         return self._get_per_token_logps_and_entropies(model, *whole_sequences(batch))[0]
@@ -394,8 +408,10 @@ class GRPOTrainer(CheckpointingTrainer):
             with self.without_heads():  # vLLM has no place for their weights
                 self.vllm_generation.sync_weights()
             self._last_loaded_step = self.state.global_step
-        # SPRM scores with the policy itself; and a vLLM that sleeps takes the weights again for each turn.
-        with self._whole_policy() if self._sprm else self.without_heads(), vllm_backend(self.vllm_generation) as engine:
+        # A reward's head scores with the policy itself; and a vLLM that sleeps takes the weights again for each turn.
+        has_scoring_head = any(learner.head for learner in self.learners.values())
+        policy = self._whole_policy() if has_scoring_head else self.without_heads()
+        with policy, vllm_backend(self.vllm_generation) as engine:
             yield engine
 
     @contextmanager
@@ -412,10 +428,6 @@ class GRPOTrainer(CheckpointingTrainer):
 
     def _reward_keywords(self) -> dict[str, Any]:
         return {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
-
-
-def _named(datasets: Any) -> Mapping[str, Any]:
-    return {} if datasets is None else datasets if isinstance(datasets, Mapping) else {"": datasets}
 
 
 def _never_called(**_: Any) -> None:

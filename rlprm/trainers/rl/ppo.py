@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.credit.gae import gae
 from rlprm.errors import UserError
-from rlprm.experience.batches import MicroBatch, Row, loss_mask, token_rewards
-from rlprm.experience.generation import Collector, Round
+from rlprm.experience.advantages import compute_rewards, gae
+from rlprm.experience.batches import MicroBatch, Sample, loss_mask
+from rlprm.experience.generation import GenerationBatch
 from rlprm.models.attention import enable_sharing
-from rlprm.models.critic import Critic, load_critic_body
+from rlprm.models.heads import Critic, Head, load_critic_body
 from rlprm.models.loading import load_tokenizer
 from rlprm.rewards.base import Reward
-from rlprm.rewards.panel import AnyReward
+from rlprm.rewards.manager import AnyReward
 from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.trainers.rl.checkpoints import Head
 from rlprm.trainers.rl.grpo import GRPOTrainer
 
 CRITIC_FORMAT = "1"
@@ -27,7 +26,7 @@ class PPOTrainer(GRPOTrainer):
     """Takes the arguments of `rlprm.GRPOTrainer`, with a `PPOConfig`. The critic is saved beside the policy."""
 
     config_class = PPOConfig
-    _always_credits_tokens = True
+    has_critic = True
 
     def __init__(
         self, model: str | PreTrainedModel, reward_funcs: AnyReward | Sequence[AnyReward], *args: Any, **options: Any
@@ -38,37 +37,32 @@ class PPOTrainer(GRPOTrainer):
         metadata = {"rlprm_format": CRITIC_FORMAT, "model": self.args.critic_model or ""}
         self.add_head(Head("critic", self.critic, self.args.critic_learning_rate or self.args.learning_rate, metadata))
 
-    def _rows(self, collector: Collector, sampled: Round) -> list[list[Row]]:
+    def _samples(self, batch: GenerationBatch, drop_flat: bool) -> list[list[Sample]]:
         """With rewards where GRPO has advantages. A rollout of unknown outcome is left out, not taken as wrong."""
-        panel, rows = sampled.panel, []
-        has_outcomes = any(isinstance(term.reward, Reward) for term in panel.terms)
-        for scored in sampled.groups.values():
-            group = scored.group
-            parts = zip(group.rollouts, panel.totals(scored), panel.shaped_rewards(scored), strict=True)
-            rows.append(
-                [
-                    Row(
-                        group.prompt_ids,
-                        r,
-                        token_rewards(r, total or 0.0, credit),
-                        total is not None or not has_outcomes,
-                    )
-                    for r, total, credit in parts
-                ]
-            )
-        return rows
+        needs_outcome = any(isinstance(each.reward, Reward) for each in self.rewards)
+        return [
+            [
+                Sample(
+                    scored.group.prompt_ids, rollout, credit.on_last_tokens(), total is not None or not needs_outcome
+                )
+                for rollout, credit, total in zip(
+                    scored.group.rollouts, compute_rewards(scored), scored.totals, strict=True
+                )
+            ]
+            for scored in batch.groups.values()
+        ]
 
-    def _micro_batches(self, rows: list[list[Row]]) -> list[MicroBatch]:
-        batches = super()._micro_batches(rows)
+    def _micro_batches(self, samples: list[list[Sample]]) -> list[MicroBatch]:
+        batches = super()._micro_batches(samples)
         for batch in batches:
             self._estimate_advantages(batch)
         advantage_mean, advantage_variance = self._moments(batches, "advantages")
         _, return_variance = self._moments(batches, "returns")
-        figures = {
+        metrics = {
             "value/mean": self._moments(batches, "old_values")[0],
             "value/explained_variance": 1 - advantage_variance / return_variance if return_variance else 0.0,
         }
-        self.rollout_log.note(figures | ({"kl": self._moments(batches, "log_ratios")[0]} if self.args.beta else {}))
+        self.rollout_log.note(metrics | ({"kl": self._moments(batches, "log_ratios")[0]} if self.args.beta else {}))
         for batch in batches if self.args.whiten_advantages else ():
             batch["advantages"] = (batch["advantages"] - advantage_mean) / (advantage_variance + 1e-8) ** 0.5
             batch["advantages"] *= loss_mask(batch)

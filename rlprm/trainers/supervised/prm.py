@@ -20,8 +20,8 @@ from rlprm.metrics.probabilities import Forecasts
 from rlprm.metrics.steps import counted_steps
 from rlprm.models.loading import LoraSettings, bf16_is_fast, load_tokenizer
 from rlprm.scorers.classifier import STEP, TRAJECTORY, Classifier, ReadingSettings
-from rlprm.trainers.supervised import fit
 from rlprm.trainers.supervised.backbones import load_backbone
+from rlprm.trainers.supervised.fit import fit
 from rlprm.trainers.supervised.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage
 

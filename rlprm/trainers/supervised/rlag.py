@@ -26,7 +26,7 @@ from rlprm.rollout.backend import local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.settings import Settings
-from rlprm.trainers.supervised import fit
+from rlprm.trainers.supervised.fit import fit
 from rlprm.types import Passage, Problem, Query, Reference, Rollout
 
 logger = logging.getLogger(__name__)

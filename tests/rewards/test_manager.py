@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,8 +7,9 @@ import torch
 from tiny import byte_tokenizer, group, problem, rollout
 
 import rlprm
-from rlprm.credit.outcome import rollout_advantages
-from rlprm.rewards.panel import RewardPanel
+from rlprm.experience.advantages import compute_advantages, compute_rewards
+from rlprm.rewards.functions import FunctionReward
+from rlprm.rewards.manager import RewardManager
 from rlprm.types import Verdict
 
 
@@ -24,10 +26,8 @@ class Returns(rlprm.Reward):
 
 
 def advantages(rewards, *rollouts):
-    panel = RewardPanel(rewards)
-    (scored,) = panel.score([group(*rollouts)])
-    (pooled,) = rollout_advantages([panel.pooled_scores(scored)], panel.pooled_weights)
-    return [[whole + step for step in credit.steps] for whole, credit in zip(pooled, panel.credit(scored), strict=True)]
+    (credits,) = compute_advantages(RewardManager(rewards).score([group(*rollouts)]))
+    return [credit.steps for credit in credits]
 
 
 @pytest.mark.parametrize("weak", [0, 2])
@@ -56,7 +56,7 @@ def test_scorers_see_whole_steps_and_no_gold():
 
     spy = Spy()
     asked = problem(answer="secret", hint="secret")
-    RewardPanel([rlprm.ProcessReward(spy)]).score([group(rollout("a", "b", "unfini", truncated=True), asked=asked)])
+    RewardManager([rlprm.ProcessReward(spy)]).score([group(rollout("a", "b", "unfini", truncated=True), asked=asked)])
     assert spy.traces[0].steps == ("a", "b")
     assert "secret" not in repr(spy.traces)
 
@@ -80,7 +80,7 @@ def test_scorers_see_whole_steps_and_no_gold():
 )
 def test_a_malformed_result_names_the_reward(reward, message):
     with pytest.raises(rlprm.UserError, match=f"'{reward.name}'.*{message}"):
-        RewardPanel([reward]).score([group(rollout("a"), rollout("b"))])
+        RewardManager([reward]).score([group(rollout("a"), rollout("b"))])
 
 
 def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
@@ -88,13 +88,13 @@ def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
         await asyncio.sleep(0)
         return [float(name == "bank") for name in sector]
 
-    panel = RewardPanel([sector, sector])
-    panel.check([problem(sector="bank"), problem()])
-    for term in panel.terms:
-        term.reward.attach(byte_tokenizer(), dict)
+    manager = RewardManager([sector, sector])
+    for each in manager:
+        each.reward.check([problem(sector="bank"), problem()])
+        each.reward.attach(None, SimpleNamespace(prompter=SimpleNamespace(tokenizer=byte_tokenizer())), dict)
 
     async def in_a_notebook():
-        return panel.score([group(rollout("a")), group(rollout("a"), asked=problem(sector="bank"))])
+        return manager.score([group(rollout("a")), group(rollout("a"), asked=problem(sector="bank"))])
 
     results = [scored.results for scored in asyncio.run(in_a_notebook())]
     assert results == [{"sector": [0], "sector_2": [0]}, {"sector": [1], "sector_2": [1]}]
@@ -102,7 +102,7 @@ def test_an_async_function_works_inside_a_running_loop_and_sees_every_column():
 
 def test_a_function_that_wants_a_missing_column_is_refused():
     with pytest.raises(rlprm.UserError, match="missing a required argument: 'solution'"):
-        RewardPanel([lambda completions, solution, **_: []]).check([problem()])
+        FunctionReward(lambda completions, solution, **_: []).check([problem()])
 
 
 def test_for_a_critic_giving_up_costs_as_much_as_a_wrong_step():
@@ -113,6 +113,6 @@ def test_for_a_critic_giving_up_costs_as_much_as_a_wrong_step():
         rollout("a", "b", "c", truncated=True),
         rollout("junk", truncated=True),
     ]
-    panel = RewardPanel([Given([[1, 1], [0, 0], [1, 1], [1, 1], []])])
-    shaped = panel.shaped_rewards(*panel.score([group(*rollouts)]))
+    manager = RewardManager([Given([[1, 1], [0, 0], [1, 1], [1, 1], []])])
+    shaped = compute_rewards(*manager.score([group(*rollouts)]))
     assert [credit.steps for credit in shaped] == [[0, 0], [-1, 0], [0, -1], [0, -1, 0], [-1]]

@@ -1,14 +1,24 @@
-"""Which of TRL's arguments the trainer honours. The others are refused, never ignored."""
+"""What is refused before a model loads: TRL's arguments that cannot be honoured, and parts that do not go together."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 
 from trl import GRPOConfig
 
+from rlprm.credit import PluginRule
+from rlprm.credit.steps import ProcessGrpo
+from rlprm.credit.tree import TreeGrpo, TreeRule
 from rlprm.errors import UserError, suggest
+from rlprm.rewards.base import CallReward, Setup
+from rlprm.rewards.manager import RewardManager
+from rlprm.rollout.trees import TreeSettings
+from rlprm.tools.base import Tool
+from rlprm.trainers.ppo_config import PPOConfig
+from rlprm.types import Problem
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
-_VALIDATION_FIGURES = ("accuracy", "parsable", "exact_match", "f1")
+_VALIDATION_METRICS = ("accuracy", "parsable", "exact_match", "f1", "reward", "/mean")
 _CHOICES = {
     "loss_type": LOSS_TYPES,
     "scale_rewards": ("group", "batch", "none"),
@@ -33,15 +43,66 @@ _UNSUPPORTED = {
         "bf16_full_eval", "fp16_full_eval", "prediction_loss_only",
     ),
     "the order of problems follows from the seed and the update's number": (
-        "ignore_data_skip", "train_sampling_strategy", "remove_unused_columns", "dataloader_num_workers",
-        "dataloader_drop_last",
+        "ignore_data_skip", "train_sampling_strategy", "remove_unused_columns", "dataloader_drop_last",
     ),
     "the policy's loss has no use for it": ("label_smoothing_factor", "neftune_noise_alpha"),
     "tokens are counted as `num_tokens`": ("include_num_input_tokens_seen",),
 }  # fmt: skip
 
 
-def check_arguments(args: GRPOConfig, credits_tokens: bool) -> None:
+def check_combination(
+    args: GRPOConfig, rewards: RewardManager, tools: Sequence[Tool], tree: TreeSettings | None, resample_flat: int
+) -> None:
+    setup = Setup(args, [each.reward for each in rewards], isinstance(args, PPOConfig), bool(tools), bool(tree))
+    check_arguments(args, by_token=setup.has_critic or credits_tokens(rewards))
+    for each in rewards:
+        if isinstance(each.rule, TreeRule) and not tree:
+            raise UserError(f"The reward '{each.name}' compares the branches of a tree. Add a `tree` section.")
+        if isinstance(each.reward, CallReward) and not tools:
+            raise UserError(f"The reward '{each.name}' scores tool calls, and there are no tools. Add `tools`.")
+        if setup.has_critic and isinstance(each.rule, ProcessGrpo | PluginRule):
+            raise UserError(
+                f"The rule '{each.rule.rule}' gives advantages, and PPO has a critic for that. As rewards, they "
+                f"could pay PPO for every extra step. Use GRPO, or give '{each.name}' a rule such as survivor."
+            )
+    if tree:
+        _check_tree(args, tree)
+    if setup.has_critic and tree:
+        raise UserError("PPO has a critic where trees have siblings, and would count shared steps twice. Choose one.")
+    if setup.has_critic and resample_flat:
+        raise UserError("PPO learns from a group of equal rewards too. Remove `resample_flat`.")
+    for reward in setup.rewards:
+        reward.check_setup(setup)
+
+
+def check_problems(problems: Sequence[Problem], rewards: RewardManager, tools: Sequence[Tool]) -> None:
+    for tool in tools:
+        tool.check(problems)
+    for each in rewards:
+        each.reward.check(problems)
+        if isinstance(each.reward, CallReward):
+            each.reward.check_tools(problems, {tool.name for tool in tools})
+
+
+def credits_tokens(rewards: RewardManager) -> bool:
+    """Whether advantages can differ within a rollout."""
+    return any(not isinstance(each.rule, TreeGrpo | None) for each in rewards)
+
+
+def _check_tree(args: GRPOConfig, tree: TreeSettings) -> None:
+    if tree.chains >= args.num_generations:
+        raise UserError(
+            f"tree.chains is {tree.chains}, which leaves no room for a fork among {args.num_generations} leaves. "
+            "Lower it, or raise trainer.num_generations."
+        )
+    if args.per_device_train_batch_size % args.num_generations:
+        raise UserError(
+            "A tree is packed whole, so that its trunk is computed once. Make trainer.per_device_train_batch_size a "
+            "multiple of trainer.num_generations."
+        )
+
+
+def check_arguments(args: GRPOConfig, by_token: bool) -> None:
     for field in fields(args):
         for reason, prefixes in _UNSUPPORTED.items():
             value = getattr(args, field.name)
@@ -52,8 +113,8 @@ def check_arguments(args: GRPOConfig, credits_tokens: bool) -> None:
             raise UserError(f"trainer.{name} cannot be '{value}'. {suggest(str(value), choices)}")
     if args.num_generations_eval not in (None, 1):
         raise UserError("trainer.num_generations_eval is not supported: validation is greedy. Remove it, or make it 1.")
-    if args.metric_for_best_model is not None and not args.metric_for_best_model.endswith(_VALIDATION_FIGURES):
-        raise UserError("trainer.metric_for_best_model must name a validation figure, such as accuracy.")
+    if args.metric_for_best_model is not None and not args.metric_for_best_model.endswith(_VALIDATION_METRICS):
+        raise UserError("trainer.metric_for_best_model must name a validation metric, such as accuracy or reward.")
     if args.n_gpu > 1:
         raise UserError(
             "This one process sees several GPUs. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES to one."
@@ -61,16 +122,16 @@ def check_arguments(args: GRPOConfig, credits_tokens: bool) -> None:
     _check_ranges(args)
     _check_vllm(args)
     _check_batches(args)
-    if credits_tokens:
+    if by_token:
         _check_step_credit_survives(args)
 
 
 def micro_batches_per_generation(args: GRPOConfig) -> int:
-    """How many forward and backward passes one round of sampling feeds."""
+    """How many forward and backward passes one generation batch feeds."""
     return args.steps_per_generation * args.num_iterations
 
 
-def is_between_rounds(args: GRPOConfig, updates: int) -> bool:
+def is_between_generations(args: GRPOConfig, updates: int) -> bool:
     """Whether all the rollouts so far are used up, so that a checkpoint would resume exactly."""
     return not updates * args.gradient_accumulation_steps % micro_batches_per_generation(args)
 

@@ -1,0 +1,190 @@
+"""A run's rewards together: calling them and checking what they return, so that a fault is never trained on."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from pydantic import ValidationError
+from torch import nn
+
+from rlprm.credit import BUILT_IN_RULES, PluginRule, credit_rule
+from rlprm.credit.steps import Outcome
+from rlprm.errors import UserError
+from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward
+from rlprm.rewards.functions import FunctionReward
+from rlprm.rollout.grading import Grader
+from rlprm.tasks.answers import Grade
+from rlprm.types import Group, Rollout, Verdict
+
+AnyReward = BaseReward | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class WeightedReward:
+    name: str
+    reward: Any
+    weight: float
+    rule: Any
+    """None for a whole-rollout reward that is summed with its like and normalised, as in TRL."""
+
+    def score(self, groups: Sequence[Group]) -> list[Any]:
+        rollouts, results = [rollout for group in groups for rollout in group.rollouts], self.reward.score(groups)
+        if (listed := _listed(results)) is None or len(listed) != len(rollouts):
+            found = f"{results!r:.80}" if listed is None else f"{len(listed)} results"
+            raise UserError(
+                f"The reward '{self.name}' returned {found} for {len(rollouts)} rollouts. Return one for each."
+            )
+        if isinstance(self.reward, Reward):
+            return [_as_score(self.name, result) for result in listed]
+        check = _as_verdict if isinstance(self.reward, StepReward) else _as_call_scores
+        return [check(self.name, *pair) for pair in zip(listed, rollouts, strict=True)]
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    group: Group
+    rewards: Sequence[WeightedReward]
+    results: dict[str, list[Any]]
+    """By reward, for each rollout: a score, a `Verdict` or a score for each call; or None."""
+    grades: list[Grade | None]
+    """For each rollout; None where there is no gold answer."""
+
+    @property
+    def totals(self) -> list[float | None]:
+        """For each rollout, the weighted sum of the whole-rollout rewards."""
+        whole = [each for each in self.rewards if isinstance(each.reward, Reward)]
+        return [weighted_sum(scores, [each.weight for each in whole]) for scores in self.by_rollout(whole)]
+
+    @property
+    def scorer_tokens(self) -> int:
+        return sum(each.tokens for column in self.results.values() for each in column if isinstance(each, Verdict))
+
+    def by_rollout(self, rewards: Sequence[WeightedReward]) -> list[list[Any]]:
+        """Their results, (rollout, reward)."""
+        return [[self.results[each.name][index] for each in rewards] for index in range(len(self.grades))]
+
+
+class RewardManager:
+    def __init__(self, rewards: Sequence[AnyReward], weights: Sequence[float] | None = None) -> None:
+        if not rewards:
+            raise UserError("There is no reward to train on. Name at least one.")
+        weights = [1.0] * len(rewards) if weights is None else weights
+        if len(weights) != len(rewards):
+            raise UserError(f"There are {len(weights)} reward weights for {len(rewards)} rewards. Give one for each.")
+        built = list(map(as_reward, rewards))
+        names = _distinct(reward.name for reward in built)
+        self._rewards = list(map(WeightedReward, names, built, weights, map(_rule, built)))
+        self.grader: Grader = next((reward for reward in built if isinstance(reward, Grader)), None) or Grader()
+        """Accuracy is measured with the outcome reward's own checker, if there is one."""
+
+    def __iter__(self) -> Iterator[WeightedReward]:
+        return iter(self._rewards)
+
+    def __len__(self) -> int:
+        return len(self._rewards)
+
+    def only(self, kept: Iterable[WeightedReward]) -> Self:
+        """With the same names and the same grader."""
+        fewer = copy(self)
+        fewer._rewards = list(kept)
+        return fewer
+
+    def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+        results = {each.name: iter(each.score(groups)) for each in self}
+        scored = []
+        for group in groups:
+            own = {name: [next(found) for _ in group.rollouts] for name, found in results.items()}
+            has_gold = bool(group.problem.reference.answer)
+            grades = [self.grader.grade(group.problem, rollout) if has_gold else None for rollout in group.rollouts]
+            scored.append(ScoredGroup(group, self._rewards, own, grades))
+        return scored
+
+
+def weighted_sum(scores: Sequence[float | None], weights: Sequence[float]) -> float | None:
+    terms = [score * weight for score, weight in zip(scores, weights, strict=True) if score is not None]
+    return sum(terms) if terms else None
+
+
+def as_reward(reward: AnyReward) -> BaseReward:
+    if isinstance(reward, Reward | StepReward | CallReward):
+        return reward
+    if isinstance(reward, nn.Module | type) or not callable(reward):
+        raise UserError(
+            f"{reward!r:.80} is not a reward. Give a function, or an instance of `rlprm.Reward` or `rlprm.StepReward`; "
+            "call a reward model from inside one of those."
+        )
+    return FunctionReward(reward)
+
+
+def _rule(reward: Any) -> Any:
+    try:
+        rule = None if reward.credit is None else credit_rule(reward.credit)
+    except ValidationError as error:
+        raise UserError(f"The reward '{reward.name}' has no valid `credit`: {error.errors()[0]['msg']}.") from None
+    if isinstance(reward, Reward) and isinstance(rule, Outcome | None):
+        return None
+    scope = next(kind.scope for kind in (Reward, StepReward, CallReward) if isinstance(reward, kind))
+    if isinstance(rule, PluginRule):
+        _ = rule.function  # so that a rule that cannot be loaded is refused before any weights are
+    elif rule is None or rule.scope != scope:
+        names = ", ".join(name for name, kind in BUILT_IN_RULES.items() if kind.scope == scope)
+        raise UserError(
+            f"The reward '{reward.name}' scores {scope}, so its `credit` can only be one of: {names}; or your own."
+        )
+    return rule
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return distinct
+
+
+def _as_score(name: str, score: Any) -> float | None:
+    try:
+        number = math.nan if score is None else float(score)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.inf
+    if math.isinf(number):
+        raise UserError(f"The reward '{name}' returned the score {score!r:.80}. Return a finite number, or None.")
+    return None if math.isnan(number) else number
+
+
+def _as_verdict(name: str, result: Any, rollout: Rollout) -> Verdict | None:
+    if result is None:
+        return None
+    verdict = result if isinstance(result, Verdict) else Verdict(tuple(_listed(result) or ()))
+    scores = tuple(_as_score(name, score) for score in verdict.scores)
+    if len(scores) != len(rollout.scorable) or any(score is not None and not 0 <= score <= 1 for score in scores):
+        raise UserError(
+            f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.scorable)} steps. "
+            "Return a score from 0 to 1, or None, for each of its `step_texts`."
+        )
+    return replace(verdict, scores=scores)
+
+
+def _as_call_scores(name: str, result: Any, rollout: Rollout) -> list[float] | None:
+    if result is None:
+        return None
+    scores = [None] if (listed := _listed(result)) is None else [_as_score(name, score) for score in listed]
+    if len(scores) != len(rollout.calls) or None in scores:
+        raise UserError(
+            f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.calls)} calls. "
+            "Return a number for each of its `calls`, or None for the whole rollout."
+        )
+    return [score or 0.0 for score in scores]
+
+
+def _listed(values: Any) -> list[Any] | None:
+    """None unless it holds values in order. An array of no dimensions passes for an `Iterable`, and is none."""
+    try:
+        items = iter(values)
+    except TypeError:
+        return None
+    return None if isinstance(values, str | Mapping | Set) else list(items)
