@@ -35,8 +35,8 @@ RECIPES = {
     "finqa_grpo": f"{REPORTS} --data.train DATA/finqa/dev.json",
     "finqa_tool_grpo": f"{REPORTS} --data.train DATA/finqa/dev.json",
     "multihop_search_grpo": f"{RL} --warm_start.examples 4 --data.train DATA/musique/train_sample.json",
-    "medqa_grpo": f"{RL} --data.train DATA/medqa/dev_5options.jsonl --trainer.max_completion_length 24 "
-    "--rewards.grounded_prm.prm.knowledge DATA/medquad/niddk.jsonl --rewards.grounded_prm.prm.labels.problems 24",
+    "medqa_grpo": f"{RL} --data.train DATA/medqa/dev_5options.jsonl "
+    "--rewards.grounded_prm.prm.knowledge DATA/medquad/niddk.jsonl",
 }
 
 

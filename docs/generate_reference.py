@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -73,6 +73,8 @@ def sections() -> Iterator[str]:
             return " or ".join(dict.fromkeys(kind(each, key) for each in inner))
         if origin is Literal:
             return " or ".join(f"`{each}`" for each in inner)
+        if origin is Callable:
+            return "function"
         if origin:
             return f"mapping to {kind(inner[1], key)}" if origin is dict else f"list of {kind(inner[0], key)}"
         if not (inspect.isclass(annotation) and issubclass(annotation, BaseModel)):
