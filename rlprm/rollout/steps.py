@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Literal, Self, cast, get_args
+from typing import Annotated, Literal, Self, cast, get_args
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import Field, PlainSerializer, model_validator
 from transformers import PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
@@ -17,6 +17,8 @@ from rlprm.rollout.sampling import Continuation, Finish
 from rlprm.settings import Settings
 from rlprm.tasks.layout import Split, has_words, step_ends
 from rlprm.types import Call, Role, Rollout, Step
+
+Splitter = Callable[[str], Sequence[str]]
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
@@ -27,7 +29,7 @@ _MOST_PENDING = 64  # tokens; past this, a run of invalid bytes is given up on, 
 class StepSettings(Settings):
     """How completions are cut into steps."""
 
-    split: str | Callable[[str], Sequence[str]] = "line"
+    split: str | Annotated[Splitter, PlainSerializer(name_of, return_type=str)] = "line"
     """`line`, `blank_line`, `numbered` (before "Step N"), or a function from a text to its steps: `file.py:name`."""
     min_tokens: int = Field(default=3, gt=0)
     """A shorter step joins its neighbour."""
@@ -42,10 +44,6 @@ class StepSettings(Settings):
             raise ValueError("max_tokens must be at least twice min_tokens, so that a long step can be cut in two")
         return self
 
-    @field_serializer("split")
-    def _by_name(self, split: object) -> str:
-        return split if isinstance(split, str) else name_of(split)
-
     def located(self, locate: Callable[[str], str]) -> Self:
         return self.model_copy(update={"split": locate(self.split)}) if isinstance(self.split, str) else self
 
@@ -59,7 +57,7 @@ class StepSettings(Settings):
         return self.split not in ("line", "blank_line")
 
     @cached_property
-    def splitter(self) -> Callable[[str], Sequence[str]] | None:
+    def splitter(self) -> Splitter | None:
         """A user's. It is loaded on first use, so that reading saved settings runs no code."""
         if not self.has_own_splitter:
             return None
@@ -180,7 +178,7 @@ def cut_steps(
     return Rollout(tuple(steps), response, truncated=draft.finish == "length")
 
 
-def _ends_between(splitter: Callable[[str], Sequence[str]], text: str) -> Iterator[int]:
+def _ends_between(splitter: Splitter, text: str) -> Iterator[int]:
     """What lies between two steps goes to the first, but for the spaces with which the second one's token may begin."""
     steps, done = splitter(text), 0
     for step in [None] if isinstance(steps, str) or not isinstance(steps, Iterable) else steps:
