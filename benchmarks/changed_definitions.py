@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlprm.files.bundled import BUNDLED
 from rlprm.knowledge.base import load_knowledge
-from rlprm.pipeline.subjects import read_subject
+from rlprm.pipeline.loading import read_subject
 
 PAIRS = [
     ("quick ratio", "cash ratio"),

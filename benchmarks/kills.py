@@ -20,7 +20,7 @@ import torch
 from launching import log, weights
 from tiny import save_policy
 
-import rlprm.pipeline.run  # noqa: F401  (imported before forking, so that each start takes no time)
+import rlprm.pipeline.train.rl  # noqa: F401  (imported before forking, so that each start takes no time)
 from rlprm.cli import main as command
 
 REWARD = "def variety(completion_ids, **_):\n    return [len(set(ids)) / 10 for ids in completion_ids]\n"

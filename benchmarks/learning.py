@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 
 from transformers import set_seed
 
+from rlprm.config.resolve import parse_overrides, read_recipe
+from rlprm.config.trainer import model_options
 from rlprm.experience.schedule import Schedule
 from rlprm.models.loading import load_policy
-from rlprm.pipeline.job import prepare
 from rlprm.pipeline.policies import make_prompter
-from rlprm.pipeline.resolve import parse_overrides, read_recipe
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.trainer_config import model_options
+from rlprm.pipeline.train.job import prepare
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import local_backend
 from rlprm.rollout.chains import Chains

@@ -18,13 +18,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rlprm.config.resolve import read_recipe
 from rlprm.files.bundled import BUNDLED
 from rlprm.models import attention
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.shapes import config_of
-from rlprm.pipeline.job import prepare
-from rlprm.pipeline.layout import Layout
-from rlprm.pipeline.resolve import read_recipe
+from rlprm.pipeline.train.job import prepare
+from rlprm.pipeline.train.memory import Parallelism
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
 
 GPUS = torch.cuda.device_count()
@@ -115,7 +115,7 @@ class Preflight:
         needs(GPUS, "there is no GPU")
         measured = json.loads((self._alone.path / "summary.json").read_text())["peak_gpu_bytes"]
         with patch.dict("os.environ", ACCELERATE_TORCH_DEVICE="cuda:0"), patch("torch.cuda.device_count", lambda: 1):
-            estimate = prepare(*read_recipe(str(self._alone.recipe), {})).memory(Layout(1, None, True)).tensors
+            estimate = prepare(*read_recipe(str(self._alone.recipe), {})).memory(Parallelism(1, None, True)).tensors
         report = f"estimated {estimate / 1e9:.1f} GB of tensors, and measured {measured / 1e9:.1f}"
         assert 0.8 * measured < estimate < 2 * measured, report
         return report

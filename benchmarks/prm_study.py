@@ -20,7 +20,7 @@ from rlprm.labelling.files import label_line
 from rlprm.metrics.intervals import cluster_interval
 from rlprm.metrics.probabilities import Forecasts
 from rlprm.metrics.steps import counted_steps, evaluate
-from rlprm.pipeline.prm_scoring import scored_by
+from rlprm.pipeline.prm.scoring import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cache
 from random import Random
 
+from rlprm.config.data import load_datasets
+from rlprm.config.recipe import validate_recipe
 from rlprm.files.records import read_records
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.labelling.solutions import up_to_first_error
-from rlprm.pipeline.data import load_datasets
 from rlprm.pipeline.policies import frozen_policy, grader
-from rlprm.pipeline.recipe import validate_recipe
 from rlprm.pipeline.stages import starting_policy
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
 from rlprm.tasks.readers import read_problems

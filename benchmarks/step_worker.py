@@ -18,12 +18,12 @@ from datasets import Dataset
 from trl.chat_template_utils import add_response_schema, qwen2_5_chat_template
 
 import rlprm
+from rlprm.config.resolve import read_recipe
 from rlprm.models import cpu
 from rlprm.models.loading import LoraSettings, load_policy, load_tokenizer
-from rlprm.pipeline.job import prepare
 from rlprm.pipeline.policies import make_prompter
-from rlprm.pipeline.resolve import read_recipe
 from rlprm.pipeline.stages import ready_prm, starting_policy
+from rlprm.pipeline.train.job import prepare
 from rlprm.tasks.answers import grade
 from rlprm.types import Call
 

@@ -13,10 +13,10 @@ from typer.main import get_command
 
 import rlprm
 from rlprm.cli import app
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import RewardSpec
 from rlprm.experiments.ablation.settings import AblationSettings
 from rlprm.experiments.audit.plan import AuditSettings
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import RewardSpec
 
 PAGE = Path(__file__).with_name("reference.md")
 _WORDS = {str: "text", int: "integer", float: "number", bool: "boolean", NoneType: "null", Any: "any"}

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tiny import END, byte_tokenizer, continuation, group, rollout
 
 import rlprm
+from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.experience.advantages import compute_advantages, is_flat
-from rlprm.pipeline.job import prepare
-from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.pipeline.train.job import prepare
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.steps import Draft, cut_steps
 

@@ -64,8 +64,8 @@ def check(
     """Report rows, token lengths, answers that the checker cannot read, duplicates, and overlap between the sets."""
     reading = {"split": split, "subset": subset, "sheet": sheet, "decimal": decimal, "documents": documents}
     with working():
+        from rlprm.config.paths import is_recipe
         from rlprm.pipeline.data_check import DataCheck, recipe_sets
-        from rlprm.pipeline.places import is_recipe
 
         if not any(map(is_recipe, files)):
             sets, own_model = {file: _read(file, column, **reading) for file in files}, None

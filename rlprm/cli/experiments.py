@@ -28,7 +28,7 @@ def ablate(
     results: Annotated[Path | None, typer.Option(help="The CSV of results, if not in the study's folder.")] = None,
 ) -> None:
     """Train each arm of a recipe on each seed, and compare them. Run it again to go on after an interruption."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     launcher = Launcher(config_file, devices or (), workers)
     run_ablation(recipe, parse_overrides(context.args), launcher, dry_run, pilot, arm or [], results)
@@ -68,7 +68,7 @@ def audit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the signals; load no weights.")] = False,
 ) -> None:
     """Measure how well each reward's step credit matches a reference, and what hacks would earn, without any RL."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     overrides = parse_overrides(context.args)
     with working():

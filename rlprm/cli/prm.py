@@ -31,13 +31,13 @@ def label(
     knowledge: Knowledge = None,
 ) -> None:
     """Sample solutions and label their steps. Settings follow, as in `--model NAME --method consensus`."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     overrides = parse_overrides(context.args)
     with working():
-        from rlprm.pipeline import prm_jobs
+        from rlprm.pipeline.prm import training
 
-        report = prm_jobs.label(source, out, split, knowledge, overrides)
+        report = training.label(source, out, split, knowledge, overrides)
     print(report)
 
 
@@ -55,13 +55,13 @@ def train(
     neutral: Neutral = "right",
 ) -> None:
     """Train a PRM on step labels. Settings follow, as in `--backbone NAME --lora.r 16`."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     overrides = parse_overrides(context.args)
     with working():
-        from rlprm.pipeline import prm_jobs
+        from rlprm.pipeline.prm import training
 
-        report = prm_jobs.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], overrides)
+        report = training.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], overrides)
     if report:
         print(report)
 
@@ -89,15 +89,14 @@ def evaluate(
         from rlprm.labelling.files import read_labels
         from rlprm.labelling.sheets import read_sheet
         from rlprm.metrics import steps
-        from rlprm.pipeline import prm_reports as reports
-        from rlprm.pipeline import prm_scoring as scoring
+        from rlprm.pipeline.prm import scoring
 
         traces = read_labels(labels, _NEUTRAL[neutral], need_labels=sheet is None)
         traces = read_sheet(sheet, traces) if sheet else traces
         if scores:
             scored = scoring.given_scores(scores, traces, partial=sheet is not None)
         else:
-            from rlprm.pipeline.scorers import scorer_spec
+            from rlprm.config.scorers import scorer_spec
 
             spec = scorer_spec(str(prm), knowledge=knowledge)
             others = calibrate_on and read_labels(calibrate_on, _NEUTRAL[neutral])
@@ -108,9 +107,9 @@ def evaluate(
         figures = steps.evaluate(scored, threshold, whole_traces=not sheet) | (
             scoring.agreement(traces) if sheet else {}
         )
-    print(json.dumps(figures) if as_json else reports.describe_figures(figures))
+    print(json.dumps(figures) if as_json else scoring.describe_figures(figures))
     if plot:
-        reports.plot_reliability(figures["reliability"], plot)
+        scoring.plot_reliability(figures["reliability"], plot)
 
 
 @app.command()
@@ -130,15 +129,14 @@ def score(
         raise UserError("Give a file, or else --question and at least one --step.")
     results = sys.stdout
     with working():
+        from rlprm.config.scorers import load_scorer
         from rlprm.labelling.files import read_labels
-        from rlprm.pipeline.contexts import Context
-        from rlprm.pipeline.prm_reports import describe_verdict
-        from rlprm.pipeline.prm_scoring import verdicts_of
-        from rlprm.pipeline.scorers import load_scorer
+        from rlprm.pipeline.contexts import ContextSource
+        from rlprm.pipeline.prm.scoring import describe_verdict, verdicts_of
         from rlprm.scorers.remote import verdict_json
         from rlprm.types import Trace
 
-        typed = {"1": Trace(Context.read(context).query(question or ""), tuple(step or ()))}
+        typed = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
         traces = {item.id: item.trace for item in read_labels(file, need_labels=False)} if file else typed
         verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
@@ -158,9 +156,9 @@ def select(
 ) -> None:
     """Print the best traces as problems with gold steps, for a warm start or other supervised training."""
     with working():
+        from rlprm.config.scorers import load_scorer
         from rlprm.labelling import selection
         from rlprm.labelling.files import read_labels
-        from rlprm.pipeline.scorers import load_scorer
         from rlprm.tasks.readers import problem_to_row
 
         traces = read_labels(file, need_labels=False)
@@ -199,12 +197,12 @@ def serve(
     knowledge: Knowledge = None,
 ) -> None:
     """Score over HTTP. If RLPRM_TOKEN is set, clients must send it. It takes `--limits.*` and `--placement.*`."""
-    from rlprm.pipeline.resolve import nest, parse_overrides
+    from rlprm.config.resolve import nest, parse_overrides
 
     settings: dict[str, Any] = nest(parse_overrides(context.args))
     results = sys.stdout
     with working():
-        from rlprm.pipeline.scorers import TOKEN_VARIABLE, scorer_spec
+        from rlprm.config.scorers import TOKEN_VARIABLE, scorer_spec
         from rlprm.serving.app import Limits, make_app
         from rlprm.serving.server import bind, run_server
         from rlprm.validation import validate

@@ -24,7 +24,7 @@ def search(
     resume: Resume = False,
 ) -> None:
     """Steer a frozen policy with a step scorer. Recipe keys can be overridden, as in `--search.n 64`."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     flags = list(context.args)
     if source.startswith("--"):  # with no recipe named, the first override lands here
@@ -37,13 +37,12 @@ def search(
         raise UserError("--question needs some text, and takes neither --data nor --resume.")
     overrides = parse_overrides(flags)
     with working():
-        from rlprm.pipeline.contexts import Context
+        from rlprm.pipeline.contexts import ContextSource
 
-        reports = Context.read(report)
+        reports = ContextSource.read(report)
 
-        from rlprm.pipeline.search_job import SearchJob
-        from rlprm.pipeline.search_run import answer_question
-        from rlprm.pipeline.subjects import read_policy
+        from rlprm.pipeline.loading import read_policy
+        from rlprm.pipeline.search.run import SearchJob, answer_question
 
         subject, _ = read_policy(source, {"data.eval": None} | overrides)
         query = reports.query(question, subject.recipe.data.evidence, subject.recipe.data.max_context_chars)
@@ -59,7 +58,7 @@ def evaluate(
     resume: Resume = False,
 ) -> None:
     """Measure greedy accuracy, pass@k and the majority vote. Recipe keys can follow, as in `--output_dir out`."""
-    from rlprm.pipeline.resolve import parse_overrides
+    from rlprm.config.resolve import parse_overrides
 
     settings = {}
     if samples is not None or not resume or not Path(source, "answers.jsonl").exists():
@@ -71,10 +70,10 @@ def evaluate(
 
 def run_search(source: str, data: str | None, overrides: dict[str, Any], resume: bool) -> None:
     with working():
-        from rlprm.pipeline import search_run
-        from rlprm.pipeline.search_job import SearchJob
-        from rlprm.pipeline.subjects import read_policy
+        from rlprm.pipeline.loading import read_policy
+        from rlprm.pipeline.search import run
+        from rlprm.pipeline.search.run import SearchJob
 
         subject, file = read_policy(source, ({"data.eval": data} if data else {}) | overrides)
-        table = search_run.run_search(SearchJob.of(subject), file, resume)
+        table = run.run_search(SearchJob.of(subject), file, resume)
     print(table)

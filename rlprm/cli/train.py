@@ -7,9 +7,9 @@ import typer
 
 from rlprm.cli.common import RecipeName, working
 from rlprm.cli.experiments import run_ablation
+from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.processes import Launcher
-from rlprm.pipeline.places import Places
 
 
 def train(
@@ -25,12 +25,12 @@ def train(
     ] = None,
 ) -> None:
     """Run a recipe. Any of its keys can be overridden, as in `--trainer.max_steps 10`."""
-    from rlprm.pipeline.resolve import parse_overrides, read_recipe
+    from rlprm.config.resolve import parse_overrides, read_recipe
 
     if (config_file or num_processes) and not dry_run:
         raise UserError("--config_file and --num_processes go before the recipe, as options of `accelerate launch`.")
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
-    fields, places = read_recipe(recipe, parse_overrides(context.args))
+    fields, paths = read_recipe(recipe, parse_overrides(context.args))
     if fields.get("ablation") is not None:  # `accelerate launch` comes here with every recipe
         run_ablation(recipe, parse_overrides(context.args), Launcher(), dry_run)
         return
@@ -38,29 +38,27 @@ def train(
         if config_file or num_processes:
             raise UserError("Memory is planned only for GRPO and PPO. Leave out --config_file and --num_processes.")
         with working():
-            printed = _run_without_rl(fields, places, dry_run, resume)
+            printed = _run_without_rl(fields, paths, dry_run, resume)
         if printed:
             print(printed)
         return
     with working(), ExitStack() as watch:
-        from rlprm.pipeline.job import prepare
-        from rlprm.pipeline.run import run
+        from rlprm.pipeline.train.job import prepare
+        from rlprm.pipeline.train.rl import run
         from rlprm.runs.watchdog import watching_other_ranks
 
-        job = prepare(fields, places, lambda: watch.enter_context(watching_other_ranks()))
+        job = prepare(fields, paths, lambda: watch.enter_context(watching_other_ranks()))
         report = job.describe(config_file, num_processes) if dry_run else run(job, resume)
     if report and job.args.process_index == 0:
         print(report)
 
 
-def _run_without_rl(fields: dict[str, Any], places: Places, dry_run: bool, resume: bool) -> str | None:
-    from rlprm.pipeline.preview import as_comments, prompt_lines
-    from rlprm.pipeline.rlag import RlagJob, run_rlag
-    from rlprm.pipeline.search_job import SearchJob
-    from rlprm.pipeline.search_run import run_search
-    from rlprm.pipeline.subjects import Subject
+def _run_without_rl(fields: dict[str, Any], paths: RecipePaths, dry_run: bool, resume: bool) -> str | None:
+    from rlprm.pipeline.loading import LoadedRecipe, as_comments, prompt_lines
+    from rlprm.pipeline.search.run import SearchJob, run_search
+    from rlprm.pipeline.train.rlag import RlagJob, run_rlag
 
-    subject = Subject.of(fields, places, file := places.recipes[0])
+    subject = LoadedRecipe.of(fields, paths, file := paths.recipes[0])
     job = RlagJob.of(subject) if subject.recipe.rlag else SearchJob.of(subject)
     if dry_run:
         shown = [line for each in subject.data.all[:1] for line in prompt_lines(subject.recipe, subject.tools, each)]

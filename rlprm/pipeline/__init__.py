@@ -1,1 +1,1 @@
-"""From a recipe to a finished run. Only this package knows the whole recipe."""
+"""What the commands do, from a recipe to its results. Each command has a folder; what they share lies here."""

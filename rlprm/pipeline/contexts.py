@@ -24,7 +24,7 @@ _NEARLY_BEST = 0.75  # of the best file's score
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextSource:
     """It is read at once, so that a wrong path is reported before any model loads."""
 
     texts: dict[Path | None, str]

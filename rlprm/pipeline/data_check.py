@@ -8,10 +8,10 @@ from typing import Self
 
 from more_itertools import sliced
 
+from rlprm.config.data import DataSettings, load_datasets
+from rlprm.config.resolve import read_recipe
 from rlprm.errors import UserError
 from rlprm.files.text import printable
-from rlprm.pipeline.data import DataSettings, load_datasets
-from rlprm.pipeline.resolve import read_recipe
 from rlprm.tasks.inspection import Lengths, Overlap, SetReport, inspect_set, overlaps
 from rlprm.types import Problem
 from rlprm.validation import validate
@@ -62,11 +62,11 @@ class DataCheck:
 
 def recipe_sets(recipe: str) -> tuple[dict[str, list[Problem]], str | None]:
     """Its splits, and its model."""
-    fields, places = read_recipe(recipe, {})
-    data = load_datasets(validate(DataSettings, fields.get("data") or {}, f"{recipe}: data").located(places))
+    fields, paths = read_recipe(recipe, {})
+    data = load_datasets(validate(DataSettings, fields.get("data") or {}, f"{recipe}: data").located(paths))
     train = [*{id(problem): problem for problem in data.train}.values()]  # a weighted mixture repeats some
     sets = {"train": train, "validation": data.validation, **{f"eval '{k}'": own for k, own in data.eval.items()}}
-    model = fields.get("model") and places.data(str(fields["model"]))
+    model = fields.get("model") and paths.data(str(fields["model"]))
     return {name: problems for name, problems in sets.items() if problems}, model
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
+from rlprm.config.recipe import Recipe
+from rlprm.config.tools import build_tools
 from rlprm.errors import UserError
 from rlprm.labelling.files import FORMAT, label_line, read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.pipeline.policies import frozen_policy, grader, is_outcome
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.tools import build_tools
 from rlprm.runs.cache import fingerprint
 from rlprm.scorers.judge import Judge
 from rlprm.types import Passage, Problem

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.client import EndpointSettings
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import RewardSpec, build_plugin
+from rlprm.config.trainer import model_options, trainer_arguments
 from rlprm.models.loading import load_config, load_tokenizer
 from rlprm.models.placement import Placement
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import RewardSpec, build_plugin
-from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import frozen_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy

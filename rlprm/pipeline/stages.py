@@ -15,6 +15,10 @@ from typing import Any
 
 import transformers
 
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import PrmSpec
+from rlprm.config.tools import build_tools
+from rlprm.config.trainer import model_options, trainer_arguments
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import label_line, read_labels
@@ -22,10 +26,6 @@ from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.labels import labelling_inputs, write_labels
 from rlprm.pipeline.policies import grader, make_prompter
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.tools import build_tools
-from rlprm.pipeline.trainer_config import model_options, trainer_arguments
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.scorers.cards import write_prm_card
 from rlprm.tools.base import Tool

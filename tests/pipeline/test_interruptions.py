@@ -98,7 +98,7 @@ def test_a_resume_that_fails_loses_no_result(recipe, rlprm, monkeypatch):
     rlprm("train", recipe, "--output_dir", "out", *SHORT)
     finished = contents("out")
     for step in (
-        "rlprm.pipeline.run.load_policy",
+        "rlprm.pipeline.train.rl.load_policy",
         "rlprm.trainers.rl.grpo.GRPOTrainer._generate_and_score_completions",
     ):
         with monkeypatch.context() as patch:
@@ -138,7 +138,7 @@ def test_a_resume_refuses_other_data(recipe, rlprm):
 
 def test_seconds_cover_every_launch(recipe, rlprm, monkeypatch):
     hours = []
-    monkeypatch.setattr("rlprm.runs.stopwatch.perf_counter", lambda: 3600 * len(hours))
+    monkeypatch.setattr("rlprm.runs.timing.perf_counter", lambda: 3600 * len(hours))
     for update in (1, 2, 3, 4):
         at_update(monkeypatch, update, lambda *_: hours.append(1))
     rlprm("train", recipe, "--output_dir", "out", *SHORT)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from tiny import problem
 
+from rlprm.config.recipe import validate_recipe
+from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import read_yaml
-from rlprm.pipeline.job import prepare
-from rlprm.pipeline.recipe import validate_recipe
-from rlprm.pipeline.resolve import parse_overrides, read_recipe
+from rlprm.pipeline.train.job import prepare
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.tasks.splits import hold_out, mix
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from rlprm.config.data import DataSettings, load_datasets
+from rlprm.config.resolve import nest, parse_overrides
 from rlprm.errors import UserError
-from rlprm.pipeline.data import DataSettings, load_datasets
-from rlprm.pipeline.resolve import nest, parse_overrides
 
 
 @pytest.fixture(autouse=True)

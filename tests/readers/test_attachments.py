@@ -5,9 +5,9 @@ import pytest
 from reports import statement, write_pdf
 
 from rlprm import UserError, read_problems
+from rlprm.config.data import DataSettings, load_datasets
 from rlprm.knowledge import report_files
-from rlprm.pipeline.contexts import Context
-from rlprm.pipeline.data import DataSettings, load_datasets
+from rlprm.pipeline.contexts import ContextSource
 from rlprm.tasks.excerpts import FILE_CHARS
 from rlprm.tasks.readers import sources
 
@@ -136,11 +136,11 @@ def test_questions_and_answers_beside_pdfs_train(rlprm, policy_folder):
 def test_the_context_option_takes_text_a_file_or_a_folder():
     asked = "What were Kiln's net sales in 2023?"
     for text in ("", KILN, "~5% of sales", "12/31", "x" * 5000):
-        assert Context.read(text).query(asked).context == text
-    assert Context.read("work/reports/2023/Kiln Co.txt").query(asked, max_chars=30).context == KILN
-    folder = Context.read("work/reports")
+        assert ContextSource.read(text).query(asked).context == text
+    assert ContextSource.read("work/reports/2023/Kiln Co.txt").query(asked, max_chars=30).context == KILN
+    folder = ContextSource.read("work/reports")
     assert folder.query(asked, max_chars=30).context == f"From 2023/Kiln Co.txt:\n{KILN}"
     assert folder.query("What did fares come to?").context == "From ferry.md:\nFares came to 35."
     for path in ("Annual Report 2023.pdf", "work/reprots", "reprots/", "./reprots", "table.json"):
         with pytest.raises(UserError, match="there is no file"):
-            Context.read(path)
+            ContextSource.read(path)

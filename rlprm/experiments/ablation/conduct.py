@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
+from rlprm.config.trainer import trackers
 from rlprm.errors import RunError
 from rlprm.experiments.ablation.analysis import Analysis
 from rlprm.experiments.ablation.design import Design
@@ -18,7 +19,6 @@ from rlprm.experiments.audit import findings
 from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Document
 from rlprm.experiments.report.writing import as_text, write_report
-from rlprm.pipeline.trainer_config import trackers
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import log_table, start_wandb

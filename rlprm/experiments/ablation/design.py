@@ -10,13 +10,13 @@ from hashlib import sha256
 from math import ceil
 from typing import Any, ClassVar, Self
 
+from rlprm.config.paths import RecipePaths
+from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.settings import AblationSettings, Overrides, points
-from rlprm.pipeline.job import Job, prepare
-from rlprm.pipeline.places import Places
 from rlprm.pipeline.policies import grader
-from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.resolve import Fields, read_recipe
+from rlprm.pipeline.train.job import Job, prepare
 from rlprm.settings import Settings
 from rlprm.validation import validate
 
@@ -57,7 +57,7 @@ class Design:
     source: str
     flags: Overrides
     settings: AblationSettings
-    places: Places
+    places: RecipePaths
     base: Fields = field(repr=False)
     immaterial: ClassVar[tuple[str, ...]] = ("wandb",)
     """Sections that change no result."""

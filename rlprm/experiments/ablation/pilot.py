@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import PrmSpec, RewardSpec
 from rlprm.experiments.ablation.design import Design, Run
 from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Row
 from rlprm.experiments.ablation.settings import Overrides
 from rlprm.experiments.ablation.study import Study
 from rlprm.labelling.labeller import LabelSettings
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import RewardSpec
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.callbacks.budget import Budget

@@ -11,13 +11,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlprm.config.recipe import Recipe
 from rlprm.errors import RunError
 from rlprm.experiments.ablation.design import Design, Run
 from rlprm.experiments.ablation.harvest import measurements
 from rlprm.experiments.ablation.ledger import Ledger, Row
 from rlprm.experiments.ablation.processes import Launcher, Slot
 from rlprm.experiments.ablation.settings import Overrides
-from rlprm.pipeline.recipe import Recipe
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import CHECKPOINTS, LOCK, RunFolder
 

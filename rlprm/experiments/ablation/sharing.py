@@ -2,11 +2,11 @@
 
 import json
 
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import PrmSpec
 from rlprm.experiments.ablation.design import Design, Run
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.labels import labelling_inputs
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
 
 
 def shared_prms(design: Design) -> list[list[str]]:

@@ -10,7 +10,7 @@ from rlprm.errors import UserError, suggest
 from rlprm.experiments.ablation.design import Design, Run
 from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Outline, to_bits
 from rlprm.experiments.ablation.sharing import shared_prms
-from rlprm.pipeline.job import Job
+from rlprm.pipeline.train.job import Job
 from rlprm.types import Problem
 
 _MOST_SLICES = 20

@@ -13,6 +13,9 @@ import transformers
 from more_itertools import sliced
 from tqdm.auto import tqdm
 
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import PrmSpec, build_plugin, build_prm_reward
+from rlprm.config.trainer import algorithm
 from rlprm.experience.advantages import is_settled
 from rlprm.experience.generation import GenerationBatch
 from rlprm.experience.records import rollout_records
@@ -26,11 +29,7 @@ from rlprm.experiments.audit.sprm import fit_sprm
 from rlprm.labelling.monte_carlo import Completer
 from rlprm.models.placement import device_name
 from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.rewards import build_plugin, build_prm_reward
 from rlprm.pipeline.stages import ready_prm, starting_policy
-from rlprm.pipeline.trainer_config import algorithm
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.manager import RewardManager
@@ -38,8 +37,8 @@ from rlprm.rewards.sprm import SprmReward
 from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
-from rlprm.runs.clock import device_seconds
 from rlprm.runs.folder import ROLLOUTS, RunFolder
+from rlprm.runs.timing import device_seconds
 from rlprm.types import Group, Problem
 
 logger = logging.getLogger(__name__)

@@ -8,14 +8,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.resolve import read_recipe
+from rlprm.config.rewards import RewardSpec, build_plugin, build_prm_reward, check_prm
 from rlprm.credit.tree import TreeRule
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.design import Design
-from rlprm.pipeline.job import Job, prepare
-from rlprm.pipeline.prm_spec import check_prm
-from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.resolve import read_recipe
-from rlprm.pipeline.rewards import RewardSpec, build_plugin, build_prm_reward
+from rlprm.pipeline.train.job import Job, prepare
 from rlprm.rewards.base import CallReward
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import Grader

@@ -14,9 +14,9 @@ from rlprm.knowledge.dense import load_embedder
 from rlprm.labelling.solutions import about_problem
 from rlprm.metrics import diversity
 from rlprm.metrics.intervals import mean_interval
+from rlprm.pipeline.loading import LoadedRecipe, read_subject
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.subjects import Subject, read_subject
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
 from rlprm.types import Group, Problem
@@ -41,7 +41,7 @@ def measure_diversity(folder: RunFolder, prompts: int, embedder: str) -> None:
 
 
 class _Meter:
-    def __init__(self, subject: Subject, embedder: str) -> None:
+    def __init__(self, subject: LoadedRecipe, embedder: str) -> None:
         self._subject, self._grader = subject, grader(subject.recipe)
         self._embedder: Any = None
         self._tag: Any = None
@@ -91,7 +91,7 @@ class _Meter:
         return figures
 
 
-def _domains(subject: Subject, prompts: int) -> dict[str, list[Problem]]:
+def _domains(subject: LoadedRecipe, prompts: int) -> dict[str, list[Problem]]:
     """A problem's domain is its `domain` column, its generator's, or else its evaluation set."""
     domains = defaultdict(list)
     for name, problems in subject.sets("eval").items():

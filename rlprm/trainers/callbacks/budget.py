@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from transformers import TrainerCallback
 
 from rlprm.errors import UserError
-from rlprm.runs.clock import device_seconds
+from rlprm.runs.timing import device_seconds
 from rlprm.settings import Settings
 from rlprm.trainers.rl.checks import is_between_generations
 from rlprm.trainers.rl.logs import RolloutLog

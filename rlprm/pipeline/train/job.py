@@ -1,24 +1,26 @@
 """Everything that can be checked before any weights load."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+import torch
 from trl import GRPOConfig
+from trl.generation import vllm_generation
 
-from rlprm.errors import UserError
-from rlprm.pipeline.data import Datasets, load_datasets
-from rlprm.pipeline.layout import Layout
-from rlprm.pipeline.memory import Estimate, Estimator
-from rlprm.pipeline.places import Places
-from rlprm.pipeline.preview import as_comments, prompt_lines
-from rlprm.pipeline.prm_spec import PrmSpec, check_prm
-from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.rewards import build_plugin, build_prm_reward
-from rlprm.pipeline.tools import build_tools
-from rlprm.pipeline.trainer_config import make_config
+from rlprm.config.data import Datasets, load_datasets
+from rlprm.config.paths import RecipePaths
+from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.rewards import PrmSpec, build_plugin, build_prm_reward, check_prm
+from rlprm.config.tools import build_tools
+from rlprm.config.trainer import make_config
+from rlprm.errors import LESS_MEMORY, UserError
+from rlprm.pipeline.loading import as_comments, prompt_lines
+from rlprm.pipeline.train.memory import Estimator, MemoryEstimate, Parallelism
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import check_options
@@ -45,7 +47,7 @@ class Job:
 
     def describe(self, config_file: str | None = None, ranks: int | None = None) -> str:
         """The resolved recipe, with its batches, data, memory and a prompt as comments: as launched, or as planned."""
-        args, data, layout = self.args, self.data, Layout.launched(self.args)
+        args, data, layout = self.args, self.data, Parallelism.launched(self.args)
         if config_file or ranks:
             layout = layout.planned(config_file, ranks, args.fp16 or self.recipe.trainer.get("bf16") is not False)
         if "generation_batch_size" in self.recipe.trainer and layout.ranks != args.world_size:
@@ -72,23 +74,26 @@ class Job:
         notes += prompt_lines(self.recipe, self.tools, data.train[0])
         return as_comments(notes) + self.recipe.to_yaml().rstrip()
 
-    def memory(self, layout: Layout) -> Estimate:
+    def memory(self, layout: Parallelism) -> MemoryEstimate:
         longest = max(len(problem.query.context) + len(problem.query.asked) for problem in self.data.all)
         prompt_tokens = (longest + len(self.recipe.system_prompt or "")) // _CHARACTERS_A_TOKEN
         return Estimator(self.recipe, self.args, layout, prompt_tokens).estimate(self.plugins)
 
 
 def prepare(
-    fields: Mapping[str, Any], places: Places, on_joining: Callable[[], object] = lambda: None, like: Job | None = None
+    fields: Mapping[str, Any],
+    paths: RecipePaths,
+    on_joining: Callable[[], object] = lambda: None,
+    like: Job | None = None,
 ) -> Job:
     """`on_joining` is called once this process has joined the other ranks.
 
     The data of `like` is reused if its recipe has the same `data` section.
     """
-    file = places.recipes[0]
+    file = paths.recipes[0]
     recipe = validate_recipe(fields, file)
     with _naming(file):
-        recipe = recipe.located(places)
+        recipe = recipe.located(paths)
         names = [spec.name for spec in recipe.rewards]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise UserError(f"two rewards are called '{repeated[0]}'. Give each its own `name`.")
@@ -124,3 +129,46 @@ def _naming(file: Path) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+logger = logging.getLogger(__name__)
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def check_machine(job: Job) -> None:
+    if job.args.use_vllm and not vllm_generation.is_vllm_available():
+        raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
+    for spec in job.recipe.rewards:
+        if spec.prm:
+            spec.prm.placement.check()
+    _check_memory(job)
+
+
+def _check_memory(job: Job) -> None:
+    """The system ends a process that outgrows the host's memory without a word, so this speaks beforehand."""
+    try:
+        estimate = job.memory(Parallelism.launched(job.args))
+    except (ValueError, AttributeError):  # an architecture whose sizes are not known
+        return
+    weights, there = estimate.resident["the policy"], _capacity()
+    is_as_estimated = not job.recipe.trainer.get("model_init_kwargs")  # which may quantise the model, or spread it
+    if weights > there and is_as_estimated:
+        raise UserError(
+            f"The weights of {job.recipe.model} take {weights / 1e9:.1f} GB, and there are {there / 1e9:.1f} GB of "
+            "memory. Choose a smaller model, or shard it over GPUs with launch/zero3.yaml."
+        )
+    if estimate.tensors > there:
+        logger.warning(
+            "This may need %.1f GB, of %.1f. If it is killed: %s", estimate.tensors / 1e9, there / 1e9, LESS_MEMORY
+        )
+
+
+def _capacity() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    limits = [psutil.virtual_memory().total]
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits)

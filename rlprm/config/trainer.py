@@ -13,9 +13,9 @@ from transformers.integrations.integration_utils import (
 )
 from trl import GRPOConfig
 
+from rlprm.config.recipe import Recipe
 from rlprm.errors import UserError, suggest
 from rlprm.models.loading import bf16_is_fast
-from rlprm.pipeline.recipe import Recipe
 from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.rl.ppo import PPOTrainer

@@ -10,18 +10,16 @@ import transformers
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from rlprm.config.rewards import PrmSpec
+from rlprm.config.trainer import algorithm, make_config, model_options, trainer_class
 from rlprm.errors import UserError
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.models.placement import device_name
-from rlprm.pipeline.job import Job
-from rlprm.pipeline.logbook import Logbook
-from rlprm.pipeline.machine import check_machine
 from rlprm.pipeline.policies import check_prompt_lengths
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.results import HeldOut, held_out_results
-from rlprm.pipeline.resuming import Handover, check_data
 from rlprm.pipeline.stages import ready_prm, starting_policy
-from rlprm.pipeline.trainer_config import algorithm, make_config, model_options, trainer_class
+from rlprm.pipeline.train.job import Job, check_machine
+from rlprm.pipeline.train.logbook import HeldOut, Logbook, held_out_results
+from rlprm.pipeline.train.resuming import Handover, check_data
 from rlprm.runs.cache import cache_root, fingerprint, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main

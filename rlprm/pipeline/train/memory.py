@@ -1,20 +1,78 @@
-"""An estimate of the memory on each GPU, from the models' shapes. It has not been compared with a GPU's."""
+"""How a job is spread over devices: as it is launched, or as a launch config says."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 from trl import GRPOConfig
 
+from rlprm.config.paths import RecipePaths
+from rlprm.config.recipe import Recipe
+from rlprm.config.rewards import PrmSpec
+from rlprm.errors import UserError
+from rlprm.files.yaml import read_yaml
 from rlprm.models.loading import LoraSettings
 from rlprm.models.logprobs import KEPT_LOGITS
 from rlprm.models.placement import Placement
 from rlprm.models.shapes import Shape
-from rlprm.pipeline.layout import Layout
-from rlprm.pipeline.prm_spec import PrmSpec
-from rlprm.pipeline.recipe import Recipe
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.ranking import RankerReward
 from rlprm.rewards.sprm import SprmReward
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    ranks: int
+    stage: int | None
+    """ZeRO's; None without DeepSpeed."""
+    half_precision: bool
+    offloads_optimiser: bool = False
+    offloads_weights: bool = False
+
+    @classmethod
+    def launched(cls, args: GRPOConfig) -> "Parallelism":
+        layout = cls(args.world_size, None, args.bf16 or args.fp16)
+        if args.deepspeed_plugin is None:
+            return layout
+        return layout._with_zero(args.deepspeed_plugin.deepspeed_config)
+
+    def planned(self, config_file: str | None, ranks: int | None, half_precision: bool) -> "Parallelism":
+        """For a dry run on another machine than the job's."""
+        layout = replace(self, half_precision=half_precision)
+        if config_file:
+            is_bundled = not Path(config_file).is_file()
+            config = read_yaml(
+                RecipePaths().require_yaml(Path(config_file).name, "launch") if is_bundled else config_file
+            )
+            if not isinstance(count := config.get("num_processes"), int) or "distributed_type" not in config:
+                raise UserError(f"{config_file} is not a config of accelerate's. Name one such as launch/zero3.yaml.")
+            layout = Parallelism(max(count, 1), None, half_precision)
+            if own := config.get("deepspeed_config"):
+                layout = layout._with_zero(_as_deepspeeds(own))
+        return replace(layout, ranks=ranks or layout.ranks)
+
+    def __str__(self) -> str:
+        kind = f"ZeRO-{self.stage}" if self.stage is not None else "DDP" if self.ranks > 1 else "one process"
+        return kind + " with offload" * (self.offloads_optimiser or self.offloads_weights)
+
+    def _with_zero(self, config: dict[str, Any]) -> "Parallelism":
+        zero = config.get("zero_optimization", {})
+        optimiser, weights = (zero.get(f"offload_{part}", {}).get("device") for part in ("optimizer", "param"))
+        return replace(
+            self,
+            stage=zero.get("stage", 0),
+            offloads_optimiser=optimiser not in (None, "none"),
+            offloads_weights=weights not in (None, "none"),
+        )
+
+
+def _as_deepspeeds(section: dict[str, Any]) -> dict[str, Any]:
+    if "deepspeed_config_file" in section:
+        return read_yaml(section["deepspeed_config_file"])
+    offloads = {f"offload_{part}": {"device": section.get(f"offload_{part}_device")} for part in ("optimizer", "param")}
+    return {"zero_optimization": {"stage": section.get("zero_stage", 2), **offloads}}
+
 
 _BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "8bit": 1.05, "4bit": 0.6}
 _ADAM = 8
@@ -24,7 +82,7 @@ _RUNTIME = 1.5e9  # CUDA's context, and communication
 
 
 @dataclass
-class Estimate:
+class MemoryEstimate:
     """Bytes, by what takes them."""
 
     resident: dict[str, float] = field(default_factory=dict)
@@ -52,9 +110,9 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, recipe: Recipe, args: GRPOConfig, layout: Layout, prompt_tokens: int) -> None:
+    def __init__(self, recipe: Recipe, args: GRPOConfig, layout: Parallelism, prompt_tokens: int) -> None:
         self._recipe, self._args, self._layout, self._prompt = recipe, args, layout, prompt_tokens
-        self._policy, self._estimate = Shape.of(recipe.model), Estimate()
+        self._policy, self._estimate = Shape.of(recipe.model), MemoryEstimate()
         self._compute = 2 if layout.half_precision else 4
         # Without DeepSpeed, weights that are trained are kept in float32.
         self._stored = self._compute if recipe.lora or layout.stage is not None else 4
@@ -62,7 +120,7 @@ class Estimator:
         if recipe.tools:
             self._completion += recipe.tools.max_turns * recipe.tools.max_output_tokens
 
-    def estimate(self, plugins: dict[str, BaseReward]) -> Estimate:
+    def estimate(self, plugins: dict[str, BaseReward]) -> MemoryEstimate:
         policy, resident = self._policy, self._estimate.resident
         resident["the policy"] = self._sharded(policy.weights)
         trained = self._trained(policy, policy.weights)

@@ -1,27 +1,83 @@
-"""Searching a recipe's problems into a run's folder, in a way that survives interruption."""
+"""A recipe's policy and scorer, made ready to search."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from tqdm.auto import tqdm
 
+from rlprm.config.recipe import Recipe, SearchSpec
+from rlprm.config.rewards import PrmSpec, check_prm
 from rlprm.errors import UserError
-from rlprm.pipeline.policies import check_prompt_lengths, grader
-from rlprm.pipeline.recipe import Recipe
-from rlprm.pipeline.search_job import SearchJob
-from rlprm.pipeline.search_reports import describe_result, describe_summary, plot_curve, summarise
-from rlprm.pipeline.searcher import asked
+from rlprm.pipeline.loading import LoadedRecipe
+from rlprm.pipeline.policies import check_prompt_lengths, endpoint_policy, frozen_policy, grader
+from rlprm.pipeline.search.reports import describe_result, describe_summary, plot_curve, summarise
+from rlprm.pipeline.search.searcher import asked
+from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
+from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import ANSWERS, RunFolder
 from rlprm.search.branches import Branch, SearchResult
-from rlprm.search.engine import Engine, Family, families
+from rlprm.search.engine import Engine, Family, check_methods, families
+from rlprm.search.settings import STEPWISE, UNSCORED, Method
 from rlprm.types import Problem, Query, Rollout
+
+
+@dataclass(frozen=True)
+class SearchJob:
+    """All of it is checked before any weights load."""
+
+    subject: LoadedRecipe
+    spec: SearchSpec
+    scorer: PrmSpec | None
+    methods: Sequence[Method]
+
+    @classmethod
+    def of(cls, subject: LoadedRecipe) -> "SearchJob":
+        recipe, has_tools = subject.recipe, bool(subject.tools)
+        spec = recipe.search or SearchSpec()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError("A search runs in one process. For more GPUs, serve the policy and set search.endpoint.")
+        if spec.endpoint:
+            spec.endpoint.key()
+            if recipe.warm_start:
+                raise UserError("An endpoint's policy cannot be warm-started. Set `warm_start` to null.")
+        scorer = spec.scorer or next((reward.prm for reward in recipe.rewards if reward.prm), None)
+        if scorer := None if spec.methods and set(spec.methods) <= set(UNSCORED) else scorer:
+            check_prm(scorer, scorer.problems_to_label(recipe.data, subject.data.train))
+        is_agent = bool(scorer and scorer.is_agent)
+        left_out = {"beam" if is_agent else "agent", *STEPWISE * has_tools}
+        methods = spec.methods or [each for each in (get_args(Method) if scorer else UNSCORED) if each not in left_out]
+        check_methods(methods, scorer is not None, is_agent, has_tools)
+        return cls(subject, spec, scorer, list(dict.fromkeys(methods)))
+
+    @cached_property
+    def stages(self) -> tuple[str, PrmSpec | None]:
+        """The policy's weights and the scorer, which are made first if the cache lacks them."""
+        recipe, problems = self.subject.recipe, self.subject.data.train
+        weights = starting_policy(recipe, problems, self.subject.tools)
+        return weights, self.scorer and ready_prm(self.scorer, recipe, weights, problems)
+
+    def fingerprints(self) -> list[Any]:
+        """What may change behind a recipe that stays the same."""
+        weights, scorer = self.stages
+        return [fingerprint(weights), scorer and scorer.fingerprint()]
+
+    def engine(self) -> Engine:
+        recipe, tools, (weights, ready) = self.subject.recipe, self.subject.tools, self.stages
+        scorer = ready.open() if ready else None
+        endpoint, temperature = self.spec.endpoint, self.spec.temperature
+        policy = endpoint_policy(recipe, endpoint, tools) if endpoint else frozen_policy(recipe, weights, tools)
+        return Engine(policy.at(temperature) if temperature else policy, scorer, recipe.seed)
+
 
 Key = tuple[str, int, str, int]
 """A row's set, place in it, method and `n`."""

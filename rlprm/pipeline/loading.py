@@ -1,19 +1,22 @@
 """A policy and its problems, for the commands that do not train it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rlprm.config.data import Datasets, load_datasets
+from rlprm.config.paths import RecipePaths, is_recipe
+from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.resolve import finish_recipe, read_recipe
+from rlprm.config.tools import build_tools
+from rlprm.config.trainer import trainer_arguments
 from rlprm.errors import UserError, suggest
-from rlprm.pipeline.data import Datasets, load_datasets
-from rlprm.pipeline.places import Places, is_recipe
-from rlprm.pipeline.recipe import Recipe, validate_recipe
-from rlprm.pipeline.resolve import finish_recipe, read_recipe
-from rlprm.pipeline.tools import build_tools
-from rlprm.pipeline.trainer_config import trainer_arguments
+from rlprm.files.text import printable
+from rlprm.pipeline.policies import make_prompter
 from rlprm.runs.folder import ANSWERS, METRICS
+from rlprm.tasks.inspection import prompt_text
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
 
@@ -22,14 +25,14 @@ NO_DATA = "-"
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoadedRecipe:
     recipe: Recipe
     data: Datasets
     tools: list[Tool]
 
     @classmethod
-    def of(cls, fields: Mapping[str, Any], places: Places, where: object) -> "Subject":
-        recipe = validate_recipe(fields, where).located(places)
+    def of(cls, fields: Mapping[str, Any], paths: RecipePaths, where: object) -> "LoadedRecipe":
+        recipe = validate_recipe(fields, where).located(paths)
         trainer_arguments(recipe)
         has_training = [source.source for source in recipe.data.train] != [NO_DATA]
         return cls(recipe, load_datasets(recipe.data, has_training), build_tools(recipe.tools))
@@ -48,26 +51,26 @@ class Subject:
         return [*chain(*self.sets(split).values())]
 
 
-def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool = True) -> Subject:
+def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool = True) -> LoadedRecipe:
     """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the training data."""
     if is_recipe(source):
-        return Subject.of(*read_recipe(source, overrides), source)
+        return LoadedRecipe.of(*read_recipe(source, overrides), source)
     fields = {"data": {"train": source}} | ({} if needs_policy else {"model": "-"})
-    return Subject.of(finish_recipe(fields, overrides, Places()), Places(), source)
+    return LoadedRecipe.of(finish_recipe(fields, overrides, RecipePaths()), RecipePaths(), source)
 
 
-def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Path]:
+def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[LoadedRecipe, Path]:
     """`source` is a recipe, a run's folder or one with weights inside it, or a model. Also returns what names it."""
     path = Path(source).expanduser()
     if is_recipe(source):
-        fields, places = read_recipe(source, overrides)
-        return Subject.of({**fields, "rlag": None}, places, source), places.recipes[0]
+        fields, paths = read_recipe(source, overrides)
+        return LoadedRecipe.of({**fields, "rlag": None}, paths, source), paths.recipes[0]
     run = next((folder for folder in (path, path.resolve().parent) if _is_run(folder)), None)
     if run is None or not path.is_dir():
         if path.is_file():
             raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
-        fields = finish_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, Places())
-        return Subject.of(fields, Places(), source), Path("search")
+        fields = finish_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, RecipePaths())
+        return LoadedRecipe.of(fields, RecipePaths(), source), Path("search")
     if (run / ANSWERS).exists():
         return read_policy(str(run / "recipe.yaml"), overrides)
     if not (weights := path / "final" if run == path else path).is_dir():
@@ -80,3 +83,22 @@ def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[Subject, Pat
 
 def _is_run(folder: Path) -> bool:
     return (folder / "recipe.yaml").is_file() and any((folder / log).is_file() for log in (METRICS, ANSWERS))
+
+
+def as_comments(lines: Iterable[str]) -> str:
+    """In both YAML and Python, whatever the lines hold."""
+    return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)
+
+
+def prompt_lines(recipe: Recipe, tools: Sequence[Tool], problem: Problem) -> list[str]:
+    """One whole prompt, as the policy will see it."""
+    try:
+        prompter = make_prompter(recipe, tools)
+    except UserError:  # a dry run needs no network
+        system = None if "prompt" in problem.columns else recipe.system_prompt
+        text, form = "\n\n".join(filter(None, [system, prompt_text(problem)])), "without the model's chat template"
+    else:
+        ids = prompter.encode_problem(problem)
+        text, form = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False), f"in {len(ids):,} tokens"
+    # Users' text starts on the third line, since Python reads "coding:" in the first two as the file's encoding.
+    return ["", f"One prompt, {form}:", *(f"| {line}" for line in text.split("\n")), ""]

@@ -1,20 +1,27 @@
-"""A reward's `prm`: a scorer that exists, or how to train one."""
+"""The `rewards` section of a recipe."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
+from rlprm.config.data import DataSettings, Source, load_source
+from rlprm.config.paths import RecipePaths
+from rlprm.config.scorers import ScorerSpec
+from rlprm.credit import DEFAULT_RULE, CreditRule, PluginRule
 from rlprm.errors import UserError
+from rlprm.files.bundled import BUNDLED
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
-from rlprm.pipeline.data import DataSettings, Source, load_source
-from rlprm.pipeline.places import Places
-from rlprm.pipeline.scorers import ScorerSpec
-from rlprm.rewards.process import UpkeepSettings
+from rlprm.plugins import load_plugin, with_options
+from rlprm.rewards.base import BaseReward
+from rlprm.rewards.controls import ShuffledReward
+from rlprm.rewards.manager import as_reward
+from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
+from rlprm.settings import Settings
 from rlprm.trainers.supervised.agent import AgentSettings, check_agent_training, train_agent
 from rlprm.trainers.supervised.prm import ClassifierTraining, check_labels
 from rlprm.types import LabelledTrace, Passage, Problem
@@ -29,8 +36,8 @@ class AgentSpec(AgentSettings):
     teacher: ScorerSpec | None = None
     """A judge or a classifier. By default the agent teaches itself."""
 
-    def located(self, places: Places) -> Self:
-        return self.model_copy(update={"teacher": self.teacher and self.teacher.located(places)})
+    def located(self, paths: RecipePaths) -> Self:
+        return self.model_copy(update={"teacher": self.teacher and self.teacher.located(paths)})
 
     def check(self, training: ClassifierTraining, has_knowledge: bool) -> None:
         check_agent_training(training, has_knowledge)
@@ -78,10 +85,10 @@ class PrmSpec(ScorerSpec):
             raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
         return self
 
-    def located(self, places: Places) -> Self:
-        labels = {"labels": places.data(self.labels)} if isinstance(self.labels, str) else {}
-        sections = {key: own.located(places) for key in ("agent", "problems") if (own := getattr(self, key))}
-        return super().located(places).model_copy(update=labels | sections)
+    def located(self, paths: RecipePaths) -> Self:
+        labels = {"labels": paths.data(self.labels)} if isinstance(self.labels, str) else {}
+        sections = {key: own.located(paths) for key in ("agent", "problems") if (own := getattr(self, key))}
+        return super().located(paths).model_copy(update=labels | sections)
 
     def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
         return load_source(self.problems, "train", data) if self.problems else train
@@ -121,3 +128,55 @@ def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
         corrupted_traces(problems, 1, prm.training.seed)
     except UserError as error:
         raise UserError(f"no PRM can be trained on data.train. {error} Or set `prm.labels` or `prm.path`.") from None
+
+
+class RewardSpec(Settings):
+    name: str = ""
+    use: str | None = None
+    """A function, class or instance: `module:object`, `file.py:object` or an entry point's name."""
+    options: dict[str, Any] = {}
+    """Keywords for the class's constructor, or for the function."""
+    prm: PrmSpec | None = None
+    weight: float = 1.0
+    credit: CreditRule | None = None
+    """The rule that turns its scores into advantages: a name, `{rule: NAME, ...}` or `{use: "file.py:rule"}`."""
+
+    @model_validator(mode="after")
+    def _names_one_thing(self) -> Self:
+        if (self.use is None) == (self.prm is None):
+            raise ValueError("a reward needs a `preset`, or exactly one of `use` and `prm`")
+        if self.prm and self.options:
+            raise ValueError("a PRM takes no `options`; its settings are under `prm`")
+        return self
+
+    def located(self, paths: RecipePaths) -> Self:
+        """With absolute paths, so that a saved recipe runs from anywhere."""
+        found: dict[str, Any] = (
+            {"prm": self.prm.located(paths), "name": self.name or "prm"}
+            if self.prm
+            else {"use": paths.plugin(str(self.use))}
+        )
+        if isinstance(self.credit, PluginRule):
+            found["credit"] = PluginRule(use=paths.plugin(str(self.credit.use)), options=self.credit.options)
+        return self.model_copy(update=found)
+
+    def load(self) -> Any:
+        """What `use` names."""
+        return load_plugin(str(self.use), "reward", (path.stem for path in (BUNDLED / "rewards").glob("*.yaml")))
+
+
+def build_plugin(spec: RewardSpec) -> BaseReward:
+    reward = as_reward(with_options(spec.load(), spec.options, f"rewards.{spec.name}"))
+    reward.name = spec.name
+    if spec.credit is not None:
+        reward.credit = spec.credit
+    return reward
+
+
+def build_prm_reward(spec: RewardSpec, ready: ScorerSpec | None) -> ProcessReward:
+    """Without a scorer that is ready, it can be checked but cannot score."""
+    scorer: Any = ready and ready.open()
+    kind = ShuffledReward if spec.prm and spec.prm.shuffled else ProcessReward
+    reward = kind(scorer, spec.credit or DEFAULT_RULE, spec.prm.upkeep if spec.prm else None)
+    reward.name = spec.name
+    return reward

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError, suggest
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.evidence import EvidenceSettings
-from rlprm.pipeline.places import Places
 from rlprm.settings import Settings
 from rlprm.tasks.excerpts import with_excerpts
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
@@ -45,8 +45,8 @@ class Source(Reading):
     generator: dict[str, Any] = {}
     """For generated problems, the settings in which this source differs from its domain's."""
 
-    def located(self, places: Places) -> Self:
-        found = {"source": places.data(self.source), "documents": self.documents and places.data(self.documents)}
+    def located(self, paths: RecipePaths) -> Self:
+        found = {"source": paths.data(self.source), "documents": self.documents and paths.data(self.documents)}
         return self if _is_generated(self.source) else self.model_copy(update=found)
 
 
@@ -96,11 +96,11 @@ class DataSettings(Settings):
             raise ValueError("only training sources take a weight")
         return self
 
-    def located(self, places: Places) -> Self:
+    def located(self, paths: RecipePaths) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
-        sources = {split: [each.located(places) for each in own] for split, own in lists.items()}
-        return self.model_copy(update={**sources, "documents": self.documents and places.data(self.documents)})
+        sources = {split: [each.located(paths) for each in own] for split, own in lists.items()}
+        return self.model_copy(update={**sources, "documents": self.documents and paths.data(self.documents)})
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from rlprm.config.data import Datasets
 from rlprm.errors import UserError
-from rlprm.pipeline.data import Datasets
-from rlprm.runs.stopwatch import Stopwatch
+from rlprm.runs.timing import Stopwatch
 from rlprm.types import Passage, Problem
 
 _KEPT_AS = "Handover"

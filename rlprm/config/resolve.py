@@ -6,9 +6,9 @@ from typing import Any
 
 from more_itertools import peekable
 
+from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import parse_yaml_value, read_yaml
-from rlprm.pipeline.places import Places
 
 Fields = dict[str, Any]
 
@@ -36,18 +36,18 @@ def parse_overrides(arguments: Sequence[str]) -> Fields:
     return overrides
 
 
-def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, Places]:
-    places = Places()
+def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, RecipePaths]:
+    paths = RecipePaths()
     fields: Fields = {}
-    path: Path | None = Path(name).resolve() if Path(name).is_file() else places.require_yaml(name, "recipes")
+    path: Path | None = Path(name).resolve() if Path(name).is_file() else paths.require_yaml(name, "recipes")
     while path is not None:
-        places = Places((*places.recipes, path))
+        paths = RecipePaths((*paths.recipes, path))
         own = read_yaml(path)
         _check_launch_line(own.pop("launch", ""), path)
         parent = own.pop("extends", None)
         fields = _merge(own, fields)
-        path = None if parent is None else _parent(str(parent), places)
-    return finish_recipe(fields, overrides, places), places
+        path = None if parent is None else _parent(str(parent), paths)
+    return finish_recipe(fields, overrides, paths), paths
 
 
 def nest(overrides: Mapping[str, Any]) -> Fields:
@@ -58,26 +58,26 @@ def nest(overrides: Mapping[str, Any]) -> Fields:
     return fields
 
 
-def finish_recipe(fields: Fields, overrides: Mapping[str, Any], places: Places) -> Fields:
+def finish_recipe(fields: Fields, overrides: Mapping[str, Any], paths: RecipePaths) -> Fields:
     """Applies the overrides, and inlines the presets."""
     for key, value in overrides.items():
         # Rewards take their names from their presets, and an override may go by name.
-        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
+        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
         _override(fields, key.split("."), value, f"--{key}")
-    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), places)
+    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
     trainer = fields.get("trainer") or {}
     trainer = {"preset": trainer} if isinstance(trainer, str) else trainer
     fields["trainer"] = (
-        _expand({"preset": "grpo", **trainer}, "trainers", places) if isinstance(trainer, dict) else trainer
+        _expand({"preset": "grpo", **trainer}, "trainers", paths) if isinstance(trainer, dict) else trainer
     )
     return fields
 
 
-def _parent(name: str, places: Places) -> Path:
+def _parent(name: str, paths: RecipePaths) -> Path:
     """Looked for from the file that names it. A recipe may extend the bundled one of its own name."""
-    parent = Places(places.recipes[-1:]).require_yaml(name, "recipes")
-    if parent in places.recipes:
-        raise UserError(f"{places.recipes[-1]}: `extends` leads back to {parent}. Remove one of them.")
+    parent = RecipePaths(paths.recipes[-1:]).require_yaml(name, "recipes")
+    if parent in paths.recipes:
+        raise UserError(f"{paths.recipes[-1]}: `extends` leads back to {parent}. Remove one of them.")
     return parent
 
 
@@ -105,20 +105,20 @@ def _spelt_out(key: Any, value: Any) -> Any:
     return {_SHORTHANDS[key]: value} if is_short else value
 
 
-def _expand(section: Fields, kind: str, places: Places) -> Fields:
+def _expand(section: Fields, kind: str, paths: RecipePaths) -> Fields:
     own = dict(section)
     preset = own.pop("preset", None)
-    return own if preset is None else _merge(read_yaml(places.require_yaml(str(preset), kind)), own)
+    return own if preset is None else _merge(read_yaml(paths.require_yaml(str(preset), kind)), own)
 
 
-def _expand_rewards(rewards: Any, places: Places) -> Any:
+def _expand_rewards(rewards: Any, paths: RecipePaths) -> Any:
     expanded = []
     for reward in rewards if isinstance(rewards, list) else [rewards]:
         if isinstance(reward, str):
-            reward = {"preset" if places.find_yaml(reward, "rewards") else "use": reward}
+            reward = {"preset" if paths.find_yaml(reward, "rewards") else "use": reward}
         if isinstance(reward, dict):
             origin = Path(str(reward["preset"])).stem if "preset" in reward else reward.get("use", "")
-            reward = {"name": str(origin).rpartition(":")[2], **_expand(reward, "rewards", places)}
+            reward = {"name": str(origin).rpartition(":")[2], **_expand(reward, "rewards", paths)}
         expanded.append(reward)
     return expanded
 

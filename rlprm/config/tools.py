@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rlprm.pipeline.places import Places
+from rlprm.config.paths import RecipePaths
 from rlprm.plugins import load_plugin
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.settings import Settings
@@ -15,7 +15,7 @@ from rlprm.tools.search import Search
 _BUILT_IN = ("calculator", "search")
 
 
-class SearchSpec(Settings):
+class SearchToolSpec(Settings):
     knowledge: str | None = None
     """A knowledge base. Without one, each problem's own context is searched."""
     results: int = Field(default=2, gt=0)
@@ -24,7 +24,7 @@ class SearchSpec(Settings):
 class ToolsSpec(ToolSettings):
     use: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
     """calculator, search, or a function as `file.py:name` or `module:name`."""
-    search: SearchSpec = SearchSpec()
+    search: SearchToolSpec = SearchToolSpec()
 
     @model_validator(mode="before")
     @classmethod
@@ -33,16 +33,16 @@ class ToolsSpec(ToolSettings):
 
     @model_validator(mode="after")
     def _search_is_used(self) -> Self:
-        if self.search != SearchSpec() and "search" not in self.use:
+        if self.search != SearchToolSpec() and "search" not in self.use:
             raise ValueError("`search` has settings but is not in `use`")
         return self
 
-    def located(self, places: Places) -> Self:
+    def located(self, paths: RecipePaths) -> Self:
         """With absolute paths, so that a saved recipe runs from anywhere."""
         search = self.search.model_copy(
-            update={"knowledge": self.search.knowledge and places.data(self.search.knowledge)}
+            update={"knowledge": self.search.knowledge and paths.data(self.search.knowledge)}
         )
-        return self.model_copy(update={"use": [*map(places.plugin, self.use)], "search": search})
+        return self.model_copy(update={"use": [*map(paths.plugin, self.use)], "search": search})
 
 
 def build_tools(spec: ToolsSpec | None) -> list[Tool]:

@@ -15,7 +15,7 @@ Section = TypeVar("Section", bound=Settings)
 
 
 @dataclass(frozen=True)
-class Places:
+class RecipePaths:
     recipes: tuple[Path, ...] = ()
     """The recipe's file, then those that it extends."""
 
@@ -73,5 +73,5 @@ class Places:
 
 
 def is_recipe(source: str) -> bool:
-    is_bundled = not Path(source).exists() and Places().find_yaml(source, "recipes") is not None
+    is_bundled = not Path(source).exists() and RecipePaths().find_yaml(source, "recipes") is not None
     return source.endswith((".yaml", ".yml")) or is_bundled

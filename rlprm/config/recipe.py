@@ -1,29 +1,50 @@
 """The typed recipe."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from rlprm.client import EndpointSettings
+from rlprm.config.data import DataSettings
+from rlprm.config.paths import RecipePaths
+from rlprm.config.resolve import read_recipe
+from rlprm.config.rewards import PrmSpec, RewardSpec
+from rlprm.config.tools import ToolsSpec
 from rlprm.errors import UserError
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings
-from rlprm.pipeline.data import DataSettings
-from rlprm.pipeline.places import Places
-from rlprm.pipeline.resolve import read_recipe
-from rlprm.pipeline.rewards import RewardSpec
-from rlprm.pipeline.search_spec import SearchSpec
-from rlprm.pipeline.tools import ToolsSpec
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
+from rlprm.search.settings import Method, SearchSettings
 from rlprm.settings import Settings
 from rlprm.trainers.callbacks.budget import Budget
 from rlprm.trainers.supervised.rlag import RlagSettings
 from rlprm.trainers.supervised.warm_start import WarmStartSettings
 from rlprm.validation import validate
+
+_AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple | None) else [value])
+
+
+class SearchSpec(SearchSettings):
+    methods: Annotated[Annotated[list[Method], Field(min_length=1)] | None, _AsList] = None
+    """By default all that the scorer allows."""
+    curve: Annotated[list[Annotated[int, Field(gt=0, le=1024)]], _AsList] = []
+    """Further values of `n` at which the methods run, for the curve of accuracy against compute."""
+    split: Literal["train", "validation", "eval"] = "eval"
+    scorer: PrmSpec | None = None
+    """By default the PRM among the recipe's rewards."""
+    temperature: float | None = Field(default=None, gt=0)
+    """By default the trainer's, as are the other settings for sampling."""
+    endpoint: EndpointSettings | None = None
+    """It serves `model`, of which only the tokenizer is then loaded here."""
+
+    def located(self, paths: RecipePaths) -> Self:
+        return self.model_copy(update={"scorer": self.scorer and self.scorer.located(paths)})
+
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
 _EXPERIMENTS = ("ablation", "audit")
@@ -33,8 +54,8 @@ class RlagSpec(RlagSettings):
     knowledge: str
     """The knowledge base that the policy is to learn."""
 
-    def located(self, places: Places) -> Self:
-        return self.model_copy(update={"knowledge": places.data(self.knowledge)})
+    def located(self, paths: RecipePaths) -> Self:
+        return self.model_copy(update={"knowledge": paths.data(self.knowledge)})
 
 
 class Recipe(Settings):
@@ -79,19 +100,19 @@ class Recipe(Settings):
     rlag: RlagSpec | None = None
     """With this, it is trained by RLAG and not by `trainer.algorithm`."""
 
-    def located(self, places: Places) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere. `Places.model` has the one exception."""
-        steps = self.steps.located(places.plugin)
+    def located(self, paths: RecipePaths) -> Self:
+        """With absolute paths, so that a saved recipe runs from anywhere. `RecipePaths.model` has the one exception."""
+        steps = self.steps.located(paths.plugin)
         _ = steps.splitter  # so that one that cannot be loaded is refused now
         critic = self.trainer.get("critic_model")
         return self.model_copy(
             update={
-                "model": places.data(self.model),
-                "trainer": self.trainer | ({"critic_model": places.model(critic)} if isinstance(critic, str) else {}),
-                "data": self.data.located(places),
+                "model": paths.data(self.model),
+                "trainer": self.trainer | ({"critic_model": paths.model(critic)} if isinstance(critic, str) else {}),
+                "data": self.data.located(paths),
                 "steps": steps,
-                "rewards": [spec.located(places) for spec in self.rewards],
-                **{key: own.located(places) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
+                "rewards": [spec.located(paths) for spec in self.rewards],
+                **{key: own.located(paths) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
             }
         )
 

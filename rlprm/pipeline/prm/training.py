@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from rlprm.config.paths import RecipePaths
+from rlprm.config.resolve import nest
+from rlprm.config.rewards import AgentSpec
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.labels import describe_labels, write_labels
-from rlprm.pipeline.places import Places
-from rlprm.pipeline.prm_spec import AgentSpec
-from rlprm.pipeline.resolve import nest
+from rlprm.pipeline.loading import read_subject
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.subjects import read_subject
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
@@ -51,7 +51,7 @@ def train(
     fields = nest(overrides)
     agent = None
     if kind == "agent":
-        agent = validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent").located(Places())
+        agent = validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent").located(RecipePaths())
     section: type[JudgeTraining | ClassifierTraining] = JudgeTraining if kind == "judge" else ClassifierTraining
     settings = validate(section, fields, "rlprm prm train")
     if agent and isinstance(settings, ClassifierTraining):

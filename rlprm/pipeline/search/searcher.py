@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from rlprm.client import EndpointSettings
+from rlprm.config.paths import RecipePaths
+from rlprm.config.recipe import validate_recipe
+from rlprm.config.resolve import finish_recipe
+from rlprm.config.scorers import load_scorer
 from rlprm.errors import UserError, suggest
-from rlprm.pipeline.places import Places
+from rlprm.pipeline.loading import NO_DATA
 from rlprm.pipeline.policies import check_prompt_lengths, endpoint_policy, frozen_policy
-from rlprm.pipeline.recipe import validate_recipe
-from rlprm.pipeline.resolve import finish_recipe
-from rlprm.pipeline.scorers import load_scorer
-from rlprm.pipeline.subjects import NO_DATA
 from rlprm.scorers import StepScorer
 from rlprm.search.branches import SearchResult
 from rlprm.search.engine import Engine
@@ -40,7 +40,7 @@ class Searcher:
     ) -> None:
         if unknown := set(keys) - (known := {"seed", "system_prompt", "steps", "trainer"}):
             raise UserError(f"Searcher takes no `{min(unknown)}`. {suggest(min(unknown), known)}")
-        fields = finish_recipe({"model": str(model), "data": {"train": NO_DATA}, **keys}, {}, Places())
+        fields = finish_recipe({"model": str(model), "data": {"train": NO_DATA}, **keys}, {}, RecipePaths())
         recipe = validate_recipe(fields, "Searcher")
         served = None if endpoint is None else validate(EndpointSettings, endpoint, "Searcher: endpoint")
         opened = load_scorer(scorer) if isinstance(scorer, str | Path | Mapping) else scorer

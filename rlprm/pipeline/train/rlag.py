@@ -11,18 +11,17 @@ from typing import Any
 
 import transformers
 
+from rlprm.config.recipe import Recipe, RlagSpec
+from rlprm.config.trainer import check_trackers, model_options, trainer_arguments
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.attention import share_if_possible
 from rlprm.models.loading import load_policy, unsharded
-from rlprm.pipeline.logbook import Logbook
+from rlprm.pipeline.loading import LoadedRecipe
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
-from rlprm.pipeline.recipe import Recipe, RlagSpec
-from rlprm.pipeline.results import held_out_results
-from rlprm.pipeline.resuming import Handover, check_data
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.subjects import Subject
-from rlprm.pipeline.trainer_config import check_trackers, model_options, trainer_arguments
+from rlprm.pipeline.train.logbook import Logbook, held_out_results
+from rlprm.pipeline.train.resuming import Handover, check_data
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.ranks import join_ranks, on_main
@@ -36,12 +35,12 @@ _OF_RL = ("tools", "tree", "search", "budget", "early_stopping_patience", "resam
 
 @dataclass(frozen=True)
 class RlagJob:
-    subject: Subject
+    subject: LoadedRecipe
     spec: RlagSpec
     knowledge: list[Passage]
 
     @classmethod
-    def of(cls, subject: Subject) -> "RlagJob":
+    def of(cls, subject: LoadedRecipe) -> "RlagJob":
         recipe = subject.recipe
         assert recipe.rlag is not None
         if unused := [key for key in _OF_RL if getattr(recipe, key)]:

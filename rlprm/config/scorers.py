@@ -8,11 +8,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
+from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.placement import Placement
-from rlprm.pipeline.places import Places
 from rlprm.runs.cache import fingerprint
 from rlprm.scorers import StepScorer, sprm
 from rlprm.scorers.agent import Agent
@@ -58,15 +58,13 @@ class ScorerSpec(Settings):
         is_saved = self.path and not Path(self.path, sprm.FILE).is_file()
         return Judge.kind if self.judge else SavedPrm.read(str(self.path)).kind if is_saved else None
 
-    def located(self, places: Places) -> Self:
-        """The scorer's own files and model get absolute paths; the models that it builds on follow `Places.model`."""
-        found: dict[str, Any] = {
-            key: places.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))
-        }
+    def located(self, paths: RecipePaths) -> Self:
+        """The scorer's own files and model get absolute paths, unlike the models that it builds on."""
+        found: dict[str, Any] = {key: paths.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))}
         for key in ("judge", "public"):
             if (section := getattr(self, key)) and not getattr(section, "endpoint", None):
-                found[key] = section.model_copy(update={"model": places.data(section.model)})
-        return places.models(self.model_copy(update=found))
+                found[key] = section.model_copy(update={"model": paths.data(section.model)})
+        return paths.models(self.model_copy(update=found))
 
     def check(self) -> None:
         """What can be checked without loading weights."""
@@ -105,17 +103,17 @@ def load_scorer(source: str | Path | Mapping[str, Any], **settings: Any) -> Step
 
 
 def scorer_spec(source: str | Path | Mapping[str, Any], **settings: Any) -> ScorerSpec:
-    places, where = Places(), "The scorer"
+    paths, where = RecipePaths(), "The scorer"
     if isinstance(source, Mapping):
         fields = dict(source)
     elif str(source).startswith(("http://", "https://")):
         fields = {"server": {"url": source, "key_env": TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE) else None}}
     elif str(source).endswith((".yaml", ".yml")):
-        fields, places, where = read_yaml(source), Places((Path(source).resolve(),)), str(source)
+        fields, paths, where = read_yaml(source), RecipePaths((Path(source).resolve(),)), str(source)
     else:
         fields = {"path": str(source)}
     given = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items() if value}
-    return validate(ScorerSpec, fields | given, where).located(places)
+    return validate(ScorerSpec, fields | given, where).located(paths)
 
 
 def _open_folder(folder: Path, knowledge: str | None, placement: Placement) -> StepScorer:

@@ -1,0 +1,1 @@
+"""The recipe: its sections, presets and overrides, and where the files that it names are looked for."""

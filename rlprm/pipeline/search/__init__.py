@@ -1,0 +1,1 @@
+"""What `rlprm search` and `rlprm eval` do."""

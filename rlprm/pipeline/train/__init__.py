@@ -1,0 +1,1 @@
+"""What `rlprm train` does."""
