@@ -69,11 +69,15 @@ def test_from_files_to_a_report(follow, rlprm, monkeypatch):
     assert "tenancy_code.pdf" in Path("run/rollouts.jsonl").read_text() and Path("run/report/report.html").exists()
 
 
-def test_writing_a_reward(follow):
-    follow("tutorial_reward.md")
+def test_writing_a_reward_a_rule_and_a_splitter(follow, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())  # as `python SCRIPT` does
+    follow("extending.md")
     assert {"rewards/cites_section/mean", "rewards/ShowsWorking/mean"} <= {
         name for line in Path("run-mine/metrics.jsonl").read_text().splitlines() for name in json.loads(line)
     }
+    for file in ("audit-mine/audit.json", "audit-mine/report/report.html", "run-mine/report/report.html"):
+        assert "spare_good_steps" in Path(file).read_text()
+    assert Path("out-mine/checkpoint-2").is_dir()
 
 
 def test_moving_from_trl(follow):

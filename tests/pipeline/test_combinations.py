@@ -1,4 +1,4 @@
-"""The table in docs/combinations.md is the specification: each cell is run, or refused, by recipe alone."""
+"""The table in docs/rewards.md is the specification: each cell is run, or refused, by recipe alone."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import pytest
 
 from rlprm.files.bundled import BUNDLED
 
-PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
+PAGE = Path(__file__).parents[2] / "docs" / "rewards.md"
 SETUPS = {
     "GRPO": "",
     "GRPO, tools": "--tools calculator",
@@ -21,7 +21,8 @@ SETUPS = {
 
 
 def cells():
-    header, _, *rows = (line.strip("| \n").split(" | ") for line in PAGE.read_text().splitlines() if line[:1] == "|")
+    (table,) = (block for block in PAGE.read_text().split("\n\n") if block.startswith("| Reward | GRPO"))
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
     assert header[1:] == list(SETUPS)
     return [(row[0].strip("`"), setup, cell) for row in rows for setup, cell in zip(SETUPS, row[1:], strict=True)]
 
