@@ -16,7 +16,7 @@ from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.stages import starting_policy
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
 from rlprm.tasks.readers import read_problems
-from rlprm.tasks.readers.finqa_programs import program_steps, program_value
+from rlprm.tasks.readers.derivations import program_steps, program_value
 from rlprm.types import LabelledTrace, Trace
 
 # Each is of one split's formulas, in one split's wordings. Training has the training split of both.

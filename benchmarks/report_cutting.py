@@ -11,8 +11,7 @@ import sys
 from collections.abc import Callable
 from statistics import mean
 
-from rlprm.knowledge.evidence import EvidenceSettings, select_evidence
-from rlprm.knowledge.reports import cut_report
+from rlprm.knowledge.contexts import EvidenceSettings, cut_context, select_evidence
 from rlprm.knowledge.retrieval import tokenize
 from rlprm.tasks.excerpts import figures_in, gold_operands
 from rlprm.tasks.readers import read_problems
@@ -38,7 +37,7 @@ def first_characters(question: str, context: str, max_chars: int) -> str:
 
 
 def report(label: str, problems: list[Problem], survives: Callable[[Problem, str], bool]) -> None:
-    methods = {cut_report: BUDGETS, first_characters: BUDGETS, select_evidence: EVIDENCE}
+    methods = {cut_context: BUDGETS, first_characters: BUDGETS, select_evidence: EVIDENCE}
     for cut, budgets in methods.items() if problems else ():
         shares = [
             mean(survives(problem, cut(problem.query.question, problem.query.context, budget)) for problem in problems)

@@ -12,15 +12,14 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError, suggest
 from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.evidence import EvidenceSettings
+from rlprm.knowledge.contexts import EvidenceSettings
 from rlprm.settings import Settings
 from rlprm.tasks.excerpts import with_excerpts
 from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
 from rlprm.tasks.generated.catalogue import DOMAINS
 from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import Reading, read_source
-from rlprm.tasks.selection import Conditions, column_names, select, values_in
-from rlprm.tasks.splits import hold_out, mix
+from rlprm.tasks.selection import Conditions, column_names, hold_out, mix, select, values_in
 from rlprm.types import Problem
 from rlprm.validation import validate
 

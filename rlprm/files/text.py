@@ -2,7 +2,9 @@
 
 import codecs
 import logging
+import os
 import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,6 +53,19 @@ def read_bytes(path: str | Path) -> bytes:
         raise UserError(f"{path}: this is a folder. Name a file in it.") from None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def files_in(folder: Path, suffixes: Collection[str], depth: int | None = None) -> Iterator[Path]:
+    """In a fixed order, without hidden ones and the lock files of Office."""
+    for parent, folders, names in os.walk(folder):
+        is_deepest = len(Path(parent).parts) - len(folder.parts) == depth
+        folders[:] = [] if is_deepest else sorted(name for name in folders if not is_hidden(name))
+        files = (Path(parent, name) for name in sorted(names) if not is_hidden(name))
+        yield from (file for file in files if file.suffix.lower() in suffixes and file.is_file())
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$", "__MACOSX"))
 
 
 def _detect_encoding(data: bytes) -> str:

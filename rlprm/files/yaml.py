@@ -10,7 +10,7 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlprm.errors import UserError
-from rlprm.files.limits import NESTING, YAML_CHARACTERS, YAML_VALUES
+from rlprm.files.records import NESTING, YAML_CHARACTERS, YAML_VALUES
 from rlprm.files.text import read_text
 
 # ruamel.yaml lets Python's own errors through for values such as `!!int x`.

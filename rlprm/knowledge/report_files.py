@@ -3,18 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from itertools import groupby, zip_longest
+from itertools import count, groupby, zip_longest
 from pathlib import Path
+from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.figures import CLOSING, CURRENCY, UNIT_NOTE, is_amount, is_figure
-from rlprm.files.grids import Grid
-from rlprm.files.numbers import with_plain_numbers
-from rlprm.files.pages import Block, blocks_of, read_pdf_words, typed_words
+from rlprm.files.numbers import CLOSING, CURRENCY, UNIT_NOTE, is_amount, is_figure, with_plain_numbers
+from rlprm.files.pages import Block, blocks_of
 from rlprm.files.records import Record
-from rlprm.files.tables import TABLES, Table, read_grids
+from rlprm.files.tables import TABLES, Grid, Table, read_grids
 from rlprm.files.text import read_text
-from rlprm.knowledge.documents import html_text
+from rlprm.files.words import read_pdf_words, typed_words
 from rlprm.knowledge.tables import format_table
 
 Rows = list[list[str]]
@@ -24,6 +23,9 @@ _FILE_NAME = re.compile(
     r"(?!.*[:?!] )(?:\S+ ){0,7}\S+\.(?:pdf|txt|md|markdown|html?|[ct]sv|xls[xm]?|docx?)", re.IGNORECASE
 )
 _RULE = re.compile(r"[\s|:+]*--[-\s|:+]*")
+_WIDEST_SPAN = 200
+_HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+_HTML_BLOCKS = ("p", "div", "li", "dt", "dd", "section", "article", "blockquote", "pre", "table", "title", *_HEADINGS)
 
 
 def is_file_name(text: str) -> bool:
@@ -73,6 +75,44 @@ def _html_blocks(file: Path) -> Iterator[Block]:
             yield _tidy([line.split("|") for line in lines])
         else:
             yield from filter(None, (" ".join(line.lstrip("# ").split()) for line in lines))
+
+
+def html_text(file: Path) -> str:
+    """With headings and tables as Markdown has them."""
+    from bs4 import BeautifulSoup
+
+    page = BeautifulSoup(read_text(file), "lxml")
+    for unseen in page(["script", "style", "template", "nav"]):
+        unseen.extract()
+    for string in page.find_all(string=True):
+        if type(string).__name__ == "NavigableString":  # comments stay as they are, and are not text
+            string.replace_with(re.sub(r"\s+", " ", string))
+    for power in page("sup"):
+        power.insert(0, "^")
+    for table in reversed(page("table")):
+        table.string = "\n\n".join([*(caption.get_text() for caption in table("caption")), format_table(_grid(table))])
+    for line_break in page("br"):
+        line_break.replace_with("\n")
+    for block in page(_HTML_BLOCKS):
+        block.insert(0, f"\n\n{'#' * int(block.name[1])} " if block.name in _HEADINGS else "\n\n")
+        block.append("\n\n")
+    return page.get_text()
+
+
+def _grid(table: Any) -> list[list[str]]:
+    """A cell that spans rows or columns stands in each of them."""
+
+    def span(cell: Any, name: str) -> range:
+        size = str(cell.get(name, "")).strip()
+        return range(min(int(size), _WIDEST_SPAN) or 1 if size.isdecimal() else 1)
+
+    rows: list[dict[int, str]] = [{} for _ in table("tr")]
+    for number, row in enumerate(table("tr")):
+        for cell in row(["td", "th"], recursive=False):
+            start = next(column for column in count() if column not in rows[number])
+            for below in rows[number : number + len(span(cell, "rowspan"))]:
+                below |= {start + offset: re.sub(r" ?\^ ", "^", cell.get_text(" ")) for offset in span(cell, "colspan")}
+    return [[row.get(column, "") for column in range(max(row, default=-1) + 1)] for row in rows]
 
 
 def _barred(lines: list[str]) -> Rows:

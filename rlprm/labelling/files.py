@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.parquet import read_parquet
-from rlprm.files.records import Record, read_records
+from rlprm.files.records import Record, read_parquet, read_records
 from rlprm.files.tables import TABLES
 from rlprm.labelling.public_formats import read_public
 from rlprm.labelling.spreadsheets import read_label_rows
 from rlprm.tasks.layout import split_steps
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text, as_truth, check_step_count
+from rlprm.tasks.readers.columns import as_list, as_mapping, as_text, as_truth, check_step_count
 from rlprm.types import LabelledTrace, Query, Trace
 
 FORMAT = 1

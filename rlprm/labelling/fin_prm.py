@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 from scipy.special import softmax
 
-from rlprm.knowledge.retrieval import tokenize
-from rlprm.knowledge.terms import Glossary, term_of
+from rlprm.knowledge.retrieval import Glossary, term_of, tokenize
 from rlprm.labelling.judged import gold_note
 from rlprm.labelling.monte_carlo import Values, value_curves
 from rlprm.labelling.solutions import Solution

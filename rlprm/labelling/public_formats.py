@@ -7,7 +7,7 @@ from typing import Any
 
 from rlprm.errors import UserError
 from rlprm.files.records import Record
-from rlprm.tasks.readers.values import as_list, as_text, as_truth
+from rlprm.tasks.readers.columns import as_list, as_text, as_truth
 from rlprm.types import LabelledTrace, Query, Trace
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from random import Random
 
 from rlprm.errors import UserError
-from rlprm.files.delimited import table_text
-from rlprm.files.tables import read_table
-from rlprm.tasks.readers.values import TRUTHS
+from rlprm.files.tables import read_table, table_text
+from rlprm.tasks.readers.columns import TRUTHS
 from rlprm.types import LabelledTrace
 
 _COLUMNS = ("item", "context", "question", "earlier steps", "step", "verdict (right or wrong)", "note")

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.cells import structure_in
 from rlprm.files.records import Record
-from rlprm.files.tables import read_table
+from rlprm.files.tables import read_table, structure_in
 
 _LISTS = ("steps", "completions", "labels", "options", "soft", "errors", "critiques", "model_output_steps")
 _OF_A_STEP = {"step": "steps", "label": "labels", "error": "errors", "critique": "critiques"}

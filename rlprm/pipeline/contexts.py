@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from rlprm.errors import UserError
-from rlprm.files.shelf import files_in
-from rlprm.knowledge.evidence import EvidenceSettings
+from rlprm.files.text import files_in
+from rlprm.knowledge.contexts import EvidenceSettings, split_context
 from rlprm.knowledge.report_files import READERS, is_file_name, report_text
-from rlprm.knowledge.reports import split_report
 from rlprm.knowledge.retrieval import Index
 from rlprm.tasks.excerpts import FILE_CHARS, with_excerpt
 from rlprm.types import Passage, Problem, Query, Reference
@@ -71,7 +70,7 @@ def _read_folder(folder: Path) -> dict[Path | None, str]:
 
 def _nearest(question: str, texts: dict[str, str]) -> list[str]:
     """Files by their best passage and by their name, which often has the company and the year."""
-    passages = [Passage(name, passage.text) for name, text in texts.items() for passage in split_report(text)]
+    passages = [Passage(name, passage.text) for name, text in texts.items() for passage in split_context(text)]
     best = dict.fromkeys(texts, 0.0)
     for passage, score in zip(passages, Index(passages).scores(question), strict=True):
         best[passage.id] = max(best[passage.id], score)

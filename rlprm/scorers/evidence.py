@@ -7,11 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from rlprm.knowledge.dense import DenseIndex, HybridIndex
-from rlprm.knowledge.reports import split_report
-from rlprm.knowledge.retrieval import Index, tokenize
-from rlprm.knowledge.scope import words_of
-from rlprm.knowledge.terms import Glossary
+from rlprm.knowledge.contexts import split_context
+from rlprm.knowledge.retrieval import DenseIndex, Glossary, HybridIndex, Index, tokenize, words_of
 from rlprm.scorers.arithmetic import checks
 from rlprm.settings import Settings
 from rlprm.types import Passage, Query
@@ -146,4 +143,4 @@ def _heading(text: str) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _report_index(context: str) -> Index:
-    return Index(split_report(context))
+    return Index(split_context(context))

@@ -6,8 +6,7 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 
-from rlprm.knowledge.evidence import EvidenceSettings, select_evidence
-from rlprm.knowledge.reports import cut_report
+from rlprm.knowledge.contexts import EvidenceSettings, cut_context, select_evidence
 from rlprm.knowledge.retrieval import tokenize
 from rlprm.types import Problem
 
@@ -37,7 +36,7 @@ def with_excerpt(problem: Problem, evidence: EvidenceSettings | None, max_chars:
     elif problem.file and max_chars is None:
         max_chars = FILE_CHARS
     if max_chars is not None:
-        excerpt = cut_report(question, excerpt, max_chars)
+        excerpt = cut_context(question, excerpt, max_chars)
     return replace(problem, query=replace(problem.query, context=excerpt), reference=reference)
 
 

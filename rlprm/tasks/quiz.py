@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from rlprm.errors import UserError
-from rlprm.knowledge.terms import term_of
+from rlprm.knowledge.retrieval import term_of
 from rlprm.tasks.generated import Split
 from rlprm.types import Passage, Problem, Query, Reference
 

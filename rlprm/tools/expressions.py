@@ -7,7 +7,7 @@ from dataclasses import replace
 from decimal import Decimal
 from itertools import combinations, permutations
 
-from rlprm.files.figures import YEAR
+from rlprm.files.numbers import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
 from rlprm.tools.calculator import calculator, is_calculation, numbers_in
 from rlprm.types import Problem, Reference

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.reports import split_paragraphs
+from rlprm.knowledge.contexts import split_paragraphs
 from rlprm.knowledge.retrieval import Index
 from rlprm.tools.base import Tool
 from rlprm.types import Problem, Query

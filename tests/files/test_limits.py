@@ -3,11 +3,11 @@ import json
 import pytest
 
 from rlprm import UserError, read_labels, read_problems
-from rlprm.files import limits, workbooks
+from rlprm.files import records, tables
 from rlprm.files.yaml import parse_yaml_value, read_yaml
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
-LONG = ["step"] * (limits.STEPS + 1)
+LONG = ["step"] * (records.STEPS + 1)
 DEEP = "[" * 101 + "]" * 101
 CASES = {
     "aliases.yaml": (read_yaml, lambda: BOMB, "over 100,000 values"),
@@ -34,7 +34,7 @@ def test_a_workbook_is_measured_before_it_is_unpacked(tmp_path, monkeypatch):
     from openpyxl import Workbook
 
     Workbook().save(tmp_path / "q.xlsx")
-    monkeypatch.setattr(workbooks, "WORKBOOK_BYTES", 1000)
+    monkeypatch.setattr(tables, "WORKBOOK_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to over 1,000 bytes"):
         read_problems(tmp_path / "q.xlsx")
 

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 from rlprm.errors import UserError
 from rlprm.knowledge import base, retrieval
-from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.chunks import CHUNK_CHARACTERS, chunk
+from rlprm.knowledge.base import CHUNK_CHARACTERS, chunk, load_knowledge
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.types import Passage, Query
 

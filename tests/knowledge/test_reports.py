@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlprm.knowledge.reports import cut_report, split_report
+from rlprm.knowledge.contexts import cut_context, split_context
 from rlprm.knowledge.tables import format_table
 
 REPORT = """\
@@ -16,7 +16,7 @@ Loans | 70 | 60"""
 
 
 def texts(context):
-    return [passage.text for passage in split_report(context)]
+    return [passage.text for passage in split_context(context)]
 
 
 def test_sentences_survive_decimals_and_abbreviations():
@@ -63,26 +63,26 @@ def test_cells_cannot_break_a_table():
 
 
 def test_a_report_that_fits_is_unchanged():
-    assert cut_report("inventory", REPORT, len(REPORT)) == REPORT
+    assert cut_context("inventory", REPORT, len(REPORT)) == REPORT
 
 
 def test_a_cut_keeps_what_is_asked_about_in_order_with_its_headers():
     expected = "Wool prices rose by 12% in the spring.\nItem | 2022 | 2023\nCurrent assets: |  | \nInventory | 35 | 55"
-    assert cut_report("What is inventory at new wool prices?", REPORT, len(expected)) == expected
+    assert cut_context("What is inventory at new wool prices?", REPORT, len(expected)) == expected
 
 
 def test_tables_brought_together_stay_apart():
     context = "Item | 2022\nWool | 35\nA long remark that nobody asked about.\nSite | Staff\nLeeds | 8"
-    assert texts(cut_report("wool in Leeds", context, 50)) == ["Wool: 2022 = 35", "Leeds: Staff = 8"]
+    assert texts(cut_context("wool in Leeds", context, 50)) == ["Wool: 2022 = 35", "Leeds: Staff = 8"]
 
 
 def test_a_number_is_never_cut_in_two():
-    assert cut_report("sales", "Sales were 123,456 in all", 14) == "Sales were"
+    assert cut_context("sales", "Sales were 123,456 in all", 14) == "Sales were"
 
 
 @given(st.lists(st.sampled_from([" | ", "|", "\n", "2022", "35", "Wool", ". ", " ", "---"])).map("".join), st.data())
 def test_any_text_is_cut_to_size_and_has_unique_passage_ids(context, data):
     budget = data.draw(st.integers(0, len(context)))
-    assert len(cut_report("wool", context, budget)) <= budget
-    passages = split_report(context)
+    assert len(cut_context("wool", context, budget)) <= budget
+    passages = split_context(context)
     assert len({passage.id for passage in passages if passage.text}) == len(passages)

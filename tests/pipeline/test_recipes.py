@@ -14,7 +14,7 @@ from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.train.job import prepare
 from rlprm.rollout.prompts import SYSTEM_PROMPT
-from rlprm.tasks.splits import hold_out, mix
+from rlprm.tasks.selection import hold_out, mix
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from rlprm.tasks.answers import grade
 from rlprm.tasks.readers import read_problems
-from rlprm.tasks.readers.finqa_programs import program_steps
-from rlprm.tasks.readers.tatqa_derivations import derivation_steps
+from rlprm.tasks.readers.derivations import derivation_steps, program_steps
 
 TABLE = [["", "2021", "2022", "2023"], ["clay , net ( a )", "$ 10", "-4 ( 4 )", "6"]]
 

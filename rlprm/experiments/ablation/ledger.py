@@ -12,8 +12,7 @@ from filelock import FileLock
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from rlprm.errors import UserError
-from rlprm.files.delimited import as_written, table_text
-from rlprm.files.tables import read_table
+from rlprm.files.tables import as_written, read_table, table_text
 from rlprm.runs.atomic import write_text
 from rlprm.settings import Settings
 from rlprm.validation import read_json, validate

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlprm.errors import UserError
 from rlprm.experiments.diversity.findings import FILE, Change, Diversity
-from rlprm.knowledge.dense import load_embedder
+from rlprm.knowledge.retrieval import load_embedder
 from rlprm.labelling.solutions import about_problem
 from rlprm.metrics import diversity
 from rlprm.metrics.intervals import mean_interval

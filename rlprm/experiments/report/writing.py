@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlprm.errors import UserError
 from rlprm.experiments.report.document import Chart, Document, Measure, Table
-from rlprm.files.delimited import table_text
+from rlprm.files.tables import table_text
 from rlprm.files.text import markdown_literal, printable
 from rlprm.runs.atomic import write_text
 

@@ -18,7 +18,7 @@ from rlprm.runs.cache import cache_root
 from rlprm.scorers import StepScorer
 from rlprm.scorers.calibration import Calibration, Method
 from rlprm.scorers.saved import SavedPrm
-from rlprm.tasks.readers.values import as_list, as_text
+from rlprm.tasks.readers.columns import as_list, as_text
 from rlprm.types import LabelledTrace, Trace, Verdict
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,20 @@
 """Rows that name the file in which their report is."""
 
 import logging
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from unicodedata import normalize
 
-from rlprm.errors import UserError
-from rlprm.files.shelf import Shelf
+from rlprm.errors import UserError, suggest
 from rlprm.files.tables import TABLES, read_grids
+from rlprm.files.text import files_in, is_hidden
 from rlprm.knowledge.report_files import READERS, is_file_name, report_text
 from rlprm.tasks.readers.columns import Role, has_headings, normalise
-from rlprm.tasks.readers.sources import Reading
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
@@ -29,19 +31,17 @@ _REMEDY = (
 )
 
 
-def with_reports(rows: Sequence[tuple[str, Problem]], source: str, reading: Reading) -> list[Problem]:
+def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: str | None) -> list[Problem]:
     """Each problem is given after its place. One that names a file comes back with all its text as the context."""
     problems = [problem for _, problem in rows]
-    if reading.columns.get(_DOCUMENT, "") is None:
-        return problems
-    shelf = _shelf(Path(source).expanduser(), reading.documents)
+    shelf = _shelf(Path(source).expanduser(), documents)
     find = cache(lambda name: _report(shelf.find(name), source))
     is_file = cache(lambda name: is_file_name(name) or bool(shelf.matches(name)))
     columns = _file_columns(problems)
     naming = [heading for heading, names in columns.items() if any(map(is_file, names.values()))]
     # A missing file is reported only if no other column has one for the row.
     names: dict[int, list[str]] = {row: [name] for row, name in _named_contexts(problems, is_file).items()}
-    for heading in naming or (columns if reading.documents else ()):
+    for heading in naming or (columns if documents else ()):
         for row, name in columns[heading].items():
             names.setdefault(row, []).append(name)
     for row, own in sorted(names.items()):
@@ -61,7 +61,7 @@ def with_reports(rows: Sequence[tuple[str, Problem]], source: str, reading: Read
     return problems
 
 
-def _shelf(dataset: Path, documents: str | None) -> Shelf:
+def _shelf(dataset: Path, documents: str | None) -> "Shelf":
     home = dataset if dataset.is_dir() else dataset.parent if dataset.is_file() else None
     named = [base / Path(documents).expanduser() for base in (Path(), home) if base] if documents else []
     if named and not any(folder.is_dir() for folder in named):
@@ -108,3 +108,54 @@ def _holds_answers(file: Path) -> bool:
 def _attached(problem: Problem, name: str, file: Path, text: str) -> Problem:
     columns = problem.columns if problem.query.document else {**problem.columns, _DOCUMENT: name}
     return replace(problem, query=replace(problem.query, context=text), columns=columns, file=file)
+
+
+_NEARBY = 2  # levels of folders beside a dataset, which may lie in a home folder
+
+
+class Shelf:
+    """The files in a named folder, or else those near a dataset, whose own folder is `home`."""
+
+    def __init__(self, home: Path | None, named: Path | None, suffixes: Collection[str]) -> None:
+        self._roots = [folder.resolve() for folder in (named, home) if folder]
+        self._depth = None if named else _NEARBY
+        self._suffixes = suffixes
+
+    def matches(self, name: str) -> Sequence[Path]:
+        """The file at that relative path; or those whose paths end so, with or without their extension."""
+        paths = [root / name.replace("\\", "/") for root in self._roots]
+        exact = [path.resolve() for path in paths if path.suffix.lower() in self._suffixes and os.path.isfile(path)]  # noqa: PTH113
+        return exact[:1] or self._by_name.get(_key(name), [])
+
+    def find(self, name: str) -> Path:
+        if not self._roots:
+            raise UserError(f"'{name}' is a file's name, and a dataset from the hub has no folder to look in.")
+        found = self.matches(name)
+        if not found:
+            nearest = suggest(name, {file.name for files in self._by_name.values() for file in files} or [""])
+            hint = nearest if nearest.startswith("Did") else f"It may be of these kinds: {', '.join(self._suffixes)}."
+            raise UserError(f"there is no file '{name}' in {self._roots[0]} or its folders. {hint}")
+        if not all(map(self._holds, found)):
+            raise UserError(f"'{name}' is hidden, or lies outside {self._roots[0]}, so it is not read.")
+        if len(found) > 1:
+            paths = ", ".join(os.path.relpath(file, self._roots[0]) for file in found[:5])
+            raise UserError(f"'{name}' could be any of {len(found)} files: {paths}. Write more of its path.")
+        return found[0]
+
+    def _holds(self, file: Path) -> bool:
+        within = (file.relative_to(root) for root in self._roots if file.is_relative_to(root))
+        return any(not any(map(is_hidden, path.parts)) for path in within)
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        found: dict[str, dict[Path, None]] = defaultdict(dict)
+        for root in self._roots[:1]:
+            for file in files_in(root, self._suffixes, self._depth):
+                for path in (file, file.with_suffix("")):
+                    for start in range(len(root.parts) - 1, len(path.parts)):
+                        found[_key("/".join(path.parts[start:]))][file.resolve()] = None
+        return {name: [*files] for name, files in found.items()}
+
+
+def _key(name: str) -> str:
+    return normalize("NFKC", name).replace("\\", "/").removeprefix("./").casefold()

@@ -8,8 +8,16 @@ from typing import Any, TypeGuard
 
 from rlprm.errors import UserError
 from rlprm.tasks.layout import split_steps
-from rlprm.tasks.readers.columns import SYNONYMS, find_key, how_to_map, normalise
-from rlprm.tasks.readers.values import as_list, as_mapping, as_text, is_blank
+from rlprm.tasks.readers.columns import (
+    SYNONYMS,
+    as_list,
+    as_mapping,
+    as_text,
+    find_key,
+    how_to_map,
+    is_blank,
+    normalise,
+)
 from rlprm.types import Answer, GoldCall, Problem, Query, Reference
 
 _ALTERNATIVES = ("ground_truth.target", "answers.text", "golden_answers")

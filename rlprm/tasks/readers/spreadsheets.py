@@ -8,10 +8,9 @@ from string import ascii_uppercase
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.cells import structure_in
 from rlprm.files.numbers import DecimalMark, with_plain_numbers
 from rlprm.files.records import Record
-from rlprm.files.tables import read_table
+from rlprm.files.tables import read_table, structure_in
 from rlprm.tasks.readers.columns import ColumnMap, has_headings, how_to_map, mapped, names_of, normalise
 
 _OPTION_HEADING = re.compile(r"(?:option_?|choice_?|answer_)?([a-j])")

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from random import Random
 
-from rlprm.knowledge.retrieval import tokenize
-from rlprm.knowledge.terms import term_of
+from rlprm.knowledge.retrieval import term_of, tokenize
 from rlprm.scorers.classifier import Evidence
 from rlprm.scorers.evidence import MADE_FOR_THE_STEP
 from rlprm.types import Passage, Trace
