@@ -22,9 +22,8 @@ from rlprm.pipeline.policies import make_prompter
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.train.job import prepare
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rollout.backend import local_backend
+from rlprm.rollout.backend import Sampling, local_backend
 from rlprm.rollout.chains import Chains
-from rlprm.rollout.sampling import Sampling
 from rlprm.runs.folder import METRICS, RunFolder
 from rlprm.trainers.rl.evaluation import predict_answers, summarise_predictions
 from rlprm.trainers.supervised.warm_start import WarmStartSettings, fine_tune, make_examples

@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlprm.config.resolve import read_recipe
 from rlprm.files.bundled import BUNDLED
-from rlprm.models import attention
+from rlprm.models import packing
+from rlprm.models.loading import config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.shapes import config_of
 from rlprm.pipeline.train.job import prepare
 from rlprm.pipeline.train.memory import Parallelism
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
@@ -73,12 +73,12 @@ class Preflight:
             found = self._pass(prompt, completions, torch.bfloat16, packed)
             return [float((own - true).norm() / true.norm()) for own, true in zip(found, exact, strict=True)]
 
-        plain, kernels = errors(packed=False), attention._ANY_SHAPE_KERNELS
+        plain, kernels = errors(packed=False), packing._ANY_SHAPE_KERNELS
         lines = [f"plain: log-probabilities off by {plain[0]:.1e}, gradient by {plain[1]:.1e}"]
         # Flash attention takes no mask, so the blocks that have one fall to the next kernel.
         choices = {kernel.name: [kernel, kernels[-1]] for kernel in kernels} if GPUS else {"CPU": kernels}
         for name, allowed in choices.items():
-            with patch.object(attention, "_ANY_SHAPE_KERNELS", allowed):
+            with patch.object(packing, "_ANY_SHAPE_KERNELS", allowed):
                 own = errors(packed=True)
             lines.append(f"packed, {name}: {own[0]:.1e} and {own[1]:.1e}")
             assert all(error <= 2 * usual for error, usual in zip(own, plain, strict=True)), "; ".join(lines)
@@ -88,7 +88,7 @@ class Preflight:
         model = AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to("cuda" if GPUS else "cpu")
         watched = model.requires_grad_(False).model.layers[0].self_attn.v_proj.weight.requires_grad_()
         if packed:
-            attention.enable_sharing(model)
+            packing.enable_sharing(model)
             rows = PackedRows([prompt] * len(completions), completions, len(completions[0]), model.device)
             logprobs, _ = packed_logprobs(model, rows)
         else:

@@ -22,10 +22,10 @@ from rlprm.metrics.probabilities import Forecasts
 from rlprm.metrics.steps import counted_steps, evaluate
 from rlprm.pipeline.prm.scoring import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
-from rlprm.scorers.calibration import Calibration
 from rlprm.scorers.evidence import Retriever
+from rlprm.scorers.saved import Calibration
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
-from rlprm.trainers.supervised.prm import ClassifierTraining, teach, train_prm, untrained_prm
+from rlprm.trainers.supervised.prm import ClassifierTraining, fit_prm, train_prm, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
@@ -99,7 +99,7 @@ class Study:
         # Without definitions, names are all that a PRM has to go by, so it keeps them.
         settings = ClassifierTraining(evidence=READING, rename=float(evidence == "retrieved"))
         prm = reading(untrained_prm([], settings), evidence, domain)
-        teach(prm, traces, settings)
+        fit_prm(prm, traces, settings)
         prm.save(folder)
 
     def scored(self, arm, name):

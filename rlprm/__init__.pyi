@@ -17,9 +17,9 @@ from .rewards.tool_calls import UsefulCallReward as UsefulCallReward
 from .rollout.steps import StepSettings as StepSettings
 from .rollout.toolbox import ToolSettings as ToolSettings
 from .rollout.trees import TreeSettings as TreeSettings
-from .scorers import StepScorer as StepScorer
+from .scorers.base import StepScorer as StepScorer
 from .scorers.encoder import GroundedPRM as GroundedPRM
-from .search.branches import SearchResult as SearchResult
+from .search.base import SearchResult as SearchResult
 from .tasks.readers import read_problems as read_problems
 from .tools.calculator import calculator as calculator
 from .tools.search import Search as Search

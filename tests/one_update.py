@@ -21,10 +21,10 @@ from transformers import AutoModelForCausalLM
 from vllm_stand_in import Engine, as_vllm
 
 import rlprm
-from rlprm.rollout.sampling import Continuation
+from rlprm.rollout.backend import Continuation
 from rlprm.runs.ranks import join_ranks
-from rlprm.trainers import supervised
-from rlprm.trainers.supervised.prm import ClassifierTraining, teach, untrained_prm
+from rlprm.trainers.supervised import fit
+from rlprm.trainers.supervised.prm import ClassifierTraining, fit_prm, untrained_prm
 
 RATE = 100.0  # so large that rounding the weights hides nothing of the gradient
 TOKENIZER = byte_tokenizer()
@@ -134,15 +134,15 @@ def supervise(models, output, case, ranks):
         for steps in words
     ]
     lora = {"r": 4} if "lora" in case else None
-    arguments = supervised.TrainingArguments
+    arguments = fit.TrainingArguments
     plain = {"optim": "sgd", "max_grad_norm": 0.0, "warmup_steps": 0}
     settings = ClassifierTraining(
         backbone=str(models / "policy"), lora=lora, batch_size=4 // ranks, learning_rate=RATE, bf16=False
     )
-    with patch.object(supervised, "TrainingArguments", lambda **given: arguments(**given | plain)):
+    with patch.object(fit, "TrainingArguments", lambda **given: arguments(**given | plain)):
         prm = untrained_prm([], settings)
         start = {name: weight.clone() for name, weight in prm.model.state_dict().items()}
-        teach(prm, traces, settings)
+        fit_prm(prm, traces, settings)
     if join_ranks().is_main_process:
         prm.save(output)
         torch.save(start, output / "start.pt")

@@ -13,7 +13,7 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from rlprm.rollout.sampling import Continuation
+from rlprm.rollout.backend import Continuation
 from rlprm.types import Group, Problem, Query, Reference, Rollout, Step
 
 END = 256

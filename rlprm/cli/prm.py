@@ -203,8 +203,7 @@ def serve(
     results = sys.stdout
     with working():
         from rlprm.config.scorers import TOKEN_VARIABLE, scorer_spec
-        from rlprm.serving.app import Limits, make_app
-        from rlprm.serving.server import bind, run_server
+        from rlprm.serving import Limits, bind, make_app, run_server
         from rlprm.validation import validate
 
         limits, token = (

@@ -19,7 +19,7 @@ from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
-from rlprm.search.settings import Method, SearchSettings
+from rlprm.search.base import Method, SearchSettings
 from rlprm.settings import Settings
 from rlprm.trainers.callbacks.budget import Budget
 from rlprm.trainers.supervised.rlag import RlagSettings

@@ -22,8 +22,13 @@ from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
 from rlprm.settings import Settings
-from rlprm.trainers.supervised.agent import AgentSettings, check_agent_training, train_agent
-from rlprm.trainers.supervised.prm import ClassifierTraining, check_labels
+from rlprm.trainers.supervised.prm import (
+    AgentSettings,
+    ClassifierTraining,
+    check_agent_training,
+    check_labels,
+    train_agent,
+)
 from rlprm.types import LabelledTrace, Passage, Problem
 
 

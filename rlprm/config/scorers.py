@@ -12,11 +12,12 @@ from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
-from rlprm.models.placement import Placement
+from rlprm.models.loading import Placement
 from rlprm.runs.cache import fingerprint
-from rlprm.scorers import StepScorer, sprm
+from rlprm.scorers import sprm
 from rlprm.scorers.agent import Agent
-from rlprm.scorers.causal import CausalPRM
+from rlprm.scorers.base import StepScorer
+from rlprm.scorers.classifier import CausalPRM
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.scorers.public import PublicPRM, PublicSettings

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.attention import Layout, layout_inputs, masked_attention
-from rlprm.models.packing import Pack
+from rlprm.models.packing import Layout, Pack, layout_inputs, masked_attention
 from rlprm.models.patching import replaced_forward
 
 PASS_TOKENS = 1024

@@ -1,17 +1,24 @@
 """Loading models and tokenizers, and attaching LoRA."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from pydantic import Field
+from pydantic import BeforeValidator, Field
+from torch import nn
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
+    BitsAndBytesConfig,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -19,7 +26,7 @@ from transformers import (
 from transformers.integrations import deepspeed
 
 from rlprm.errors import UserError
-from rlprm.models.cpu import has_native_bf16
+from rlprm.models.cpu import has_native_bf16, processor_name
 from rlprm.settings import Settings
 
 
@@ -110,3 +117,127 @@ def unsharded() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = active
+
+
+_HEADS = ["lm_head", "classifier", "score"]
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+
+Item = TypeVar("Item")
+_Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
+
+
+class Placement(Settings):
+    device: Annotated[list[_Device], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    """By default beside the policy. A machine's ranks take the listed devices in turn."""
+    precision: Literal["auto", "float32", "bfloat16", "float16", "8bit", "4bit"] = "auto"
+    batch_tokens: int | None = Field(default=None, gt=0)
+    """The most tokens in one forward pass, unless a single input has more."""
+
+    def own_device(self) -> torch.device:
+        rank = int(os.environ.get("LOCAL_RANK", 0))
+        if not self.device:
+            return torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+        device = torch.device(self.device[rank % len(self.device)])
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"placement.device: there is no {device}; {torch.cuda.device_count()} GPUs are visible.")
+        return device
+
+    def check(self) -> None:
+        self.own_device()
+        if self.precision.endswith("bit") and find_spec("bitsandbytes") is None:
+            raise UserError(f"placement.precision: {self.precision} needs bitsandbytes. Install rlprm[quantize].")
+
+    def budget(self) -> int:
+        return self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
+
+    def load(self, loader: Any, name: str, **options: Any) -> PreTrainedModel:
+        """`loader` is one of transformers' auto classes. An adapter is merged only in float32, which keeps it whole."""
+        self.check()
+        base, quantised = base_of_adapter(name), self.precision.endswith("bit")
+        natural = "bfloat16" if bf16_is_fast() else "float32"
+        options |= {"dtype": natural if quantised or self.precision == "auto" else self.precision}
+        if quantised:
+            bits = {f"load_in_{self.precision}": True, "bnb_4bit_compute_dtype": natural, "bnb_4bit_quant_type": "nf4"}
+            options["quantization_config"] = BitsAndBytesConfig(**bits, llm_int8_skip_modules=_HEADS)
+            logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it notes a cast in every layer of every pass
+        with explaining_load_errors(name), unsharded():
+            model = loader.from_pretrained(base or name, device_map={"": self.own_device()}, **options)
+            if base:
+                model = PeftModel.from_pretrained(model, name, torch_device=str(model.device))
+                model = model.merge_and_unload() if options["dtype"] == "float32" and not quantised else model
+        return model.eval()
+
+
+def device_name() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{processor_name()}, {torch.get_num_threads()} thread(s)"
+
+
+def by_size(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> Iterator[list[Item]]:
+    """Distinct items in batches of at most `budget` once padded. Longest first, so that little is padding."""
+    ordered = sorted(dict.fromkeys(items), key=size, reverse=True)
+    start = 0
+    while start < len(ordered):
+        count = max(budget // size(ordered[start]), 1)
+        yield ordered[start : start + count]
+        start += count
+
+
+_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_LLAMA_8B = ("llama", (32, 4096, 14336, 32, 8), 128256, False)
+# The models that bundled recipes and checks name, so that these need neither a network nor a gated model's licence.
+_KNOWN = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", (30, 576, 1536, 9, 3), 49152, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (28, 1536, 8960, 12, 2), 151936, True),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", (28, 3584, 18944, 28, 4), 152064, False),
+    "Qwen/Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), 151936, False),
+    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
+    "dmis-lab/llama-3.1-medprm-reward-v1.0": _LLAMA_8B,
+}
+
+
+def config_of(name: str) -> PretrainedConfig:
+    """For a known model, only its sizes are right."""
+    if name not in _KNOWN:
+        return load_config(name)
+    architecture, sizes, vocabulary, tied = _KNOWN[name]
+    return AutoConfig.for_model(
+        architecture, vocab_size=vocabulary, tie_word_embeddings=tied, **dict(zip(_KEYS, sizes, strict=True))
+    )
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    body: int
+    """Weights, without the language-model head."""
+    head: int
+    """None of its own if it is tied."""
+    linear_sides: int
+    """The inputs and outputs of all linear layers, summed. LoRA has that many weights for each rank."""
+    layers: int
+    width: int
+    key_width: int
+    vocabulary: int
+
+    @classmethod
+    def of(cls, name: str) -> "ModelShape":
+        config: Any = config_of(name).get_text_config()
+        with torch.device("meta"), unsharded():
+            model = AutoModel.from_config(config)
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        linears = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+        return cls(
+            body=sum(weight.numel() for weight in model.parameters()),
+            head=0 if getattr(config, "tie_word_embeddings", True) else config.vocab_size * config.hidden_size,
+            linear_sides=sum(layer.in_features + layer.out_features for layer in linears),
+            layers=config.num_hidden_layers,
+            width=config.hidden_size,
+            key_width=head_size * (getattr(config, "num_key_value_heads", None) or heads),
+            vocabulary=config.vocab_size,
+        )
+
+    @property
+    def weights(self) -> int:
+        return self.body + self.head

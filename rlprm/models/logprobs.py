@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from rlprm.models.attention import BACKEND
-from rlprm.models.packing import Pack
+from rlprm.models.packing import BACKEND, Pack
 from rlprm.models.patching import replaced_forward
 
 KEPT_LOGITS = 2**27

@@ -9,14 +9,12 @@ from rlprm.client import EndpointSettings
 from rlprm.config.recipe import Recipe
 from rlprm.config.rewards import RewardSpec, build_plugin
 from rlprm.config.trainer import model_options, trainer_arguments
-from rlprm.models.loading import load_config, load_tokenizer
-from rlprm.models.placement import Placement
+from rlprm.models.loading import Placement, load_config, load_tokenizer
 from rlprm.rewards.outcome import OutcomeReward
-from rlprm.rollout.backend import frozen_backend
+from rlprm.rollout.backend import Sampling, frozen_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
-from rlprm.rollout.endpoint import EndpointBackend
 from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
-from rlprm.rollout.sampling import Sampling
+from rlprm.rollout.remote import EndpointBackend
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
 

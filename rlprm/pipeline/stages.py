@@ -27,7 +27,7 @@ from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.labels import labelling_inputs, write_labels
 from rlprm.pipeline.policies import grader, make_prompter
 from rlprm.runs.cache import cached, fingerprint, scratch_for
-from rlprm.scorers.cards import write_prm_card
+from rlprm.scorers.saved import write_prm_card
 from rlprm.tools.base import Tool
 from rlprm.trainers.supervised.prm import check_labels, train_prm
 from rlprm.trainers.supervised.warm_start import Example, fine_tune, make_examples, worked_problems

@@ -20,10 +20,9 @@ from rlprm.errors import UserError
 from rlprm.labelling.files import label_line, read_labels
 from rlprm.rewards.base import Judged, Learner, StepReward, UsesPolicy
 from rlprm.rollout.grading import Grader
-from rlprm.scorers import StepScorer
-from rlprm.scorers.calibration import Calibration
+from rlprm.scorers.base import StepScorer
 from rlprm.scorers.classifier import STEP, Classifier
-from rlprm.scorers.saved import SavedPrm
+from rlprm.scorers.saved import Calibration, SavedPrm
 from rlprm.settings import Settings
 from rlprm.types import Group, LabelledTrace, Problem, Trace, Verdict
 

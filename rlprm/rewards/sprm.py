@@ -16,7 +16,7 @@ from rlprm.models.loading import head_dtype
 from rlprm.rewards.base import Judged, Learner, Setup, StepReward, UsesPolicy
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.grading import Grader
-from rlprm.scorers.causal import Row
+from rlprm.scorers.classifier import MarkedTokens
 from rlprm.scorers.sprm import SelfPRM
 from rlprm.settings import Settings
 from rlprm.types import Group, Problem, Rollout, Verdict
@@ -85,9 +85,9 @@ class HeadTraining(Learner):
         return nn.functional.binary_cross_entropy_with_logits(outputs, batch["head_targets"], weights, reduction="sum")
 
 
-def as_row(group: Group, rollout: Rollout) -> Row:
+def as_row(group: Group, rollout: Rollout) -> MarkedTokens:
     markers = tuple(len(group.prompt_ids) + last - 1 for last in last_tokens(rollout))
-    return Row((*group.prompt_ids, *rollout.ids), markers)
+    return MarkedTokens((*group.prompt_ids, *rollout.ids), markers)
 
 
 def last_tokens(rollout: Rollout) -> list[int]:

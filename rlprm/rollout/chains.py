@@ -8,9 +8,8 @@ from typing import Protocol
 from more_itertools import sliced
 from tqdm.auto import tqdm
 
-from rlprm.rollout.backend import Backend
+from rlprm.rollout.backend import Backend, Request, Sampling
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Request, Sampling
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.rollout.toolbox import Turn
 from rlprm.types import Fork, Group, Problem, Rollout

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from rlprm.rollout.backend import Continuation
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Continuation
 from rlprm.rollout.steps import THINK_CLOSE, Draft, StepSettings
 from rlprm.rollout.toolbox import Turn
 from rlprm.tools.gold import gold_calls, yields

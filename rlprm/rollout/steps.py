@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
 from rlprm.plugins import load_plugin, name_of
-from rlprm.rollout.sampling import Continuation, Finish
+from rlprm.rollout.backend import Continuation, Finish
 from rlprm.settings import Settings
 from rlprm.tasks.layout import Split, has_words, step_ends
 from rlprm.types import Call, Role, Rollout, Step

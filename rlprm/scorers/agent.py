@@ -7,14 +7,12 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from rlprm.models.placement import Placement
-from rlprm.scorers.calibration import Calibration
-from rlprm.scorers.causal import CausalPRM
-from rlprm.scorers.classifier import Classifier, ReadingSettings
+from rlprm.models.loading import Placement
+from rlprm.scorers.base import LastStepScorer
+from rlprm.scorers.classifier import CausalPRM, Classifier, ReadingSettings
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import Retriever
-from rlprm.scorers.following import Follower
-from rlprm.scorers.saved import SavedPrm
+from rlprm.scorers.saved import Calibration, SavedPrm
 from rlprm.types import Trace, Verdict
 
 SEARCH = 1
@@ -72,7 +70,7 @@ class Agent:
             for prefixes in map(_prefixes, traces)
         ]
 
-    def follow(self) -> Follower:
+    def follow(self) -> LastStepScorer:
         return _Session(self)
 
 

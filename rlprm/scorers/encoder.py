@@ -1,18 +1,105 @@
-"""The grounded PRM: an encoder that judges each step beside the passages retrieved for it."""
+"""An encoder's input for one step: `[CLS] step [SEP] question, earlier steps [SEP] evidence [SEP]`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 
 import torch
+from more_itertools import sliced
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
 from rlprm.scorers.classifier import Classifier, Evidence
 from rlprm.scorers.evidence import CALCULATOR
-from rlprm.scorers.windows import Window, WindowBuilder
 from rlprm.types import Passage, Trace
+
+LONGEST_MATCH = 3
+TOKEN_TYPES = 2 * (LONGEST_MATCH + 1)
+_SEPARATORS = 4
+
+
+@dataclass(frozen=True)
+class Window:
+    ids: tuple[int, ...]
+    types: tuple[int, ...]
+    """Odd outside the step. Halved, how many tokens up to here also stand in a row on the other side of the step's end.
+
+    Marking what matches spares a small encoder from having to learn exact comparison before it can learn to judge.
+    """
+
+
+class WindowBuilder:
+    """Builds inputs from token ids, a step at a time, so no text can pass for a separator or shift a score."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._room = max_tokens - _SEPARATORS
+        self._encode = lru_cache(maxsize=4096)(self._encode_uncached)
+
+    def windows(self, question: str, steps: Sequence[str], evidence: Sequence[Passage], note: str = "") -> list[Window]:
+        """The inputs that judge the last of `steps`: as many as its evidence needs, or none if it is too long itself.
+
+        Evidence gives way first, down to a quarter of a window. Then the oldest steps go. The step is never cut.
+        The `note` stands in every window. It may quote the step, so nothing in the step is marked for matching it.
+        """
+        step = self._encode(steps[-1])
+        asked = self._encode(question)[-(self._room // 4) :]
+        spare = self._room - self._room // 4 - len(step) - len(asked)
+        if spare < 0:
+            return []
+        earlier = [token for text in steps[:-1] for token in self._encode(f"{text} ;")]
+        noted = _last(self._encode(note), spare)
+        context = [*asked, *_last(earlier, spare - len(noted))]
+        passages = [self._encode(f"{passage.text} ;") for passage in evidence]
+        room = self._room - len(step) - len(context) - len(noted)
+        return [self._window(step, context, noted, part) for part in _fill(passages, room)]
+
+    def collate(self, windows: Sequence[Window], device: torch.device) -> dict[str, Tensor]:
+        def pad(rows: list[Sequence[int]], value: int = 0) -> Tensor:
+            return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
+
+        return {
+            "input_ids": pad([window.ids for window in windows], self._tokenizer.pad_token_id),
+            "token_type_ids": pad([window.types for window in windows]),
+            "attention_mask": pad([[1] * len(window.ids) for window in windows]),
+        }
+
+    def _encode_uncached(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+
+    def _window(self, step: list[int], context: list[int], note: list[int], evidence: list[int]) -> Window:
+        separator = self._tokenizer.sep_token_id
+        first, last = [self._tokenizer.cls_token_id, *step, separator], [separator, *evidence, separator]
+        second = [*context, *note, *last]
+        types = [2 * n for n in _match_lengths(first, [*context, *last])]
+        types += [2 * n + 1 for n in _match_lengths(second, first)]
+        return Window((*first, *second), tuple(types))
+
+
+def _last(tokens: list[int], count: int) -> list[int]:
+    return tokens[max(len(tokens) - count, 0) :]
+
+
+def _fill(passages: list[list[int]], room: int) -> list[list[int]]:
+    """Passages in order, in parts of at most `room` tokens. Only one that is longer than a part is split."""
+    parts: list[list[int]] = [[]]
+    for passage in passages:
+        for piece in sliced(passage, room):
+            if len(parts[-1]) + len(piece) > room:
+                parts.append([])
+            parts[-1] += piece
+    return parts
+
+
+def _match_lengths(tokens: list[int], other: list[int]) -> list[int]:
+    sizes = range(1, LONGEST_MATCH + 1)
+    runs = {tuple(other[start : start + size]) for size in sizes for start in range(len(other))}
+    return [
+        sum(size <= end and tuple(tokens[end - size : end]) in runs for size in sizes)
+        for end in range(1, len(tokens) + 1)
+    ]
 
 
 @dataclass(frozen=True)

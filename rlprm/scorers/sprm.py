@@ -13,16 +13,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.errors import UserError
-from rlprm.models.attention import BACKEND
 from rlprm.models.heads import StepHead, backbone_of
-from rlprm.models.loading import load_tokenizer
-from rlprm.models.packing import Pack
+from rlprm.models.loading import Placement, by_size, load_tokenizer
+from rlprm.models.packing import BACKEND, Pack
 from rlprm.models.patching import evaluating
-from rlprm.models.placement import Placement, by_size
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
-from rlprm.scorers.causal import Row
-from rlprm.scorers.totals import geometric_mean
+from rlprm.scorers.base import geometric_mean
+from rlprm.scorers.classifier import MarkedTokens
 from rlprm.types import Problem, Reference, Trace, Verdict
 
 FILE, FORMAT = "sprm.safetensors", "1"
@@ -64,7 +62,7 @@ class SelfPRM:
             for trace, row, verdict in zip(traces, rows, verdicts, strict=True)
         ]
 
-    def score_rows(self, rows: Sequence[Row]) -> list[Verdict]:
+    def score_rows(self, rows: Sequence[MarkedTokens]) -> list[Verdict]:
         logits = self.head_outputs(rows)
         found = [logits[row].sigmoid().tolist() if row.markers else [] for row in rows]
         return [
@@ -72,21 +70,21 @@ class SelfPRM:
             for row, own in zip(rows, found, strict=True)
         ]
 
-    def head_outputs(self, rows: Sequence[Row]) -> dict[Row, torch.Tensor]:
+    def head_outputs(self, rows: Sequence[MarkedTokens]) -> dict[MarkedTokens, torch.Tensor]:
         """At the markers of each row that has any."""
         batches = by_size((row for row in rows if row.markers), lambda row: row.tokens, self.placement.budget())
         return {row: found for batch in batches for row, found in zip(batch, self._read(batch), strict=True)}
 
-    def _row(self, trace: Trace) -> Row:
+    def _row(self, trace: Trace) -> MarkedTokens:
         prompter, limit = self._prompter, getattr(self._backbone.config, "max_position_embeddings", 2**20)
         prompt = prompter.encode(prompter.prompt(Problem("", trace.query, Reference(""))))
         separator = prompter.encode_text(self._steps.separator)
         steps = [(*prompter.encode_text(step), *separator) for step in trace.steps]
         ends = list(accumulate(map(len, steps), initial=len(prompt)))[1:]
-        return Row(sum(steps, prompt)[:limit], tuple(end - 2 for end in ends if end <= limit))
+        return MarkedTokens(sum(steps, prompt)[:limit], tuple(end - 2 for end in ends if end <= limit))
 
     @torch.no_grad()
-    def _read(self, rows: Sequence[Row]) -> list[torch.Tensor]:
+    def _read(self, rows: Sequence[MarkedTokens]) -> list[torch.Tensor]:
         device = self._backbone.device
         with evaluating(self.head), evaluating(self._backbone), self.head.watching(self._backbone) as seen:
             if self._backbone.config._attn_implementation == BACKEND:

@@ -1,13 +1,153 @@
-"""The ways to search, each written for one question."""
+"""One question's search: what it asks of the policy and the scorer, and what it has spent.
 
-from collections.abc import Collection
-from dataclasses import replace
+A method is a generator. It yields what it needs, so that the engine can serve many questions in one batch.
+"""
+
+from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from math import inf
+from time import perf_counter
+from typing import Any, Literal, TypeVar
+from zlib import crc32
 
-from rlprm.search.branches import Branch, SearchResult
-from rlprm.search.inquiry import Inquiry, Plan
-from rlprm.search.settings import Method, SearchSettings
-from rlprm.search.voting import best, majority, merit, weighted_vote
+from rlprm.scorers.base import Aggregation
+from rlprm.search.base import Branch, Budget, Cost, Method, ScoredStep, SearchResult, SearchSettings
+from rlprm.tasks.answers.checker import same_answer
+from rlprm.types import Group, Trace, Verdict
+
+Need = Literal["chains", "steps", "whole_verdicts", "last_verdicts"]
+
+Value = TypeVar("Value")
+Plan = Generator[tuple[Need, list[Any]], list[Any], Value]
+
+_WAVE_GROWTH = 3
+
+
+@dataclass(frozen=True)
+class Draw:
+    group: Group
+    parent: Branch
+    seed: tuple[int, ...]
+    limit: float
+    """The most tokens that the budget allows it."""
+
+
+class Inquiry:
+    def __init__(self, group: Group, budget: Budget, seed: int, longest: int) -> None:
+        """`group` has the prompt. `longest` is the most tokens that a completion may have."""
+        self.group, self.budget, self.cost = group, budget, Cost()
+        self.deadline = perf_counter() + (budget.seconds or inf)
+        query = group.problem.query
+        self._seed = (seed, crc32(f"{query.asked}\n{query.context}".encode(errors="replace")))
+        self._longest, self._draws = longest, 0
+        self._longest_seen: dict[Need, int] = {}
+        self._scored: dict[tuple[str, ...], ScoredStep] = {}
+        self._wholes: dict[tuple[str, ...], tuple[tuple[ScoredStep, ...], float | None]] = {}
+
+    @property
+    def tokens_left(self) -> float:
+        return (self.budget.tokens or inf) - self.cost.policy_tokens
+
+    @property
+    def is_late(self) -> bool:
+        return perf_counter() >= self.deadline
+
+    @property
+    def is_spent(self) -> bool:
+        return self.tokens_left <= 0 or self.is_late
+
+    def chains(self, count: int, scored: bool) -> Plan[list[Branch]]:
+        """Whole answers. Each wave is scored before the next, which may take all the time that is left."""
+        return self._draw("chains", [Branch()] * count, share=1.0, then=self.score if scored else None)
+
+    def next_steps(self, parents: Sequence[Branch], share: float = 1.0) -> Plan[list[Branch]]:
+        """Each parent with one more step, scored. The last go without if `share` of the budget is too little."""
+        children = yield from self._draw("steps", parents, share)
+        if (new := self._traces(children, self._scored)) and not self.is_late:
+            verdicts = yield "last_verdicts", new
+            for trace, verdict in zip(new, verdicts, strict=True):
+                self._note(trace, verdict, first=len(trace.steps) - 1)
+        return [self._with_scores(child) for child in children if not child.steps or child.texts in self._scored]
+
+    def score(self, branches: Sequence[Branch]) -> Plan[list[Branch]]:
+        """Each as a whole, after the fact. Past the deadline, new ones stay unscored."""
+        if (new := self._traces(branches, self._wholes)) and not self.is_late:
+            verdicts = yield "whole_verdicts", new
+            for trace, verdict in zip(new, verdicts, strict=True):
+                self._wholes[trace.steps] = self._note(trace, verdict, first=0), verdict and verdict.trajectory
+        return [
+            replace(branch, steps=steps, trajectory=trajectory)
+            for branch in branches
+            for steps, trajectory in [self._wholes.get(branch.texts, (branch.steps, None))]
+        ]
+
+    def result(self, chosen: Branch, branches: Iterable[Branch]) -> SearchResult:
+        others = list(branches)
+        if chosen in others:
+            others.remove(chosen)
+        return SearchResult(chosen, tuple(others), replace(self.cost), self.is_spent)
+
+    def _draw(
+        self,
+        need: Need,
+        parents: Sequence[Branch],
+        share: float,
+        then: Callable[[list[Branch]], Plan[list[Branch]]] | None = None,
+    ) -> Plan[list[Branch]]:
+        """Under a budget it draws in waves, so that a few are whole and not many cut off. The first is always tried."""
+        tokens, now = self.tokens_left * share, perf_counter()
+        until, children = now + (self.deadline - now) * share, list[Branch]()
+        while len(children) < len(parents) and not self.is_spent:
+            if children and (tokens <= 0 or perf_counter() >= until):
+                break
+            size = len(parents) - len(children)
+            if self.budget.tokens:
+                size = min(size, max(int(tokens // (self._longest_seen.get(need) or self._longest)), 1))
+            if self.budget.seconds:
+                size = min(size, max(_WAVE_GROWTH * self._draws, 1))
+            wave = parents[len(children) :][:size]
+            seeds = ((*self._seed, self._draws + place) for place in range(size))
+            limit = self.tokens_left / size
+            grown = yield need, [Draw(self.group, *pair, limit) for pair in zip(wave, seeds, strict=True)]
+            new, lengths = [child for child, _ in grown], [length for _, length in grown]
+            tokens -= sum(lengths)
+            self.cost.policy_tokens += sum(lengths)
+            self._longest_seen[need], self._draws = max(self._longest_seen.get(need, 0), *lengths), self._draws + size
+            children += (yield from then(new)) if then else new
+        return children
+
+    def _traces(self, branches: Iterable[Branch], known: Container[tuple[str, ...]]) -> list[Trace]:
+        texts = dict.fromkeys(branch.texts for branch in branches if branch.steps)
+        return [Trace(self.group.problem.query, steps) for steps in texts if steps not in known]
+
+    def _note(self, trace: Trace, verdict: Verdict | None, first: int) -> tuple[ScoredStep, ...]:
+        """Takes a verdict on the steps from `first` on."""
+        texts = trace.steps[first:]
+        verdict = verdict or Verdict((None,) * len(texts))
+        steps = tuple(
+            ScoredStep(*parts)
+            for parts in zip(
+                texts,
+                verdict.scores,
+                verdict.evidence or [()] * len(texts),
+                verdict.critiques or [""] * len(texts),
+                verdict.searched or [None] * len(texts),
+                strict=True,
+            )
+        )
+        self.cost.scorer_tokens += verdict.tokens
+        for end, step in enumerate(steps, start=first + 1):
+            if trace.steps[:end] not in self._scored:
+                self._scored[trace.steps[:end]] = step
+                self.cost.scored_steps += step.score is not None
+                self.cost.unscored_steps += step.score is None
+                self.cost.retrievals += bool(step.searched)
+        return steps
+
+    def _with_scores(self, branch: Branch) -> Branch:
+        return replace(branch, steps=(*branch.steps[:-1], self._scored[branch.texts])) if branch.steps else branch
+
 
 _NEVER_RISING = ("product", "min")
 
@@ -76,3 +216,36 @@ def _passes(attempt: Branch, settings: SearchSettings) -> bool:
 
 def _last(attempt: Branch) -> float:
     return merit(replace(attempt, steps=attempt.steps[-1:]), "last")
+
+
+def merit(branch: Branch, rule: Aggregation) -> float:
+    """One that could not be scored comes after all that could."""
+    total = branch.total(rule)
+    return -inf if total is None else total
+
+
+def best(branches: Sequence[Branch], rule: Aggregation) -> Branch:
+    """Of equals, the first."""
+    return max(branches, key=lambda branch: (branch.answer is not None, merit(branch, rule)), default=Branch())
+
+
+def majority(branches: Sequence[Branch]) -> Branch:
+    return _winners(branches, lambda _: 1.0)[0]
+
+
+def weighted_vote(branches: Sequence[Branch], rule: Aggregation) -> Branch:
+    """Med-PRM's SC+RM: the best branch for the answer whose branches' scores have the largest sum."""
+    return best(_winners(branches, lambda branch: branch.total(rule) or 0.0), rule)
+
+
+def _winners(branches: Sequence[Branch], weight: Callable[[Branch], float]) -> Sequence[Branch]:
+    """A tie goes to the answer with more branches, and then to the one that came first."""
+    camps: list[list[Branch]] = []
+    spellings: dict[str, list[Branch]] = {}
+    for branch in branches:
+        if (answer := branch.answer) is not None:
+            if answer not in spellings:
+                spellings[answer] = next((camp for other, camp in spellings.items() if same_answer(other, answer)), [])
+                camps += [] if spellings[answer] else [spellings[answer]]
+            spellings[answer].append(branch)
+    return max(camps, key=lambda camp: (sum(map(weight, camp)), len(camp)), default=branches or [Branch()])

@@ -19,9 +19,9 @@ from rlprm.rewards.base import StepReward
 from rlprm.rewards.controls import ExactStepReward, ShuffledReward
 from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.tasks.generated import FinanceSettings, generate_problems
 from rlprm.tools.calculator import calculator

@@ -13,12 +13,11 @@ from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_car
 from rlprm.labelling.selection import select
 from rlprm.labelling.solutions import Solution
 from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
-from rlprm.scorers.judge import Judge, JudgeSettings
-from rlprm.scorers.writers import Reply
+from rlprm.scorers.judge import Judge, JudgeReply, JudgeSettings
 from rlprm.types import Passage, Verdict
 
 
@@ -79,7 +78,7 @@ def test_completions_go_on_from_the_prefix_and_are_sampled_once():
 def judge_that(says, prompts=None, knowledge=()):
     def write(asks, verdict):
         (prompts if prompts is not None else []).extend(prompt for prompt, _ in asks)
-        return [Reply(says(prompt), 1) for prompt, _ in asks]
+        return [JudgeReply(says(prompt), 1) for prompt, _ in asks]
 
     judge = Judge(JudgeSettings(model="unused"), knowledge)
     judge.writer = SimpleNamespace(write=write)

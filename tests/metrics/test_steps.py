@@ -7,8 +7,8 @@ from sklearn.metrics import roc_auc_score
 
 from rlprm.metrics.probabilities import Forecasts
 from rlprm.metrics.steps import evaluate
-from rlprm.scorers.calibration import Calibration
-from rlprm.scorers.totals import total_score
+from rlprm.scorers.base import aggregate_scores
+from rlprm.scorers.saved import Calibration
 from rlprm.types import LabelledTrace, Query, Trace, Verdict
 
 
@@ -79,6 +79,6 @@ def test_no_calibration_reverses_the_order_of_scores():
 def test_totals():
     verdict = Verdict((0.9, 0.6, 0.3), trajectory=0.8)
     rules = {"min": 0.3, "product": 0.162, "last": 0.3, "mean": 0.6, "mean_and_trajectory": 1.4}
-    assert {rule: total_score(verdict, rule) for rule in rules} == pytest.approx(rules)
-    assert total_score(Verdict((0.8, 0.4, 0.6)), "geometric_mean") == pytest.approx(0.5769, abs=1e-3)
-    assert (total_score(Verdict(()), "min"), total_score(Verdict((0.5, None)), "min")) == (0, None)
+    assert {rule: aggregate_scores(verdict, rule) for rule in rules} == pytest.approx(rules)
+    assert aggregate_scores(Verdict((0.8, 0.4, 0.6)), "geometric_mean") == pytest.approx(0.5769, abs=1e-3)
+    assert (aggregate_scores(Verdict(()), "min"), aggregate_scores(Verdict((0.5, None)), "min")) == (0, None)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from rlprm.models import cpu
 from rlprm.models.cpu import processor_name
-from rlprm.models.placement import Placement
+from rlprm.models.loading import Placement
 from rlprm.rollout.backend import frozen_backend, local_backend
 
 CORE = "processor\t: 0\ncpu family\t: {}\nmodel\t\t: {}\nmodel name\t: AMD EPYC\n\n"

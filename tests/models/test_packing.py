@@ -6,11 +6,10 @@ from peft import LoraConfig, get_peft_model
 from tiny import causal_model
 from torch.testing import assert_close
 
-from rlprm.models import attention, cpu, logprobs, packing
-from rlprm.models.attention import ARCHITECTURES, enable_sharing, obstacle_to_sharing
+from rlprm.models import cpu, logprobs, packing
 from rlprm.models.cpu import packed_linears
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import Pack
+from rlprm.models.packing import ARCHITECTURES, Pack, enable_sharing, obstacle_to_sharing
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
 
@@ -63,8 +62,7 @@ def test_they_agree_with_small_blocks_recomputed_logits_and_checkpointed_layers(
 def test_they_agree_when_attention_is_by_plain_products(monkeypatch, most_kept_keys):
     monkeypatch.setattr(packing, "BLOCK_TOKENS", 7)
     monkeypatch.setattr(cpu, "_MOST_KEPT_KEYS", most_kept_keys)
-    for module in (packing, attention):  # in float32, where an error cannot pass for rounding
-        monkeypatch.setattr(module, "attends_by_products", lambda *_: True)
+    monkeypatch.setattr(packing, "attends_by_products", lambda *_: True)  # float32, where no error passes for rounding
     assert_packs_exactly(causal_model())
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from rlprm import UserError
-from rlprm.models.placement import Placement, by_size
-from rlprm.models.shapes import Shape
+from rlprm.models.loading import ModelShape, Placement, by_size
 
 FINQA = Path(__file__).parents[1] / "fixtures" / "finqa.json"
 
@@ -16,7 +15,7 @@ FINQA = Path(__file__).parents[1] / "fixtures" / "finqa.json"
     [("Qwen/Qwen2.5-7B-Instruct", 7.616), ("Qwen/Qwen3-8B", 8.191), ("meta-llama/Llama-3.1-8B-Instruct", 8.030)],
 )
 def test_known_shapes_have_their_published_sizes(name, billions):
-    assert Shape.of(name).weights / 1e9 == pytest.approx(billions, abs=1e-3)
+    assert ModelShape.of(name).weights / 1e9 == pytest.approx(billions, abs=1e-3)
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from tiny import END, byte_tokenizer, scripted_backend
 from transformers import TrainerCallback
 
 import rlprm
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.types import Problem, Query, Reference
 
 TOKENIZER = byte_tokenizer()

@@ -7,9 +7,9 @@ import rlprm
 from rlprm.credit import credit_rule
 from rlprm.experience.advantages import Credit, compute_advantages
 from rlprm.rewards.manager import RewardManager
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.types import Call, GoldCall, Problem, Query, Reference, Rollout, Step
 
 GROWTH = Problem("growth", Query("What was the growth?"), Reference("0.28", ("640 - 500 = 140", "140 / 500 = 0.28")))

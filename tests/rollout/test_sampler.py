@@ -5,9 +5,8 @@ import torch
 from scipy.stats import chisquare
 from tiny import causal_model
 
-from rlprm.models.attention import ARCHITECTURES, enable_sharing
-from rlprm.rollout.backend import GenerateBackend, SharedBackend, local_backend
-from rlprm.rollout.sampling import Request, Sampling
+from rlprm.models.packing import ARCHITECTURES, enable_sharing
+from rlprm.rollout.backend import GenerateBackend, Request, Sampling, SharedBackend, local_backend
 
 PROMPTS = [(1, 2, 3, 4, 5, 6, 7), (1, 2, 9), (8,), (1, 2, 3, 4, 5, 6, 7), (1, 2)]
 

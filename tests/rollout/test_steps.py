@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tiny import END, byte_tokenizer, continuation, problem
 
 from rlprm.errors import UserError
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.tasks.layout import split_steps
 from rlprm.types import Problem, Query, Reference

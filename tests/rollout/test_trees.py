@@ -6,12 +6,11 @@ from transformers import AutoModelForCausalLM
 
 import rlprm
 from rlprm.credit.tree import Forest
-from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import PackedRows
-from rlprm.rollout.backend import local_backend
+from rlprm.models.packing import enable_sharing
+from rlprm.rollout.backend import Sampling, local_backend
 from rlprm.rollout.chains import Chains, Start
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.trees import Trees
 from rlprm.types import Fork
 

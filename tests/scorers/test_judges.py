@@ -6,10 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlprm import load_scorer
+from rlprm.rewards.ranking import PairwiseRanker, PointwiseRanker
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.scorers.judge import Judge, JudgeSettings, read_verdict, step_prompt
-from rlprm.scorers.rankers import PairwiseRanker, PointwiseRanker
-from rlprm.scorers.writers import Reply
+from rlprm.scorers.judge import Judge, JudgeReply, JudgeSettings, read_verdict, step_prompt
 from rlprm.trainers.supervised.judge import balanced_cases, right_verdict
 from rlprm.types import LabelledTrace, Query, Trace
 
@@ -46,9 +45,9 @@ def test_a_step_cannot_write_a_line_of_the_prompt():
 @pytest.mark.parametrize(
     ("replies", "score"),
     [
-        ([Reply("", 1, yes) for yes in (0.9, 0.4, 0.45)], 0.5833),
-        ([Reply("Verdict: yes", 1), Reply("Verdict: no", 1), Reply("Hmm.", 1)], 0.5),
-        ([None, Reply("Hmm.", 1), None], None),
+        ([JudgeReply("", 1, yes) for yes in (0.9, 0.4, 0.45)], 0.5833),
+        ([JudgeReply("Verdict: yes", 1), JudgeReply("Verdict: no", 1), JudgeReply("Hmm.", 1)], 0.5),
+        ([None, JudgeReply("Hmm.", 1), None], None),
     ],
 )
 def test_votes_are_averaged_and_silence_is_no_vote(replies, score):
@@ -86,7 +85,7 @@ def test_pointwise_marks_add_up_over_votes_whatever_the_order():
 
     def reply(prompt, vote):
         orders.add(tuple(shown(prompt)))
-        return Reply("Scores: " + ", ".join(str(marks[name][vote]) for name in shown(prompt)), 1)
+        return JudgeReply("Scores: " + ", ".join(str(marks[name][vote]) for name in shown(prompt)), 1)
 
     assert PointwiseRanker(writer(reply), 5).rank([(QUERY, "ab")]) == [pytest.approx([19 / 27, 17 / 27])]
     assert len(orders) == 2
@@ -101,7 +100,7 @@ def test_pairwise_schedules(schedule, scores, matches):
 
     def prefers_larger(prompt, _):
         prompts.append(prompt)
-        return Reply(f"Better: {1 if shown(prompt)[0] > shown(prompt)[1] else 2}", 1)
+        return JudgeReply(f"Better: {1 if shown(prompt)[0] > shown(prompt)[1] else 2}", 1)
 
     assert PairwiseRanker(writer(prefers_larger), 1, schedule).rank([(QUERY, "35124")]) == [pytest.approx(scores)]
     assert len(prompts) == matches
@@ -109,4 +108,4 @@ def test_pairwise_schedules(schedule, scores, matches):
 
 
 def test_a_ranker_that_always_picks_the_first_ties_over_two_votes():
-    assert PairwiseRanker(writer(lambda *_: Reply("Better: 1", 1)), 2).rank([(QUERY, "ab")]) == [[0.5, 0.5]]
+    assert PairwiseRanker(writer(lambda *_: JudgeReply("Better: 1", 1)), 2).rank([(QUERY, "ab")]) == [[0.5, 0.5]]

@@ -13,13 +13,13 @@ from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.trainers.supervised.prm import (
     ClassifierTraining,
-    Example,
+    PrmExample,
+    Renamer,
     classifier_loss,
     step_examples,
     train_prm,
     untrained_prm,
 )
-from rlprm.trainers.supervised.renaming import Renamer
 from rlprm.types import LabelledTrace, Passage, Query, Trace
 
 KNOWLEDGE = [
@@ -140,7 +140,7 @@ def test_each_backbone_learns_both_heads_and_reopens(request, tmp_path, backbone
 
 def test_the_loss_has_fin_prms_two_terms():
     prm = SimpleNamespace(logits=lambda *_: torch.tensor([[0.9, 0.5], [0.6, 0.8]]).logit())
-    assert classifier_loss(prm, 1.0, None, [Example(None, (1, 0), 1)]) == pytest.approx(0.7340, abs=1e-3)
+    assert classifier_loss(prm, 1.0, None, [PrmExample(None, (1, 0), 1)]) == pytest.approx(0.7340, abs=1e-3)
 
 
 def test_an_outcome_model_ignores_step_labels(encoder_folder):

@@ -10,14 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import END, byte_tokenizer, problem
 
+from rlprm.rollout.backend import Continuation, Sampling
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Continuation, Sampling
 from rlprm.rollout.steps import StepSettings
-from rlprm.search.branches import Branch, ScoredStep
+from rlprm.search.base import Branch, ScoredStep, SearchSettings
 from rlprm.search.engine import Engine
-from rlprm.search.settings import SearchSettings
-from rlprm.search.voting import best, majority, weighted_vote
+from rlprm.search.methods import best, majority, weighted_vote
 from rlprm.types import Verdict
 
 TOKENIZER = byte_tokenizer()
@@ -184,7 +183,7 @@ def test_a_budget_of_tokens_is_never_passed_and_one_answers_worth_gives_an_answe
 @pytest.mark.parametrize("method", METHODS)
 def test_when_time_runs_out_the_best_answer_so_far_is_returned(method, monkeypatch):
     backend = Tree()
-    for module in ("inquiry", "growing", "engine"):  # a token takes a second
+    for module in ("methods", "engine"):  # a token takes a second
         monkeypatch.setattr(f"rlprm.search.{module}.perf_counter", lambda: backend.sampled)
     found = search(
         method, Table(given=dict.fromkeys([("aaaa",), ("bbbb",), ("cccc",)], 0)), backend, n=64, budget={"seconds": 50}
@@ -195,7 +194,7 @@ def test_when_time_runs_out_the_best_answer_so_far_is_returned(method, monkeypat
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_no_scoring_begins_after_the_deadline_and_earlier_samples_have_theirs(method, monkeypatch):
     backend, table, begun = Tree(), Table(given=dict.fromkeys([("aaaa",), ("bbbb",), ("cccc",)], 0)), []
-    for module in ("inquiry", "growing", "engine"):
+    for module in ("methods", "engine"):
         monkeypatch.setattr(f"rlprm.search.{module}.perf_counter", lambda: backend.sampled)
     table.score = lambda traces: begun.append(backend.sampled) or Table.score(table, traces)
     found = search(method, table, backend, n=64, budget={"seconds": 50})

@@ -7,16 +7,15 @@ import pytest
 from tiny import END, byte_tokenizer, causal_model, problem
 
 import rlprm
-from rlprm.rollout.backend import frozen_backend
+from rlprm.rollout.backend import Sampling, frozen_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.agent import Agent
-from rlprm.scorers.following import follow
+from rlprm.scorers.base import last_step_scorer
+from rlprm.search.base import SearchSettings
 from rlprm.search.engine import Engine
-from rlprm.search.settings import SearchSettings
-from rlprm.trainers.supervised import agent as training
+from rlprm.trainers.supervised import prm as training
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace, Verdict
 
@@ -34,7 +33,7 @@ def prm(request, encoder_folder, tmp_path_factory):
 
 
 def followed(scorer, traces):
-    follower = follow(scorer)
+    follower = last_step_scorer(scorer)
     levels = [follower([replace(t, steps=t.steps[:depth]) for t in traces]) for depth in range(1, len(STEPS) + 1)]
     return list(zip(*levels, strict=True))
 

@@ -9,7 +9,7 @@ import pytest
 from loopback import running
 
 from rlprm import UserError, load_scorer
-from rlprm.serving.batcher import Batcher
+from rlprm.serving import Batcher
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import Passage, Query, Trace, Verdict
 

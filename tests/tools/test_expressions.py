@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from tiny import byte_tokenizer, scripted_backend
 
 import rlprm
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import cut_steps
 from rlprm.tasks.answers import CheckerSettings
 from rlprm.tools.expressions import find_solution, in_one_expression, join_operations

@@ -8,10 +8,10 @@ from trl import chat_template_utils
 
 import rlprm
 from rlprm.rewards.functions import FunctionReward
+from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import cut_steps
 from rlprm.types import GoldCall, Problem, Query, Reference
 

@@ -3,11 +3,10 @@ from collections import Counter
 import pytest
 from tiny import byte_tokenizer, causal_model, problem
 
-from rlprm.models.attention import enable_sharing
-from rlprm.rollout.backend import local_backend
+from rlprm.models.packing import enable_sharing
+from rlprm.rollout.backend import Sampling, local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.sampling import Sampling
 from rlprm.rollout.steps import StepSettings
 from rlprm.tasks.finance import FinanceSettings, generate_problems
 from rlprm.trainers.supervised.warm_start import (

@@ -27,7 +27,7 @@ from rlprm.experiments.audit.reference import Deserts, exact_deserts, monte_carl
 from rlprm.experiments.audit.signals import Credited, ExpertLikeness, Signal
 from rlprm.experiments.audit.sprm import fit_sprm
 from rlprm.labelling.monte_carlo import Completer
-from rlprm.models.placement import device_name
+from rlprm.models.loading import device_name
 from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.rewards.expert import ExpertStepReward

@@ -15,9 +15,8 @@ from rlprm.files.records import read_records
 from rlprm.files.text import printable
 from rlprm.metrics.steps import Figures, Scored, counted_steps
 from rlprm.runs.cache import cache_root
-from rlprm.scorers import StepScorer
-from rlprm.scorers.calibration import Calibration, Method
-from rlprm.scorers.saved import SavedPrm
+from rlprm.scorers.base import StepScorer
+from rlprm.scorers.saved import Calibration, Method, SavedPrm
 from rlprm.tasks.readers.columns import as_list, as_text
 from rlprm.types import LabelledTrace, Trace, Verdict
 

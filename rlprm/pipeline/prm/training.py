@@ -18,7 +18,7 @@ from rlprm.pipeline.stages import starting_policy
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main
 from rlprm.runs.watchdog import watching_other_ranks
-from rlprm.scorers.cards import write_prm_card
+from rlprm.scorers.saved import write_prm_card
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
 from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
 from rlprm.validation import validate

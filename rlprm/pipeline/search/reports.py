@@ -9,7 +9,7 @@ from typing import Any
 from rlprm.files.text import printable
 from rlprm.metrics.answers import mean_with_interval, pass_at
 from rlprm.metrics.intervals import paired_gain, wilson_interval
-from rlprm.search.branches import ScoredStep, SearchResult
+from rlprm.search.base import ScoredStep, SearchResult
 from rlprm.types import Query
 
 Row = Mapping[str, Any]

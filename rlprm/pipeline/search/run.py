@@ -25,9 +25,8 @@ from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
 from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import ANSWERS, RunFolder
-from rlprm.search.branches import Branch, SearchResult
+from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult
 from rlprm.search.engine import Engine, Family, check_methods, families
-from rlprm.search.settings import STEPWISE, UNSCORED, Method
 from rlprm.types import Problem, Query, Rollout
 
 

@@ -12,10 +12,9 @@ from rlprm.config.scorers import load_scorer
 from rlprm.errors import UserError, suggest
 from rlprm.pipeline.loading import NO_DATA
 from rlprm.pipeline.policies import check_prompt_lengths, endpoint_policy, frozen_policy
-from rlprm.scorers import StepScorer
-from rlprm.search.branches import SearchResult
+from rlprm.scorers.base import StepScorer
+from rlprm.search.base import Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine
-from rlprm.search.settings import Method, SearchSettings
 from rlprm.types import Problem, Query, Reference
 from rlprm.validation import validate
 

@@ -12,10 +12,8 @@ from rlprm.config.recipe import Recipe
 from rlprm.config.rewards import PrmSpec
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
-from rlprm.models.loading import LoraSettings
+from rlprm.models.loading import LoraSettings, ModelShape, Placement
 from rlprm.models.logprobs import KEPT_LOGITS
-from rlprm.models.placement import Placement
-from rlprm.models.shapes import Shape
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.ranking import RankerReward
 from rlprm.rewards.sprm import SprmReward
@@ -112,7 +110,7 @@ class MemoryEstimate:
 class Estimator:
     def __init__(self, recipe: Recipe, args: GRPOConfig, layout: Parallelism, prompt_tokens: int) -> None:
         self._recipe, self._args, self._layout, self._prompt = recipe, args, layout, prompt_tokens
-        self._policy, self._estimate = Shape.of(recipe.model), MemoryEstimate()
+        self._policy, self._estimate = ModelShape.of(recipe.model), MemoryEstimate()
         self._compute = 2 if layout.half_precision else 4
         # Without DeepSpeed, weights that are trained are kept in float32.
         self._stored = self._compute if recipe.lora or layout.stage is not None else 4
@@ -128,7 +126,7 @@ class Estimator:
             resident["the reference model"] = self._sharded(policy.weights)
         bodies = [policy]
         if critic := getattr(self._args, "critic_model", None):
-            bodies.append(Shape.of(critic))
+            bodies.append(ModelShape.of(critic))
             resident["the critic"] = self._sharded(bodies[1].body)
             trained += self._trained(bodies[1], bodies[1].body)
         has_sprm = any(isinstance(reward, SprmReward) for reward in plugins.values())
@@ -146,7 +144,7 @@ class Estimator:
         layout = self._layout
         return 0 if layout.offloads_weights else weights * self._stored / (layout.ranks if layout.stage == 3 else 1)
 
-    def _trained(self, shape: Shape, weights: int) -> int:
+    def _trained(self, shape: ModelShape, weights: int) -> int:
         return self._recipe.lora.r * shape.linear_sides if self._recipe.lora else weights
 
     def _optimiser(self, trained: int) -> float:
@@ -157,7 +155,7 @@ class Estimator:
         master = 0 if layout.offloads_optimiser else (4 + 4 + _ADAM) / layout.ranks  # float32 weights and gradients too
         return trained * (gradients + master) + _ZERO_BUFFERS
 
-    def _sampling(self, bodies: list[Shape], has_sprm: bool) -> float:
+    def _sampling(self, bodies: list[ModelShape], has_sprm: bool) -> float:
         args, policy, estimate = self._args, self._policy, self._estimate
         gathered = sum(shape.weights for shape in bodies) * self._stored * (self._layout.stage == 3)
         if args.use_vllm and args.vllm_mode == "colocate":
@@ -180,7 +178,7 @@ class Estimator:
             for prompts, rows in batches
         )
 
-    def _update(self, bodies: list[Shape]) -> float:
+    def _update(self, bodies: list[ModelShape]) -> float:
         args, rows = self._args, self._args.per_device_train_batch_size
         prompts = -(-rows // args.num_generations) if self._recipe.share_prefixes else rows
         tokens = prompts * self._prompt + rows * self._completion
@@ -188,12 +186,12 @@ class Estimator:
         logits = 16 * min(KEPT_LOGITS, rows * self._completion * self._policy.vocabulary)
         return logits + tokens * sum(self._activations(shape, checkpoints) for shape in bodies)
 
-    def _activations(self, shape: Shape, checkpoints: bool = False) -> float:
+    def _activations(self, shape: ModelShape, checkpoints: bool = False) -> float:
         """For one token. A layer keeps about the inputs and outputs of its linear layers."""
         kept = shape.linear_sides * self._compute
         return shape.layers * shape.width * self._stored + 2 * kept / shape.layers if checkpoints else kept
 
-    def _alone(self, shape: Shape, lora: LoraSettings | None, tokens: int) -> float:
+    def _alone(self, shape: ModelShape, lora: LoraSettings | None, tokens: int) -> float:
         weights = shape.weights * self._compute + 16 * lora.r * shape.linear_sides if lora else 16 * shape.weights
         return weights + tokens * self._activations(shape, checkpoints=True)
 
@@ -217,7 +215,7 @@ class Estimator:
         if not prm.is_ready_made:
             training = prm.training
             tokens = training.batch_size * min(training.max_tokens, self._prompt + self._completion)
-            alone = self._alone(Shape.of(source), training.lora, tokens)
+            alone = self._alone(ModelShape.of(source), training.lora, tokens)
             self._estimate.apart[f"training '{name}', beforehand, on one GPU"] = alone
 
     def _add_scorer(self, name: str, model: str | None, placement: Placement, refreshed: bool = False) -> None:
@@ -225,7 +223,7 @@ class Estimator:
         if model is None:
             estimate.notes.append(f"'{name}' is on a server, and takes none of it.")
             return
-        shape = Shape.of(model)
+        shape = ModelShape.of(model)
         weights = shape.weights * (4 if refreshed else _BYTES.get(placement.precision, self._compute))
         working = (placement.batch_tokens or _SCORER_TOKENS) * self._activations(shape) / shape.layers / 2
         working += shape.weights * (4 + _ADAM) * refreshed

@@ -13,8 +13,7 @@ from accelerate.utils import gather_object
 from rlprm.config.rewards import PrmSpec
 from rlprm.config.trainer import algorithm, make_config, model_options, trainer_class
 from rlprm.errors import UserError
-from rlprm.models.loading import load_policy, load_tokenizer
-from rlprm.models.placement import device_name
+from rlprm.models.loading import device_name, load_policy, load_tokenizer
 from rlprm.pipeline.policies import check_prompt_lengths
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.train.job import Job, check_machine

@@ -15,8 +15,8 @@ from rlprm.config.recipe import Recipe, RlagSpec
 from rlprm.config.trainer import check_trackers, model_options, trainer_arguments
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
-from rlprm.models.attention import share_if_possible
 from rlprm.models.loading import load_policy, unsharded
+from rlprm.models.packing import share_if_possible
 from rlprm.pipeline.loading import LoadedRecipe
 from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
 from rlprm.pipeline.stages import starting_policy

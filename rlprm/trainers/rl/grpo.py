@@ -35,22 +35,21 @@ from rlprm.experience.batches import (
 )
 from rlprm.experience.generation import GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
-from rlprm.models.attention import enable_sharing, obstacle_to_sharing
 from rlprm.models.cpu import fast_training
 from rlprm.models.heads import backbone_of
 from rlprm.models.loading import match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
+from rlprm.models.packing import enable_sharing, obstacle_to_sharing
 from rlprm.models.patching import evaluating
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
-from rlprm.rollout.backend import Backend, local_backend
+from rlprm.rollout.backend import Backend, Sampling, local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
-from rlprm.rollout.sampling import Sampling
+from rlprm.rollout.remote import vllm_backend
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import Trees, TreeSettings
-from rlprm.rollout.vllm import vllm_backend
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.callbacks.drift import DriftAlarms

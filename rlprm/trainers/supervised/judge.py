@@ -17,9 +17,8 @@ from rlprm.errors import UserError
 from rlprm.models.loading import LoraSettings, bf16_is_fast, load_policy, load_tokenizer, unsharded
 from rlprm.rollout.prompts import Prompter
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.scorers.judge import JudgeSettings, read_verdict, step_prompt
+from rlprm.scorers.judge import CUE, NO, YES, JudgeSettings, read_verdict, step_prompt
 from rlprm.scorers.saved import SavedPrm
-from rlprm.scorers.writers import CUE, NO, YES
 from rlprm.settings import Settings
 from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.rl.grpo import GRPOTrainer

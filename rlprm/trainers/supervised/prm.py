@@ -1,29 +1,40 @@
 """Training a classifier PRM on labelled steps."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import ceil, isnan, nan
+from random import Random
+from statistics import median
 from typing import Any, Literal
 
 import torch
+from more_itertools import sliced
 from peft import LoraConfig, get_peft_model
 from pydantic import Field
+from scipy.special import logit
 from torch import Tensor, nn
-from transformers import PreTrainedModel, set_seed
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedModel, set_seed
 
 from rlprm.errors import UserError
+from rlprm.knowledge.retrieval import term_of, tokenize
 from rlprm.metrics.probabilities import Forecasts
 from rlprm.metrics.steps import counted_steps
-from rlprm.models.loading import LoraSettings, bf16_is_fast, load_tokenizer
-from rlprm.scorers.classifier import STEP, TRAJECTORY, Classifier, ReadingSettings
-from rlprm.trainers.supervised.backbones import load_backbone
+from rlprm.models.loading import LoraSettings, bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
+from rlprm.scorers.agent import SEARCH, Agent
+from rlprm.scorers.base import last_step_scorer
+from rlprm.scorers.classifier import STEP, TRAJECTORY, CausalPRM, Classifier, Evidence, ReadingSettings
+from rlprm.scorers.encoder import TOKEN_TYPES, GroundedPRM
+from rlprm.scorers.evidence import MADE_FOR_THE_STEP
+from rlprm.scorers.judge import Judge
+from rlprm.settings import Settings
 from rlprm.trainers.supervised.fit import fit
-from rlprm.trainers.supervised.renaming import Renamer
-from rlprm.types import LabelledTrace, Passage
+from rlprm.types import LabelledTrace, Passage, Trace
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +66,7 @@ class ClassifierTraining(ReadingSettings):
 
 
 @dataclass(frozen=True)
-class Example:
+class PrmExample:
     input: Any
     targets: tuple[float, ...]
     """For each of its steps; NaN where there is no label."""
@@ -67,7 +78,7 @@ def train_prm(
 ) -> Classifier:
     check_labels(traces, settings)
     prm = untrained_prm(knowledge, settings)
-    teach(prm, traces, settings)
+    fit_prm(prm, traces, settings)
     return prm
 
 
@@ -109,7 +120,7 @@ def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, he
     return kind(model, load_tokenizer(settings.backbone), knowledge, reading)
 
 
-def teach(prm: Classifier, traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
+def fit_prm(prm: Classifier, traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
     trained, held_out = split_off_test(traces)
     if settings.supervision == "outcome":
         trained = _labelled_by_outcome(trained)
@@ -157,16 +168,16 @@ def fit_classifier(
 
 def step_examples(
     prm: Classifier, traces: Sequence[LabelledTrace], rename: float = 0.0, seed: int = 0
-) -> tuple[list[Example], int]:
+) -> tuple[list[PrmExample], int]:
     """An example for each input that holds a label, and the number of labelled steps that the PRM cannot read."""
-    examples: list[Example] = []
+    examples: list[PrmExample] = []
     dropped = 0
     evidence = [prm.evidence(labelled.trace) for labelled in traces]
     renamer = Renamer((passage for own in evidence for passages in own for passage in passages), rename, seed)
     for labelled, found in zip(traces, evidence, strict=True):
         targets = iter(step_targets(labelled))
         inputs = prm.inputs(*renamer(labelled.trace, found))
-        own = [Example(each, tuple(islice(targets, each.steps))) for each in inputs]
+        own = [PrmExample(each, tuple(islice(targets, each.steps))) for each in inputs]
         unread = list(targets)
         whole = labelled.outcome if labelled.trajectory is None else labelled.trajectory
         if own and not unread and whole is not None and prm.model.config.num_labels > TRAJECTORY:
@@ -176,7 +187,7 @@ def step_examples(
     return examples, dropped
 
 
-def classifier_loss(prm: Classifier, trajectory_weight: float, model: nn.Module, batch: list[Example]) -> Tensor:
+def classifier_loss(prm: Classifier, trajectory_weight: float, model: nn.Module, batch: list[PrmExample]) -> Tensor:
     """A mean over examples of each one's own mean, so that ranks with equal batches have equal weights."""
     logits = prm.logits(model, [example.input for example in batch]).split([len(each.targets) for each in batch])
     losses = []
@@ -248,3 +259,219 @@ def report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
     logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(steps))
     if auroc < _USABLE_AUROC:
         logger.warning("It has learnt little. Label more traces, or lower its learning rate.")
+
+
+_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
+
+
+def load_backbone(
+    name: str, heads: int, max_tokens: int, dtype: torch.dtype
+) -> tuple[type[Classifier], PreTrainedModel]:
+    with explaining_load_errors(name):
+        config = AutoConfig.from_pretrained(name, num_labels=heads)
+    kind = _kind(name, config)
+    limit = getattr(config, "max_position_embeddings", max_tokens) - (2 if "roberta" in config.model_type else 0)
+    if max_tokens > limit:
+        raise UserError(f"prm.training.max_tokens: {name} reads at most {limit} tokens. Lower it.")
+    # Each example is seen about once, and on a CPU drawing dropout masks takes a large share of a step.
+    config.update(dict.fromkeys(_DROPOUTS, 0.0))
+    with explaining_load_errors(name), unsharded():
+        model = kind.loader.from_pretrained(name, config=config, dtype=dtype, ignore_mismatched_sizes=True)
+    if kind is GroundedPRM:
+        _add_match_types(model)
+    return kind, model
+
+
+def _kind(name: str, config: Any) -> type[Classifier]:
+    if getattr(config, "type_vocab_size", 0):
+        return GroundedPRM
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_MASKED_LM_MAPPING:
+        return CausalPRM
+    raise UserError(
+        f"prm.training.backbone: {name} has no token types. Use a BERT, RoBERTa or ELECTRA encoder, or a causal model."
+    )
+
+
+def _add_match_types(model: PreTrainedModel) -> None:
+    """Each new token type starts near the segment embedding that it refines."""
+    embeddings = model.base_model.embeddings
+    embeddings.word_embeddings.requires_grad_(False)  # words that training never shows must stay comparable
+    segments = embeddings.token_type_embeddings.weight.detach()
+    types = segments[torch.arange(TOKEN_TYPES) % 2 % len(segments)]
+    types[2:] += 0.02 * torch.randn(TOKEN_TYPES // 2 - 1, types.size(1)).repeat_interleave(2, dim=0)
+    embeddings.token_type_embeddings = nn.Embedding.from_pretrained(types, freeze=False)
+    model.config.type_vocab_size = TOKEN_TYPES
+
+
+_WORD = re.compile(r"[^\W\d_]+")
+
+
+class Renamer:
+    """Permutes the words that stand in the passages' headings, in the same way in a trace and in its evidence."""
+
+    def __init__(self, passages: Iterable[Passage], share: float, seed: int) -> None:
+        headings = {term_of(passage.text).lower() for passage in passages if passage.id not in MADE_FOR_THE_STEP}
+        self._words = sorted({word for heading in headings for word in _WORD.findall(heading) if tokenize(word)})
+        self._share, self._rng = share, Random(seed)
+
+    def __call__(self, trace: Trace, evidence: Evidence) -> tuple[Trace, Evidence]:
+        if self._rng.random() >= self._share:
+            return trace, evidence
+        names = dict(zip(self._words, self._rng.sample(self._words, len(self._words)), strict=True))
+
+        def new_word(match: re.Match[str]) -> str:
+            word = names.get(match[0].lower(), match[0])
+            return word[0].upper() + word[1:] if match[0][0].isupper() else word
+
+        def renamed(text: str) -> str:
+            return _WORD.sub(new_word, text)
+
+        options = {letter: renamed(text) for letter, text in trace.query.options.items()}
+        query = replace(trace.query, question=renamed(trace.query.question), options=options)
+        found = [tuple(Passage(each.id, renamed(each.text)) for each in passages) for passages in evidence]
+        return Trace(query, tuple(map(renamed, trace.steps))), found
+
+
+_SCORED_TOGETHER = 64
+_EDGE = 1e-4
+
+Teacher = Classifier | Judge
+
+
+class AgentSettings(Settings):
+    threshold: float = Field(default=0.0, ge=0, le=1)
+    """It searches where its search head says at least this. 0 always searches."""
+    closed_book: float = Field(default=0.3, gt=0, lt=1)
+    """The share of training steps that are shown without the knowledge base. The search head learns on those."""
+
+
+@dataclass(frozen=True)
+class _Lesson:
+    trace: Trace
+    rewards: list[float]
+    """For each step; NaN where there is no label."""
+    closed: list[bool]
+    searches: list[float]
+
+
+@dataclass(frozen=True)
+class _Example:
+    input: Any
+    rewards: tuple[float, ...]
+    searches: tuple[float, ...]
+
+
+def train_agent(
+    traces: Sequence[LabelledTrace],
+    knowledge: Sequence[Passage],
+    training: ClassifierTraining,
+    settings: AgentSettings,
+    teacher: Teacher | None = None,
+) -> Agent:
+    """Without a teacher, it learns to score on half of the traces, and is then its own teacher on the other half."""
+    check_agent_training(training, bool(knowledge))
+    if teacher is None:
+        check_labels(traces, training)
+    prm, rng = untrained_prm(knowledge, training, heads=2), Random(training.seed)
+    traces, held_out = split_off_test(traces)
+    lessons = [
+        _Lesson(item.trace, targets, [rng.random() < settings.closed_book for _ in targets], [nan] * len(targets))
+        for item in rng.sample(traces, len(traces))
+        if (targets := step_targets(item))
+    ]
+    if teacher is None:
+        half = len(lessons) // 2
+        _teach(prm, lessons[:half], training)
+        prm.model.to(prm.placement.own_device())  # after DeepSpeed, it is in the host's memory
+        lessons = lessons[half:]
+    else:
+        lessons = list(_labelled_by(teacher, lessons))
+        check_classes(reward for lesson in lessons for reward in lesson.rewards)
+    _label_searches(teacher or prm, lessons)
+    _teach(prm, lessons, training)
+    report_quality(prm, held_out)
+    return Agent(prm, settings.threshold)
+
+
+def check_agent_training(training: ClassifierTraining, has_knowledge: bool) -> None:
+    if not has_knowledge:
+        raise UserError("An agent searches a knowledge base. Give it one, as `knowledge`.")
+    if training.trajectory_weight or training.supervision != "steps":
+        raise UserError("An agent learns from step labels alone. Leave out `trajectory_weight` and `supervision`.")
+
+
+def margin_shift(without: float, with_documents: float) -> float:
+    """How far the documents move the log-odds that a step is right."""
+    first, second = (logit(min(max(each, _EDGE), 1 - _EDGE)) for each in (without, with_documents))
+    return float(abs(first - second))
+
+
+def _labelled_by(teacher: Teacher, lessons: Sequence[_Lesson]) -> Iterator[_Lesson]:
+    """A trace that has no labels takes the teacher's verdicts with documents."""
+    for batch in sliced(lessons, _SCORED_TOGETHER):
+        bare = [lesson.trace for lesson in batch if all(map(isnan, lesson.rewards))]
+        verdicts = dict(zip(bare, teacher.score(bare), strict=True))
+        for lesson in batch:
+            if lesson.trace in verdicts and all(map(isnan, lesson.rewards)):
+                scores = verdicts[lesson.trace].scores
+                lesson = replace(lesson, rewards=[nan if score is None else float(score >= 0.5) for score in scores])
+            yield lesson
+
+
+def _label_searches(teacher: Teacher, lessons: Sequence[_Lesson]) -> None:
+    """A step is worth a search if the documents shift the teacher's margin by more than the median."""
+    places = [
+        (lesson, index)
+        for lesson in lessons
+        for index, closed in enumerate(lesson.closed)
+        if closed and not isnan(lesson.rewards[index])
+    ]
+    prefixes = [Trace(lesson.trace.query, lesson.trace.steps[: index + 1]) for lesson, index in places]
+    blind = copy(teacher)
+    blind.retriever = teacher.retriever.closed_book()
+    shifts = [
+        nan if without is None or informed is None else margin_shift(without, informed)
+        for without, informed in zip(_last_scores(blind, prefixes), _last_scores(teacher, prefixes), strict=True)
+    ]
+    if not (known := [shift for shift in shifts if not isnan(shift)]):
+        raise UserError("The teacher scored no step, so the agent cannot learn when to search. Give more traces.")
+    middle = median(known)
+    logger.info("Documents shift the teacher's margin by a median of %.2f, over %d steps.", middle, len(known))
+    for (lesson, index), shift in zip(places, shifts, strict=True):
+        lesson.searches[index] = shift if isnan(shift) else float(shift > middle)
+
+
+def _last_scores(teacher: Teacher, traces: Sequence[Trace]) -> Iterator[float | None]:
+    for batch in sliced(traces, _SCORED_TOGETHER):
+        yield from (v.scores[0] if v else None for v in last_step_scorer(teacher)(batch))
+
+
+def _teach(prm: Classifier, lessons: Sequence[_Lesson], training: ClassifierTraining) -> None:
+    closed_book = prm.retriever.closed_book()
+    evidence: list[Evidence] = [
+        [
+            (closed_book if closed else prm.retriever).evidence(lesson.trace.query, step)
+            for step, closed in zip(lesson.trace.steps, lesson.closed, strict=True)
+        ]
+        for lesson in lessons
+    ]
+    renamer = Renamer((each for own in evidence for found in own for each in found), training.rename, training.seed)
+    examples, dropped = [], 0
+    for lesson, found in zip(lessons, evidence, strict=True):
+        rewards, searches = iter(lesson.rewards), iter(lesson.searches)
+        for each in prm.inputs(*renamer(lesson.trace, found)):
+            examples.append(_Example(each, tuple(islice(rewards, each.steps)), tuple(islice(searches, each.steps))))
+        dropped += sum(not isnan(reward) for reward in rewards)
+    warn_of_dropped(dropped)
+    if not (examples := [example for example in examples if not all(map(isnan, example.rewards))]):
+        raise UserError("Too few steps have a label and fit `max_tokens`. Label more traces, or name a teacher.")
+    fit_classifier(prm, examples, partial(_loss, prm), training)
+
+
+def _loss(prm: Classifier, model: nn.Module, batch: list[_Example]) -> Tensor:
+    logits = prm.logits(model, [each.input for each in batch]).split([len(each.rewards) for each in batch])
+    losses = [
+        known_cross_entropy(own[:, STEP], each.rewards) + known_cross_entropy(own[:, SEARCH], each.searches)
+        for own, each in zip(logits, batch, strict=True)
+    ]
+    return torch.stack(losses).mean()

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from rlprm.errors import UserError
-from rlprm.models.attention import share_if_possible
 from rlprm.models.logprobs import PackedRows, packed_logprobs
+from rlprm.models.packing import share_if_possible
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings, cut_steps

@@ -1,13 +1,51 @@
-"""What a search grows, and what it hands back."""
+"""How to search."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
+from math import sqrt
 from operator import eq
 from typing import Any, Literal
 
-from rlprm.scorers.totals import Total, total_score
+from pydantic import Field
+
+from rlprm.scorers.base import Aggregation, aggregate_scores
+from rlprm.settings import Settings
 from rlprm.types import Passage, Verdict
+
+Method = Literal["greedy", "majority", "best_of_n", "weighted_vote", "reject", "beam", "agent"]
+
+UNSCORED: tuple[Method, ...] = ("greedy", "majority")
+STEPWISE: tuple[Method, ...] = ("reject", "beam", "agent")
+
+
+class Budget(Settings):
+    """For each question and method."""
+
+    tokens: int | None = Field(default=None, gt=0)
+    """That the policy may sample."""
+    seconds: float | None = Field(default=None, gt=0)
+    """With this, questions are taken one at a time."""
+
+
+class SearchSettings(Settings):
+    n: int = Field(default=16, gt=0, le=1024)
+    """Whole answers to sample; in a beam, candidates for each step; for `reject`, the most attempts at a step."""
+    total: Aggregation = "min"
+    """How `best_of_n` and `weighted_vote` score a whole answer."""
+    width: int | None = Field(default=None, gt=0)
+    """Branches that a beam keeps. By default half the root of `n`, which is the paper's 4 at its 64."""
+    beam_total: Literal["product", "min", "mean", "geometric_mean", "last", "sum"] = "product"
+    accept: float = Field(default=0.5, ge=0, le=1)
+    """`reject` keeps a step that scores this much."""
+    threshold: float | None = Field(default=None, ge=0, le=1)
+    """For `agent`: it searches where its search head says this much. By default, the threshold saved with it."""
+    max_steps: int = Field(default=32, gt=0)
+    budget: Budget = Budget()
+
+    @property
+    def beam_width(self) -> int:
+        return min(self.width or max(round(sqrt(self.n) / 2), 1), self.n)
 
 
 @dataclass(frozen=True)
@@ -39,8 +77,8 @@ class Branch:
     def steps_shared_with(self, other: "Branch") -> int:
         return len(list(takewhile(bool, map(eq, self.texts, other.texts))))
 
-    def total(self, rule: Total) -> float | None:
-        return total_score(Verdict(tuple(step.score for step in self.steps), trajectory=self.trajectory), rule)
+    def total(self, rule: Aggregation) -> float | None:
+        return aggregate_scores(Verdict(tuple(step.score for step in self.steps), trajectory=self.trajectory), rule)
 
 
 @dataclass

@@ -1,1 +1,0 @@
-"""A step scorer as an HTTP service."""
