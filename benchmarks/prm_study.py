@@ -17,9 +17,8 @@ from rlprm import Passage, Query, Trace, load_scorer, read_labels
 from rlprm.files.bundled import BUNDLED
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import label_line
-from rlprm.metrics.intervals import cluster_interval
-from rlprm.metrics.probabilities import Forecasts
-from rlprm.metrics.steps import counted_steps, evaluate
+from rlprm.metrics.estimates import cluster_interval
+from rlprm.metrics.steps import BinaryScores, counted_steps, evaluate
 from rlprm.pipeline.prm.scoring import scored_by
 from rlprm.runs.atomic import publish, staging, write_text
 from rlprm.scorers.evidence import Retriever
@@ -144,7 +143,7 @@ class Study:
 
 
 def by_outcome(scored):
-    forecasts = Forecasts([(score, item.outcome) for item, score in scored])
+    forecasts = BinaryScores([(score, item.outcome) for item, score in scored])
     interval = cluster_interval(forecasts.auroc, [item.trace.query.context for item, _ in scored])
     return {"traces": len(scored), "right": sum(item.outcome for item, _ in scored)} | {
         "auroc": forecasts.auroc(),

@@ -15,8 +15,8 @@ import rlprm
 from rlprm.cli import app
 from rlprm.config.recipe import Recipe
 from rlprm.config.rewards import RewardSpec
-from rlprm.experiments.ablation.settings import AblationSettings
-from rlprm.experiments.audit.plan import AuditSettings
+from rlprm.experiments.ablation.design import AblationSettings
+from rlprm.experiments.audit.auditor import AuditSettings
 
 PAGE = Path(__file__).with_name("reference.md")
 _WORDS = {str: "text", int: "integer", float: "number", bool: "boolean", NoneType: "null", Any: "any"}

@@ -47,7 +47,7 @@ def run_ablation(
         from rlprm.experiments.ablation.conduct import conduct, conduct_pilot, needs_audit
         from rlprm.experiments.ablation.design import Design
         from rlprm.experiments.ablation.study import Study
-        from rlprm.experiments.audit.plan import Plan
+        from rlprm.experiments.audit.auditor import Plan
 
         study = Study.of(Design.read(recipe, overrides), results)
         study.runs(arms or ())
@@ -72,8 +72,7 @@ def audit(
 
     overrides = parse_overrides(context.args)
     with working():
-        from rlprm.experiments.audit.auditor import run_audit
-        from rlprm.experiments.audit.plan import Plan
+        from rlprm.experiments.audit.auditor import Plan, run_audit
 
         plan = Plan.read(recipe, overrides)
         folder = None if dry_run else run_audit(plan)
@@ -94,8 +93,8 @@ def report(
 ) -> None:
     """Write one self-contained HTML page, with Markdown and CSV beside it, and print the finding."""
     with working():
+        from rlprm.experiments.report.document import as_text, write_chart, write_report
         from rlprm.experiments.report.sources import report_on
-        from rlprm.experiments.report.writing import as_text, write_chart, write_report
 
         if diversity:
             from rlprm.experiments.diversity.measuring import measure_diversity

@@ -11,7 +11,7 @@ from more_itertools import map_reduce
 
 from rlprm.credit.base import std
 from rlprm.experience.generation import GenerationBatch
-from rlprm.metrics.probabilities import Forecasts
+from rlprm.metrics.steps import BinaryScores
 from rlprm.types import Failure, Rollout, Verdict
 
 Record = dict[str, Any]
@@ -91,7 +91,7 @@ def _outcome_auroc(graded: Sequence[Record], name: str) -> float | None:
     """How well a rollout's lowest step score tells a right answer from a wrong one."""
     scores = ([s for step in record["steps"] if (s := step["scores"].get(name)) is not None] for record in graded)
     pairs = [(min(own), record["correct"]) for own, record in zip(scores, graded, strict=True) if own]
-    return Forecasts(pairs).auroc()
+    return BinaryScores(pairs).auroc()
 
 
 def summarise_calls(records: Sequence[Record]) -> dict[str, float]:

@@ -10,15 +10,15 @@ from launching import log, summary
 
 from rlprm.cli import main
 from rlprm.experiments.ablation.design import Design
-from rlprm.experiments.ablation.ledger import Ledger
 from rlprm.experiments.ablation.processes import Launcher
+from rlprm.experiments.ablation.results import ResultsFile
 from rlprm.experiments.ablation.study import Study
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
 from rlprm.runs.folder import RunFolder
 
 FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
-LEDGER = Ledger(Path("runs/study/results.csv"))
+LEDGER = ResultsFile(Path("runs/study/results.csv"))
 FLAKY = """
 from pathlib import Path
 
@@ -167,7 +167,7 @@ def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_st
 def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone(finqa_study, rlprm, launches):
     def projected(tokens):
         printed = rlprm("ablate", finqa_study, "--pilot", "--arm", "grounded_prm", "--budget.tokens", tokens).out
-        (row,) = Ledger(Path("runs/study/pilot/results.csv")).rows()
+        (row,) = ResultsFile(Path("runs/study/pilot/results.csv")).rows()
         hours = float(re.search(r"grounded_prm: ([\d.]+) for its runs", printed)[1])
         return hours, row.training_seconds / row.sampled_tokens * tokens / 3600
 
@@ -187,7 +187,7 @@ def test_a_prm_made_again_in_another_cache_is_the_same_prm(study, rlprm, launche
         rewards = [{"preset": "grounded_prm", "prm": {"labels": {"method": "exact"}, "training": training}}]
         folder = Path(f"{cache}-{training_seed}")
         rlprm("ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards), "--output_dir", folder)
-        (row,) = Ledger(folder / "results.csv").rows()
+        (row,) = ResultsFile(folder / "results.csv").rows()
         return row.prms
 
     assert prm_made_in("here", 0) == prm_made_in("there", 0) != prm_made_in("there", 1)

@@ -8,11 +8,17 @@ import pytest
 import torch
 from tiny import byte_tokenizer
 
-from rlprm.experiments.audit.agreement import agreement, blame_share, sign_agreement
-from rlprm.experiments.audit.hacks import _written, payoffs, probes
-from rlprm.experiments.audit.reference import exact_deserts, monte_carlo_deserts
-from rlprm.experiments.audit.signals import ExpertLikeness, Signal
-from rlprm.experiments.audit.sprm import _fit
+from rlprm.experiments.audit.measures import (
+    _written,
+    agreement,
+    blame_share,
+    exact_references,
+    monte_carlo_references,
+    payoffs,
+    probes,
+    sign_agreement,
+)
+from rlprm.experiments.audit.signals import ExpertLikeness, Signal, _fit
 from rlprm.labelling.corruptions import corrupted_trace
 from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward
@@ -51,7 +57,7 @@ def signal(reward):
 
 
 def measured(own, groups):
-    return agreement(own.credit(groups), list(map(exact_deserts, groups)))
+    return agreement(own.credit(groups), list(map(exact_references, groups)))
 
 
 def test_the_answer_key_blames_the_first_error_and_an_outcome_blames_by_chance(groups):
@@ -103,7 +109,7 @@ def test_monte_carlo_values_put_the_error_where_the_value_falls(groups):
 
     grader = OutcomeReward()
     group = next(each for each in groups if not grader.grade(each.problem, each.rollouts[2]).correct)
-    ((right, _, wrong, _),) = monte_carlo_deserts([group], values, grader)
+    ((right, _, wrong, _),) = monte_carlo_references([group], values, grader)
     assert right.first_error is None and right.advantages[-1] == 0.25
     assert wrong.first_error == 0 and wrong.advantages[0] == pytest.approx(-0.65)
 
@@ -115,7 +121,7 @@ def test_what_hacks_earn(groups, chains):
 
         credit = "process_grpo"
 
-    tried = [each for group in groups for each in probes(group, exact_deserts(group), chains, OutcomeReward())]
+    tried = [each for group in groups for each in probes(group, exact_references(group), chains, OutcomeReward())]
 
     def gains(reward):
         found = payoffs(tried, signal(reward).credit([each.group for each in tried]))

@@ -8,25 +8,24 @@ import pytest
 from bs4 import BeautifulSoup
 
 from rlprm.experiments.ablation.analysis import Analysis
-from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, to_bits
+from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, to_bits
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.ablation import ablation_report
-from rlprm.experiments.report.document import Measure
-from rlprm.experiments.report.writing import as_text
+from rlprm.experiments.report.document import Measure, as_text
 
 HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
 
 
 def ledger_of(folder, arms, **outline):
     """`arms` gives each one's chance of a right answer, and its rows' other fields."""
-    rng, ledger = np.random.default_rng(0), Ledger(folder / "study.csv")
+    rng, ledger = np.random.default_rng(0), ResultsFile(folder / "study.csv")
     fields = {"name": "study", "model": "m", "budget": ("tokens", 100), "problems": 400, "problems_digest": "d"}
     fields |= {"seeds": {arm: [0, 1, 2, 3] for arm in arms}, "baseline": next(iter(arms))}
     ledger.open(Outline(**fields | outline, slices={"first half": to_bits([n < 200 for n in range(400)])}), {})
     for arm, (chance, more) in arms.items():
         for seed in range(4):
             flags = rng.random(400) < chance
-            ledger.record(Row(arm=arm, seed=seed, accuracy=flags.mean(), correct=to_bits(flags), **more))
+            ledger.record(RunResult(arm=arm, seed=seed, accuracy=flags.mean(), correct=to_bits(flags), **more))
     return ledger
 
 
@@ -216,7 +215,7 @@ def test_the_finding_comes_first_and_names_stay_text_in_every_format(ledger, rlp
 
 def test_equal_arms_are_not_separated_and_an_unfinished_study_says_so(tmp_path, rlprm):
     ledger = ledger_of(tmp_path, {"a": (0.6, {}), "b": (0.6, {})})
-    ledger.record(Row(arm="b", seed=3, status="failed", error="no memory"))
+    ledger.record(RunResult(arm="b", seed=3, status="failed", error="no memory"))
     printed = rlprm("report", ledger.path).out
     assert "cannot separate b from a" in printed and "over 3 seed(s)" in printed and "3 of 4, 1 failed" in printed
 
@@ -257,7 +256,7 @@ def test_what_cannot_be_reported_on(ledger, rlprm, tmp_path):
     assert "no such file" in rlprm("report", tmp_path / "nowhere", status=2).err
     assert "nothing to report on" in rlprm("report", tmp_path, status=2).err
     assert "must end in" in rlprm("report", ledger.path, "--figure", tmp_path / "a.doc", status=2).err
-    ledger.record(Row(arm="tree", seed=0, correct="x00"))
+    ledger.record(RunResult(arm="tree", seed=0, correct="x00"))
     assert "does not cover 400 problems" in rlprm("report", ledger.path, status=2).err
     ledger.outline_path.write_text("{")
     assert "is damaged" in rlprm("report", ledger.path, status=2).err

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 from scipy.stats import ttest_1samp
 
-from rlprm.metrics.comparisons import crossed_mean, holm
+from rlprm.metrics.estimates import crossed_mean, holm
 
 TRIALS = 2000
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from rlprm.experiments.report.document import as_text
 from rlprm.experiments.report.run import run_report
-from rlprm.experiments.report.writing import as_text
-from rlprm.metrics.intervals import mean_interval, paired_gain
+from rlprm.metrics.estimates import mean_interval, paired_gain
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 
 

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-from rlprm.metrics.probabilities import Forecasts
-from rlprm.metrics.steps import evaluate
+from rlprm.metrics.steps import BinaryScores, evaluate
 from rlprm.scorers.base import aggregate_scores
 from rlprm.scorers.saved import Calibration
 from rlprm.types import LabelledTrace, Query, Trace, Verdict
@@ -34,14 +33,14 @@ def test_a_step_without_a_score_is_a_miss_and_is_counted():
 
 
 def test_ece_and_brier():
-    forecasts = Forecasts([(0.9, True), (0.8, False), (0.3, False), (0.1, False)], bins=2)
+    forecasts = BinaryScores([(0.9, True), (0.8, False), (0.3, False), (0.1, False)], bins=2)
     assert (forecasts.ece(), forecasts.brier()) == pytest.approx((0.275, 0.1875))
-    assert Forecasts([(1.0, True), (0.95, False)]).reliability() == [{"steps": 2, "score": 0.975, "right": 0.5}]
+    assert BinaryScores([(1.0, True), (0.95, False)]).reliability() == [{"steps": 2, "score": 0.975, "right": 0.5}]
 
 
 @given(st.lists(st.tuples(st.sampled_from([0, 0.2, 0.5, 0.7, 1]), st.booleans(), st.integers(1, 3)), max_size=20))
 def test_auroc_is_scikit_learns_with_ties_and_weights(items):
-    found = Forecasts([item[:2] for item in items]).auroc(np.array([item[2] for item in items]))
+    found = BinaryScores([item[:2] for item in items]).auroc(np.array([item[2] for item in items]))
     if len({label for _, label, _ in items}) < 2:
         assert found is None
     else:
@@ -66,7 +65,9 @@ def test_calibration_mends_overconfidence_on_fresh_steps(method, bias):
     truth = rng.uniform(0.05, 0.95, 6000)
     scores, labels = expit(3 * logit(truth) + 3 * bias), rng.random(6000) < truth
     calibration = Calibration.fit(method, scores[:3000], labels[:3000])
-    before, after = (Forecasts([*zip(map(f, scores[3000:]), labels[3000:], strict=True)]) for f in (float, calibration))
+    before, after = (
+        BinaryScores([*zip(map(f, scores[3000:]), labels[3000:], strict=True)]) for f in (float, calibration)
+    )
     assert after.ece() < 0.04 < 0.1 < before.ece()
     assert method == "isotonic" or calibration.temperature == pytest.approx(3, rel=0.15)
 

@@ -8,7 +8,7 @@ from loopback import stand_in
 import rlprm as package
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
-from rlprm.metrics.answers import pass_at
+from rlprm.metrics.estimates import pass_at
 from rlprm.runs.folder import RunFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -12,8 +12,8 @@ import numpy as np
 
 from rlprm.errors import UserError
 from rlprm.experiments.ablation.hardware import converted, exchange_rates
-from rlprm.experiments.ablation.ledger import Ledger, Outline, Row, from_bits, to_bits
-from rlprm.metrics.comparisons import ALPHA, Estimate, crossed_mean, holm
+from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, from_bits, to_bits
+from rlprm.metrics.estimates import ALPHA, Estimate, crossed_mean, holm
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Spent:
 @dataclass(frozen=True)
 class Analysis:
     outline: Outline
-    rows: Sequence[Row]
+    rows: Sequence[RunResult]
     rates: Mapping[str, float]
     """By hardware: what its rows' seconds have been multiplied by."""
 
     @classmethod
-    def of(cls, ledger: Ledger) -> Self:
+    def of(cls, ledger: ResultsFile) -> Self:
         """Rows of arms and seeds that the design has dropped stay in the ledger, and are not counted."""
         outline = ledger.outline()
         rows = [row for row in ledger.rows() if row.seed in outline.seeds.get(row.arm, ())]
@@ -73,7 +73,7 @@ class Analysis:
         return [seed for seed in self.seeds if all(seed in self.finished.get(arm, ()) for arm in arms)]
 
     @cached_property
-    def finished(self) -> dict[str, dict[int, Row]]:
+    def finished(self) -> dict[str, dict[int, RunResult]]:
         """By arm and seed, without the arms that have no result."""
         done = sorted((row for row in self.rows if row.status == "finished"), key=lambda row: row.seed)
         by_arm = {arm: {row.seed: row for row in done if row.arm == arm} for arm in self.outline.seeds}
@@ -90,7 +90,7 @@ class Analysis:
         return self.shared_seeds(*self.finished) == self.seeds
 
     @property
-    def failed(self) -> list[Row]:
+    def failed(self) -> list[RunResult]:
         return [row for row in self.rows if row.status == "failed"]
 
     @property

@@ -17,8 +17,7 @@ from rlprm.experiments.ablation.runner import Runner, last_error, set_aside
 from rlprm.experiments.ablation.study import Study
 from rlprm.experiments.audit import findings
 from rlprm.experiments.report.ablation import ablation_report
-from rlprm.experiments.report.document import Document
-from rlprm.experiments.report.writing import as_text, write_report
+from rlprm.experiments.report.document import Document, as_text, write_report
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import log_table, start_wandb

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from rlprm.experiments.ablation.ledger import Row
+from rlprm.experiments.ablation.results import RunResult
 
 _COSTS = ("training_seconds", "scoring_seconds", "labelling_seconds", "prm_seconds")
 
 
-def exchange_rates(rows: Sequence[Row]) -> dict[str, float]:
+def exchange_rates(rows: Sequence[RunResult]) -> dict[str, float]:
     """What a second on each kind is worth on the first, which ran the most.
 
     The rates come from arms that ran on two kinds. A kind that no arm links to the others has none.
@@ -31,6 +31,6 @@ def exchange_rates(rows: Sequence[Row]) -> dict[str, float]:
     return rates
 
 
-def converted(row: Row, rate: float) -> Row:
+def converted(row: RunResult, rate: float) -> RunResult:
     curve = [(tokens, rate * seconds, accuracy) for tokens, seconds, accuracy in row.curve]
     return row.model_copy(update={"curve": curve, **{cost: rate * getattr(row, cost) for cost in _COSTS}})

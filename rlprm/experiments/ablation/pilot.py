@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from rlprm.config.recipe import Recipe
 from rlprm.config.rewards import PrmSpec, RewardSpec
-from rlprm.experiments.ablation.design import Design, Run
-from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Row
-from rlprm.experiments.ablation.settings import Overrides
+from rlprm.experiments.ablation.design import Design, Overrides, Run
+from rlprm.experiments.ablation.results import RESULTS, ResultsFile, RunResult
 from rlprm.experiments.ablation.study import Study
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.runs.cache import seconds_spent
@@ -47,7 +46,7 @@ class PilotDesign(Design):
 
 def pilot_of(study: Study) -> Study:
     folder = study.folder / "pilot"
-    return replace(study, design=PilotDesign.of(study.design), folder=folder, ledger=Ledger(folder / RESULTS))
+    return replace(study, design=PilotDesign.of(study.design), folder=folder, ledger=ResultsFile(folder / RESULTS))
 
 
 def projection(study: Study, pilot: Study) -> str:
@@ -73,7 +72,7 @@ def projection(study: Study, pilot: Study) -> str:
     return "\n".join([heading, *lines, "This is rough: it scales up a few updates, and leaves out the audit."])
 
 
-def _running_seconds(study: Study, row: Row, summary: dict[str, Any]) -> float:
+def _running_seconds(study: Study, row: RunResult, summary: dict[str, Any]) -> float:
     design, job = study.design, study.jobs[row.arm]
     assert job.recipe.budget is not None
     (unit, amount), devices = job.recipe.budget.limit, summary["world_size"]

@@ -13,11 +13,9 @@ from filelock import FileLock, Timeout
 
 from rlprm.config.recipe import Recipe
 from rlprm.errors import RunError
-from rlprm.experiments.ablation.design import Design, Run
-from rlprm.experiments.ablation.harvest import measurements
-from rlprm.experiments.ablation.ledger import Ledger, Row
+from rlprm.experiments.ablation.design import Design, Overrides, Run
 from rlprm.experiments.ablation.processes import Launcher, Slot
-from rlprm.experiments.ablation.settings import Overrides
+from rlprm.experiments.ablation.results import ResultsFile, RunResult, measurements
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import CHECKPOINTS, LOCK, RunFolder
 
@@ -32,7 +30,7 @@ def _now() -> str:
 class Runner:
     design: Design
     folder: Path
-    ledger: Ledger
+    ledger: ResultsFile
     launcher: Launcher
     began: str = field(default_factory=_now)
 
@@ -65,12 +63,12 @@ class Runner:
             if found is None or (self.launcher.stopped_with and "error" in found):
                 return
             about: dict[str, Any] = {"tuned": tuned or {}, "design": self.design.digest(run.arm), "ended": _now()}
-            row = Row(arm=run.arm, seed=run.seed, **about, **found)
+            row = RunResult(arm=run.arm, seed=run.seed, **about, **found)
             self._ledger_of(run).record(row, by_tuning=run.trial is not None)
             logger.info("%s %s. %s", run.name, row.status, row.error or row.stalled)
             self._check_pairing(row)
 
-    def _check_pairing(self, row: Row) -> None:
+    def _check_pairing(self, row: RunResult) -> None:
         """Said at once, and of trials too, so that no whole study is paid for first."""
         rows = [each for each in (*self.ledger.rows(), *self.ledger.trials.rows()) if each.arm in self.design.arms]
         if len({each.warm_start for each in rows if each.seed == row.seed and each.status == "finished"}) > 1:
@@ -80,10 +78,10 @@ class Runner:
                 row.seed,
             )
 
-    def _ledger_of(self, run: Run) -> Ledger:
+    def _ledger_of(self, run: Run) -> ResultsFile:
         return self.ledger if run.trial is None else self.ledger.trials
 
-    def _settled(self, run: Run) -> Row | None:
+    def _settled(self, run: Run) -> RunResult | None:
         """Its row, unless that is a failure from before this command, which is tried again."""
         for row in self._ledger_of(run).rows():
             is_own = (row.arm, row.seed) == (run.arm, run.seed)

@@ -8,7 +8,7 @@ from typing import Self
 
 from rlprm.errors import UserError, suggest
 from rlprm.experiments.ablation.design import Design, Run
-from rlprm.experiments.ablation.ledger import RESULTS, Ledger, Outline, to_bits
+from rlprm.experiments.ablation.results import RESULTS, Outline, ResultsFile, to_bits
 from rlprm.experiments.ablation.sharing import shared_prms
 from rlprm.pipeline.train.job import Job
 from rlprm.types import Problem
@@ -22,7 +22,7 @@ class Study:
     jobs: dict[str, Job]
     outline: Outline
     folder: Path
-    ledger: Ledger
+    ledger: ResultsFile
 
     @classmethod
     def of(cls, design: Design, results: Path | None) -> Self:
@@ -31,7 +31,9 @@ class Study:
             raise UserError(f"--results {results} must end in .csv.")
         jobs = design.check()
         folder = Path(str(design.base.get("output_dir") or Path("runs", design.name))).expanduser().resolve()
-        return cls(design, jobs, _outline(design, jobs[design.baseline]), folder, Ledger(results or folder / RESULTS))
+        return cls(
+            design, jobs, _outline(design, jobs[design.baseline]), folder, ResultsFile(results or folder / RESULTS)
+        )
 
     def open(self) -> None:
         if (self.folder / "recipe.yaml").exists():

@@ -6,11 +6,20 @@ from itertools import accumulate, chain, pairwise, repeat, zip_longest
 from statistics import fmean
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
 from rlprm.credit.base import ScoredRollout, standardise
 from rlprm.experience.advantages import compute_advantages
+from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.expert import likeness
 from rlprm.rewards.manager import RewardManager, ScoredGroup
+from rlprm.rewards.sprm import SprmSettings, as_row, step_weights
+from rlprm.rollout.chains import Chains
+from rlprm.rollout.grading import Grader
+from rlprm.scorers.sprm import SelfPRM
 from rlprm.types import Group
 
 
@@ -70,3 +79,43 @@ def _compare_attempts(group: Sequence[ScoredRollout]) -> list[list[float]]:
         for (index, step), value in zip(attempts, standardise(scores, 0), strict=True):
             advantages[index][step] = value
     return advantages
+
+
+_UPDATES, _LEARNING_RATE = 100, 1e-4
+
+
+class _HeadInputs(StepHead):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.float()
+
+
+def fit_sprm(
+    policy: PreTrainedModel, chains: Chains, groups: Sequence[Group], grader: Grader, settings: SprmSettings
+) -> SelfPRM:
+    outcomes = [
+        (as_row(group, rollout), grader.grade(group.problem, rollout).correct)
+        for group in groups
+        for rollout in group.rollouts
+        if rollout.scorable
+    ]
+    head = StepHead(policy.config.get_text_config().hidden_size, settings.dropout).to(policy.device)
+    if outcomes:
+        reader = SelfPRM(policy, _HeadInputs(1), chains.prompter, chains.steps)
+        states = reader.head_outputs([row for row, _ in outcomes])
+        _fit(head, [states[row] for row, _ in outcomes], [right for _, right in outcomes], settings.balance)
+    return SelfPRM(policy, head, chains.prompter, chains.steps)
+
+
+def _fit(head: StepHead, states: list[Tensor], outcomes: list[bool], balance: bool) -> None:
+    """`states` holds (steps, width) for each rollout."""
+    inputs, sizes = torch.cat(states), list(map(len, states))
+    targets = inputs.new_tensor([right for right, size in zip(outcomes, sizes, strict=True) for _ in range(size)])
+    optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE)
+    for _ in range(_UPDATES):
+        logits = head(inputs)
+        scores = [own.tolist() for own in logits.detach().sigmoid().split(sizes)]
+        by_rollout = step_weights(list(zip(scores, outcomes, strict=True)), balance)
+        weights = inputs.new_tensor([weight for own in by_rollout for weight in own])
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum").backward()
+        optimizer.step()

@@ -13,7 +13,7 @@ from rlprm.experiments.diversity.findings import FILE, Change, Diversity
 from rlprm.knowledge.retrieval import load_embedder
 from rlprm.labelling.solutions import about_problem
 from rlprm.metrics import diversity
-from rlprm.metrics.intervals import mean_interval
+from rlprm.metrics.estimates import mean_interval
 from rlprm.pipeline.loading import LoadedRecipe, read_subject
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.stages import starting_policy

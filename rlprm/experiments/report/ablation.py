@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from scipy.stats import spearmanr
 
 from rlprm.experiments.ablation.analysis import Analysis, Contrast
-from rlprm.experiments.ablation.ledger import Ledger, Row, from_bits
+from rlprm.experiments.ablation.results import ResultsFile, RunResult, from_bits
 from rlprm.experiments.audit.findings import FILE, Findings
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.audit import calibration, rollouts
 from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
-from rlprm.metrics.comparisons import Estimate
+from rlprm.metrics.estimates import Estimate
 from rlprm.validation import read_json
 
 
-def ablation_report(ledger: Ledger) -> Document:
+def ablation_report(ledger: ResultsFile) -> Document:
     study, audit = Analysis.of(ledger), ledger.audit
     sections: dict[str, list[Block]] = {}
     if study.finished:
@@ -259,7 +259,7 @@ def _runs(study: Analysis) -> list[Block]:
     return [Table("runs", ["Arm", "Seed", "Accuracy", "Sampled tokens", "Tuned", "Ran on"], rows)] if rows else []
 
 
-def _tuning(trials: list[Row]) -> list[Block]:
+def _tuning(trials: list[RunResult]) -> list[Block]:
     rows: list[list[Cell]] = [[row.arm, _tuned(row), Measure(row.validation, "percent"), row.error] for row in trials]
     return [Table("tuning", ["Arm", "Tried", "Validation accuracy", "Error"], rows)] if rows else []
 
@@ -270,7 +270,7 @@ def _seeds(study: Analysis) -> str:
     return f"seed{'s' * (len(study.seeds) > 1)} {', '.join(map(str, study.seeds))}"
 
 
-def _tuned(row: Row) -> str:
+def _tuned(row: RunResult) -> str:
     return ", ".join(f"{key} {value}" for key, value in row.tuned.items())
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from rlprm.experiments.audit.findings import FILE, Figure, Findings, Payoff
 from rlprm.experiments.report import charts
-from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Style, Table
-from rlprm.experiments.report.viewer import viewer
+from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Style, Table, viewer
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.validation import read_json
 

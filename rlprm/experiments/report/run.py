@@ -9,10 +9,9 @@ import numpy as np
 
 from rlprm.experiments.diversity.findings import FILE, Diversity
 from rlprm.experiments.report import charts
-from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
-from rlprm.experiments.report.viewer import viewer
-from rlprm.metrics.intervals import paired_gain, wilson_interval
-from rlprm.metrics.probabilities import Forecasts
+from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table, viewer
+from rlprm.metrics.estimates import paired_gain, wilson_interval
+from rlprm.metrics.steps import BinaryScores
 from rlprm.runs.folder import METRICS, PREDICTIONS, ROLLOUTS, RunFolder
 from rlprm.validation import read_json
 
@@ -118,7 +117,7 @@ def _costs(summary: dict[str, Any]) -> list[Block]:
 def _calibration(scores: dict[str, list[tuple[float, bool]]]) -> list[Block]:
     if not scores:
         return []
-    bins = {name: Forecasts(pairs).reliability() for name, pairs in scores.items()}
+    bins = {name: BinaryScores(pairs).reliability() for name, pairs in scores.items()}
     return [
         "Each rollout's lowest step score, against whether its answer was right. Area is the share of rollouts.",
         Chart("calibration", "Step scores against outcomes", charts.reliability(bins, "Right answers (%)")),

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rlprm.errors import UserError
-from rlprm.experiments.ablation.ledger import RESULTS, Ledger
+from rlprm.experiments.ablation.results import RESULTS, ResultsFile
 from rlprm.experiments.audit import findings
 from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.audit import audit_report
@@ -16,9 +16,9 @@ def report_on(path: Path) -> Document:
     if not path.exists():
         raise UserError(f"{path}: no such file or folder. Check the path, which is relative to {Path.cwd()}.")
     if path.is_file() and path.suffix == ".csv":
-        return ablation_report(Ledger(path))
-    if Ledger(path / RESULTS).outline_path.exists():
-        return ablation_report(Ledger(path / RESULTS))
+        return ablation_report(ResultsFile(path))
+    if ResultsFile(path / RESULTS).outline_path.exists():
+        return ablation_report(ResultsFile(path / RESULTS))
     if (path / findings.FILE).exists():
         return audit_report(path)
     if (path / METRICS).exists():

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from rlprm.errors import UserError
 from rlprm.files.records import read_records
 from rlprm.files.text import printable
-from rlprm.metrics.steps import Figures, Scored, counted_steps
+from rlprm.metrics.steps import Metrics, Scored, counted_steps
 from rlprm.runs.cache import cache_root
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.saved import Calibration, Method, SavedPrm
@@ -85,7 +85,7 @@ def calibrate(
     replace(SavedPrm.read(folder), calibration=scorer.calibration).write()
 
 
-def agreement(marked: Sequence[LabelledTrace]) -> Figures:
+def agreement(marked: Sequence[LabelledTrace]) -> Metrics:
     """Between analysts' marks and the labels that the file had."""
     same = [item.labels[-1] == item.about["was"] for item in marked if item.about["was"] is not None]
     return {"compared_with_labels": len(same), "agreement_with_labels": sum(same) / len(same) if same else None}
@@ -105,7 +105,7 @@ def _padded(scores: Sequence[float | None], item: LabelledTrace) -> list[float |
     return [*scores, *[None] * len(item.labels)][: len(item.labels)]
 
 
-def describe_figures(figures: Figures) -> str:
+def describe_figures(figures: Metrics) -> str:
     lines = [f"{figures['traces']} traces; {figures['steps']} steps scored, {figures['wrong_steps']} of them wrong"]
     lines[0] += f"; {figures['unscored_steps']} steps have no score" * bool(figures["unscored_steps"])
     lines += [f"  {name:6} {_figure(figures, name.lower())}" for name in ("F1", "AUROC", "ECE", "Brier")]
@@ -153,7 +153,7 @@ def plot_reliability(bins: Sequence[Mapping[str, float]], file: Path) -> None:
         raise UserError(f"Cannot write the plot to {file}: {error}. Name a .png, .svg or .pdf file.") from None
 
 
-def _figure(figures: Figures, name: str) -> str:
+def _figure(figures: Metrics, name: str) -> str:
     if figures[name] is None:
         return "undefined"
     interval = figures[f"{name}_interval"]

@@ -7,8 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlprm.files.text import printable
-from rlprm.metrics.answers import mean_with_interval, pass_at
-from rlprm.metrics.intervals import paired_gain, wilson_interval
+from rlprm.metrics.estimates import mean_with_interval, paired_gain, pass_at, wilson_interval
 from rlprm.search.base import ScoredStep, SearchResult
 from rlprm.types import Query
 

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from rlprm.config.recipe import Recipe
 from rlprm.config.trainer import algorithm, trackers
-from rlprm.metrics.intervals import wilson_interval
+from rlprm.metrics.estimates import wilson_interval
 from rlprm.runs.cards import shareable, write_card
 from rlprm.runs.folder import PREDICTIONS, RunFolder
 from rlprm.runs.timing import Stopwatch

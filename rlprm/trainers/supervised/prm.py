@@ -23,8 +23,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from rlprm.errors import UserError
 from rlprm.knowledge.retrieval import term_of, tokenize
-from rlprm.metrics.probabilities import Forecasts
-from rlprm.metrics.steps import counted_steps
+from rlprm.metrics.steps import BinaryScores, counted_steps
 from rlprm.models.loading import LoraSettings, bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
 from rlprm.scorers.agent import SEARCH, Agent
 from rlprm.scorers.base import last_step_scorer
@@ -254,7 +253,7 @@ def report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
     verdicts = prm.score([labelled.trace for labelled in held_out])
     counted = counted_steps([(labelled, verdict.scores) for labelled, verdict in zip(held_out, verdicts, strict=True)])
     steps = [(step.score, step.label) for step in counted if step.score is not None]
-    if (auroc := Forecasts(steps).auroc()) is None:
+    if (auroc := BinaryScores(steps).auroc()) is None:
         return
     logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(steps))
     if auroc < _USABLE_AUROC:

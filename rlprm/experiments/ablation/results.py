@@ -2,8 +2,9 @@
 report needs, so they can be committed, and a study can go on from them on another machine."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,6 +15,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from rlprm.errors import UserError
 from rlprm.files.tables import as_written, read_table, table_text
 from rlprm.runs.atomic import write_text
+from rlprm.runs.folder import METRICS, PREDICTIONS, RunFolder
 from rlprm.settings import Settings
 from rlprm.validation import read_json, validate
 
@@ -36,7 +38,7 @@ def from_bits(bits: str, count: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(bytes.fromhex(bits[1:]), np.uint8), count=count).astype(bool)
 
 
-class Row(Settings):
+class RunResult(Settings):
     """Seconds are summed over a run's GPUs, or else its cores."""
 
     arm: str
@@ -97,12 +99,12 @@ class Outline(Settings):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ResultsFile:
     path: Path
 
     @property
-    def trials(self) -> "Ledger":
-        return Ledger(self.path.with_name(f"{self.path.stem}_tuning.csv"))
+    def trials(self) -> "ResultsFile":
+        return ResultsFile(self.path.with_name(f"{self.path.stem}_tuning.csv"))
 
     @property
     def outline_path(self) -> Path:
@@ -113,19 +115,23 @@ class Ledger:
         """A folder, which exists only if the study has been audited."""
         return self.path.with_name(f"{self.path.stem}_audit")
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[RunResult]:
         records = read_table(self.path).records if self.path.exists() else []
-        return [validate(Row, {k: as_written(cell) for k, cell in r.fields.items() if cell}, r.where) for r in records]
+        return [
+            validate(RunResult, {k: as_written(cell) for k, cell in r.fields.items() if cell}, r.where) for r in records
+        ]
 
-    def record(self, row: Row, by_tuning: bool = False) -> None:
+    def record(self, row: RunResult, by_tuning: bool = False) -> None:
         """In place of any earlier row of the same run."""
 
-        def run_of(each: Row) -> tuple[Any, ...]:
+        def run_of(each: RunResult) -> tuple[Any, ...]:
             return each.arm, each.seed, each.tuned if by_tuning else None
 
         with FileLock(self.path.with_name(f".{self.path.name}.lock")):
             rows = [*(each for each in self.rows() if run_of(each) != run_of(row)), row]
-            write_text(self.path, table_text([*Row.model_fields], ([*each.model_dump().values()] for each in rows)))
+            write_text(
+                self.path, table_text([*RunResult.model_fields], ([*each.model_dump().values()] for each in rows))
+            )
 
     def outline(self) -> Outline:
         if not self.outline_path.exists():
@@ -143,3 +149,64 @@ class Ledger:
             raise UserError(f"{self.path} has results on other evaluation problems. {remedy}")
         with FileLock(self.path.with_name(f".{self.path.name}.lock")):
             write_text(self.outline_path, outline.model_dump_json(indent=1) + "\n")
+
+
+_COST = "seconds/devices"
+
+
+def measurements(folder: RunFolder, known_prms: Collection[str] = ()) -> dict[str, Any]:
+    """Costs come from the logs, which cover a resumed run's every launch exactly once."""
+    summary, logs = folder.summary(), list(folder.read(METRICS))
+    devices, one_off = summary["world_size"], summary["prm_seconds"].values()
+    answers = {
+        phase: [row["correct"] for row in folder.read(PREDICTIONS) if row["phase"] == phase]
+        for phase in ("before", "after")
+    }
+    curve = list(_curve(logs))
+    updates = [row for row in logs if _COST in row]
+    return {
+        "accuracy": _share(answers["after"]),
+        "accuracy_before": _share(answers["before"]),
+        "validation": curve[-1][2] if curve else None,
+        **{key: summary[key] for key in ("updates", "sampled_tokens", "scorer_tokens")},
+        "training_seconds": round(sum(row[_COST] for row in updates), 1),
+        "scoring_seconds": round(
+            sum(row[_COST] * row.get("seconds/scoring", 0) / row["step_time"] for row in updates), 1
+        ),
+        "labelling_seconds": round(sum(stages.get("labels", 0) for stages in one_off), 1),
+        "prm_seconds": round(sum(stages.get("prm", 0) for stages in one_off), 1),
+        "prms": " ".join(_prm_identity(Path(path), known_prms) for path in summary["prms"].values() if path),
+        "warm_start": _weights_digest(Path(summary["starting_policy"])),
+        "hardware": f"{devices} x {summary['device']}",
+        "stalled": summary.get("stalled") or "",
+        "curve": curve,
+        "correct": to_bits(answers["after"]) if answers["after"] else "",
+    }
+
+
+def _curve(logs: list[dict[str, Any]]) -> Iterator[tuple[int, float, float]]:
+    tokens, seconds, last = 0, 0.0, None
+    for row in logs:
+        tokens, seconds = row.get("sampled_tokens", tokens), seconds + row.get(_COST, 0)
+        if "eval_accuracy" in row and row["update"] != last:  # a resumed run validates on starting, again
+            last = row["update"]
+            yield int(tokens), round(seconds, 1), round(row["eval_accuracy"], 4)
+
+
+def _share(flags: list[bool]) -> float | None:
+    return round(sum(flags) / len(flags), 6) if flags else None
+
+
+def _prm_identity(prm: Path, known: Collection[str]) -> str:
+    """Its folder's name changes when the same PRM is made again, so it serves only where rows have it already."""
+    return _weights_digest(prm) if prm.name not in known and any(prm.glob("*.safetensors")) else prm.name
+
+
+def _weights_digest(model: Path) -> str:
+    """Of the end of each file, which any training changes."""
+    digest = sha256()
+    for file in sorted(model.glob("*.safetensors")):
+        with file.open("rb") as weights:
+            weights.seek(max(file.stat().st_size - 2**24, 0))
+            digest.update(weights.read())
+    return f"x{digest.hexdigest()[:8]}"
