@@ -1,4 +1,4 @@
-"""What a PRM gains from its training domain and from evidence: the tables of docs/prm_results.md.
+"""What a PRM gains from its training domain and from evidence: the tables of docs/results.md.
 
 Labels, PRMs and scores are kept in the work folder, and what is there is not made again.
 """
