@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the project and runs every check. Arguments go to pytest.
+# Installs the project and runs every check but the slow tests, which launch/test_matrix.sh runs.
+# Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/setup.sh '.[dev,deepspeed]'
@@ -8,4 +9,5 @@ ruff format --check .
 mypy
 lint-imports
 # Tiny models gain nothing from threads, so two workers take a core each.
-OMP_NUM_THREADS=1 pytest --numprocesses 2 --dist loadgroup "$@"
+# A file stays on one worker, so that its fixtures are built once.
+OMP_NUM_THREADS=1 pytest -m "not slow" --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

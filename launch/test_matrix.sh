@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Every method under every launch config, on two CPU ranks. launch/test.sh runs a part of it. Arguments go to pytest.
+# The tests that launch/test.sh leaves out: those marked slow, and every method under every launch config on two CPU ranks.
+# Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/setup.sh '.[dev,deepspeed]'
-CUDA_VISIBLE_DEVICES= RLPRM_MATRIX=1 pytest tests/distributed "$@"
+CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 RLPRM_MATRIX=1 pytest -m slow "$@"

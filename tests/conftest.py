@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -11,9 +12,23 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "public_data" in item.fixturenames:
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection():
+    """Every training begins with a full collection, which would otherwise walk all that the libraries hold."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def public_data():
-    """The folder of public datasets, which are read in place."""
+    """The folder of public datasets, which are read in place. A test that uses it is slow."""
     folder = Path(os.environ.get("RLPRM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
         pytest.skip("set RLPRM_TEST_DATA to a folder of the public datasets")

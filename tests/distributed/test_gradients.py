@@ -11,31 +11,41 @@ from launching import WHOLE_MATRIX, accelerate_launch, under, weights
 
 QUICK = {
     "ddp": ["grpo+lora+reference+trees+tools", "ppo+sprm+tools", "grpo+idle"],
+    "zero3": ["grpo+reference+trees+tools+checkpointing", "grpo+lora+reference+sprm", "ppo+critic", "grpo+idle", "prm"],
+}
+SLOW = {
     "zero2": ["grpo+reference+sprm", "ppo+lora+critic+tools", "grpo+idle"],
-    "zero3": [
-        *["grpo+reference+trees+tools+checkpointing", "grpo+lora+reference+sprm", "grpo+lora+vllm+tools", "grpo+idle"],
-        *["ppo+lora+reference+tools", "ppo+critic", "prm", "prm+lora"],
-    ],
+    "zero3": ["grpo+lora+vllm+tools", "ppo+lora+reference+tools", "prm+lora"],
 }
 METHODS = ["grpo", "grpo+trees", "grpo+tools", "grpo+sprm", "grpo+trees+tools+sprm+checkpointing", "grpo+vllm+tools"]
 METHODS += ["ppo", "ppo+critic", "ppo+tools+sprm+checkpointing", "ppo+vllm+colocated+tools"]
 EVERY_CASE = ["".join(words) for words in product(METHODS, ["", "+lora"], ["", "+reference"])]
 EVERY_CASE += ["grpo+idle", "prm", "prm+lora"]
-CASES = dict.fromkeys(["ddp", "zero2", "zero3", "zero3_offload"], EVERY_CASE) if WHOLE_MATRIX else QUICK
+MATRIX = dict.fromkeys(["ddp", "zero2", "zero3", "zero3_offload"], EVERY_CASE) if WHOLE_MATRIX else {}
 PLANTED = "grpo+planted"
 
-pytestmark = pytest.mark.xdist_group("gradients")
+
+def pairs(*tables):
+    return list(dict.fromkeys((config, case) for table in tables for config in table for case in table[config]))
+
+
+def parameters(wanted):
+    quick = pairs(QUICK, {config: [PLANTED] for config in QUICK})
+    return [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in wanted]
 
 
 @pytest.fixture(scope="module")
-def compare(tmp_path_factory):
+def compare(request, tmp_path_factory):
     """The largest distance between the two gradients, over the length of one process's, in the policy or a head."""
     folder = tmp_path_factory.mktemp("gradients")
     one_update.save_models(folder)
+    selected = [item.callspec.params for item in request.session.items if item.path == request.path]
 
     @cache
     def launch(config):
-        accelerate_launch(*under(config), Path(one_update.__file__), folder, folder / config, *CASES[config], PLANTED)
+        """One launch takes all the cases that this session asks of the config."""
+        cases = [each["case"] for each in selected if each["config"] == config]
+        accelerate_launch(*under(config), Path(one_update.__file__), folder, folder / config, *cases)
 
     @cache
     def alone(case):
@@ -61,12 +71,12 @@ def compare(tmp_path_factory):
     return distance
 
 
-@pytest.mark.parametrize(("config", "case"), [(config, case) for config, cases in CASES.items() for case in cases])
+@pytest.mark.parametrize(("config", "case"), parameters(pairs(QUICK, SLOW, MATRIX)))
 def test_two_ranks_with_uneven_work_take_the_gradient_of_one_process(compare, config, case, record_property):
     record_property("distance", distance := compare(config, case))
     assert distance < 1e-5
 
 
-@pytest.mark.parametrize("config", CASES)
-def test_a_planted_world_size_error_is_seen(compare, config):
-    assert compare(config, PLANTED) == pytest.approx(1, abs=1e-4)
+@pytest.mark.parametrize(("config", "case"), parameters((config, PLANTED) for config in QUICK | SLOW | MATRIX))
+def test_a_planted_world_size_error_is_seen(compare, config, case):
+    assert compare(config, case) == pytest.approx(1, abs=1e-4)

@@ -39,6 +39,7 @@ def in_matrix(*values):
     return list(values) if WHOLE_MATRIX else []
 
 
+@pytest.mark.slow
 def test_two_machines_learn_what_one_process_does_with_trees_tools_and_a_prm(recipe, rlprm):
     flags = "--lora null --trainer.beta 0.1 --tree.chains 2 --rewards.variety.credit treerl --tools calculator"
     flags += " --trainer.optim sgd --trainer.max_grad_norm 0 --warm_start.examples 3 --resample_flat 1"
@@ -60,6 +61,7 @@ def test_two_machines_learn_what_one_process_does_with_trees_tools_and_a_prm(rec
     assert AutoModelForCausalLM.from_pretrained("two/final").config.vocab_size == 260
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "rank", "cause"),
     [("raises", 1, "the real cause"), ("killed", 0, "rank 0 vanished"), *in_matrix(("killed", 1, "rank 1 vanished"))],
@@ -78,6 +80,7 @@ EVERYTHING = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "flags"),
     [
@@ -111,7 +114,7 @@ def test_six_updates_equal_three_a_restart_and_three_more(recipe, rlprm, config,
         assert "another number of ranks" in rlprm("train", "whole/recipe.yaml", "--resume", status=2).err
 
 
-@pytest.mark.parametrize("config", ["single", *in_matrix("zero3")])
+@pytest.mark.parametrize("config", ["single", *in_matrix(pytest.param("zero3", marks=pytest.mark.slow))])
 def test_sigterm_to_the_launcher_saves_a_checkpoint(recipe, config):
     flags = ["--rewards", "[mine.py:variety]", "--trainer.max_steps", "100000", "--trainer.save_steps", "100000"]
     with launched([*under(config), recipe, *BARE, *flags]) as (launcher,):
@@ -123,6 +126,7 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint(recipe, config):
     assert f"update {update} is saved" in launcher.log and Path(f"out/checkpoint-{update}/trainer_state.json").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "kind"), in_matrix(*product(["ddp", "zero3"], ["classifier", "judge"]), ("zero2", "judge"))
 )

@@ -103,6 +103,7 @@ def test_the_medquad_corpus(public_data):
     assert len(passages) > 5000 and "Gout" in retrieval.Index(passages).search("gout uric acid", 1)[0].text
 
 
+@pytest.mark.slow
 def test_dense_retrieval_finds_a_paraphrase_and_hybrid_heeds_shared_words_too():
     texts = ["Hypertension means raised arterial tension.", "Form ZQ417 is filed each year.", "Bonds pay a coupon."]
     knowledge = [Passage(str(number), text) for number, text in enumerate(texts)]

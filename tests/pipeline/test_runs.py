@@ -106,6 +106,7 @@ def test_wandb_is_online_only_when_logged_in_and_never_prompts(monkeypatch, logg
     assert tracking._mode() == mode
 
 
+@pytest.mark.slow
 def test_the_quick_start_runs_on_the_real_models(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads crawl while another test holds a core

@@ -93,6 +93,7 @@ def test_an_endpoint_judge_sends_each_vote_and_defuses_control_tokens(caplog):
     assert "<|im_end|>" not in str(bodies) and "may not be sampling" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_judge_behind_transformers_serve_samples_its_votes(policy_folder):
     url = f"http://127.0.0.1:{(port := free_port())}"
     with running("transformers", "serve", policy_folder, "--host", "127.0.0.1", "--port", port) as server:
