@@ -1,4 +1,4 @@
-"""The checker on public datasets. Run with -s to see the counts that docs/answers.md gives."""
+"""The checker on public datasets. Run with -s to see the counts that docs/results.md gives."""
 
 import json
 
