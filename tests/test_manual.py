@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tiny import save_guessing_policy
 
 ROOT = Path(__file__).parents[1]
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,7 +19,7 @@ SMALLER = {
     "problems: 16": "problems: 2, completions: 1",
     "problems: 8": "problems: 2, completions: 1",
     "--samples 8": "--samples 2 --problems 8",
-    "--problems 16": "--problems 2",
+    "completions 4": "completions 16",  # more, since a guess is right only one time in ten
 }
 
 
@@ -26,10 +27,10 @@ SMALLER = {
 def follow(tmp_path, monkeypatch, rlprm, policy_folder, encoder_folder):
     """Saves a page's files and runs its `bash` blocks. Its `sh` block installs, which the wheel's test covers."""
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "tenancy", tmp_path / "mine"))
-    changes = SMALLER | {POLICY: policy_folder, "--epochs 2": f"--backbone {encoder_folder}"}
-    changes["--column steps=Working"] = f"--column steps=Working --model {policy_folder}"
 
-    def tiny(text):
+    def tiny(text, policy):
+        changes = SMALLER | {POLICY: policy, "--epochs 2": f"--backbone {encoder_folder}"}
+        changes["--column steps=Working"] = f"--column steps=Working --model {policy}"
         return re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], text)
 
     def run(command):
@@ -43,9 +44,10 @@ def follow(tmp_path, monkeypatch, rlprm, policy_folder, encoder_folder):
             case _:
                 pytest.fail(f"cannot run {command}")
 
-    def follow(page):
-        Path("recipe.yaml").write_text(tiny(Path("recipe.yaml").read_text()))
-        for language, block in re.findall(r"```(\w+)\n(.*?)```", tiny((ROOT / "docs" / page).read_text()), re.S):
+    def follow(page, policy=policy_folder):
+        Path("recipe.yaml").write_text(tiny(Path("recipe.yaml").read_text(), policy))
+        text = tiny((ROOT / "docs" / page).read_text(), policy)
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
             if language == "bash":
                 for command in block.replace("\\\n", "").splitlines():
                     run(command)
@@ -55,16 +57,12 @@ def follow(tmp_path, monkeypatch, rlprm, policy_folder, encoder_folder):
     return follow
 
 
-def test_from_files_to_a_report(follow, rlprm, monkeypatch):
-    from rlprm.labelling import labeller
-
-    # A random policy never finishes an answer, so Monte-Carlo labelling would leave nothing to measure.
-    real = labeller.LabelSettings.model_validate
-    planted = {"method": "corruptions", "monte_carlo": {}}
-    monkeypatch.setattr(
-        labeller.LabelSettings, "model_validate", lambda fields: real(fields) and real(fields | planted)
-    )
-    follow("tutorial.md")
+def test_from_files_to_a_report(follow, tmp_path):
+    follow("tutorial.md", policy=save_guessing_policy(tmp_path / "guesser"))
+    own = [json.loads(line) for line in Path("own.jsonl").read_text().splitlines()]
+    assert {row["labelling"]["method"] for row in own} == {"monte_carlo"}
+    assert {True, False} <= {label for row in own for label in row["labels"]}
+    assert any(0 < value < 1 for row in own for value in row.get("values", ()))
     assert [*json.loads(Path("audit/audit.json").read_text())["signals"]][-1] == "tree_siblings"
     assert "tenancy_code.pdf" in Path("run/rollouts.jsonl").read_text() and Path("run/report/report.html").exists()
 
@@ -81,7 +79,7 @@ def test_writing_a_reward_a_rule_and_a_splitter(follow, monkeypatch):
 
 
 def test_moving_from_trl(follow):
-    follow("tutorial_trl.md")
+    follow("from_trl.md")
     assert Path("out/checkpoint-2").is_dir() and Path("run-sums/final").is_dir()
 
 

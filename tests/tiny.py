@@ -1,5 +1,6 @@
 """Tiny random models, and hand-made rollouts."""
 
+from string import digits
 from types import SimpleNamespace
 
 import torch
@@ -63,6 +64,22 @@ def save_policy(folder):
         model.lm_head.weight[:, 0] = 0.0
         model.lm_head.weight[tokenizer.encode("\n")[0], 0] = 0.8
         model.lm_head.weight[END, 0] = 0.6
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_guessing_policy(folder):
+    """A policy that is sometimes right: it writes any number of lines of "x=y", then answers with a random digit."""
+    model, tokenizer = causal_model(), byte_tokenizer()
+    next_tokens = {"\n": ["x", "A:"], "x": ["="], "=": ["y"], "y": ["\n"], "A:": [" "], " ": [*digits]}
+    next_tokens |= {digit: ["<|end|>"] for digit in digits}
+    with torch.no_grad():
+        model.lm_head.weight.zero_()
+        # Each token has a dimension of its own, which outweighs all that the layers add.
+        for dimension, (token, choices) in enumerate(next_tokens.items()):
+            model.model.embed_tokens.weight[tokenizer.encode(token), dimension] = 1000.0
+            model.lm_head.weight[[tokenizer.encode(choice)[0] for choice in choices], dimension] = 3.0
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
