@@ -10,6 +10,8 @@ from typing import Any, Literal
 Answer = str | tuple[str, ...]
 """A gold answer as a person would write it ("12.5%", "1.2 million", "B"); a tuple is a set of spans, all required."""
 
+Split = Literal["train", "validation", "eval"]
+
 
 @dataclass(frozen=True)
 class Query:

@@ -87,7 +87,7 @@ def evaluate(
         raise UserError("Give either --prm or --scores. Only --prm takes --knowledge and --calibrate-on.")
     with working():
         from rlprm.labelling.files import read_labels
-        from rlprm.labelling.sheets import read_sheet
+        from rlprm.labelling.spreadsheets import read_sheet
         from rlprm.metrics import steps
         from rlprm.pipeline.prm import scoring
 
@@ -157,12 +157,12 @@ def select(
     """Print the best traces as problems with gold steps, for a warm start or other supervised training."""
     with working():
         from rlprm.config.scorers import load_scorer
-        from rlprm.labelling import selection
         from rlprm.labelling.files import read_labels
+        from rlprm.labelling.labeller import best_traces
         from rlprm.tasks.readers import problem_to_row
 
         traces = read_labels(file, need_labels=False)
-        chosen = selection.select(traces, load_scorer(prm, knowledge=knowledge), total, top)
+        chosen = best_traces(traces, load_scorer(prm, knowledge=knowledge), total, top)
         print(f"Kept {len(chosen)} of {len(traces)} traces.")
     for problem in chosen:
         print(json.dumps(problem_to_row(problem)))
@@ -177,7 +177,7 @@ def sheet(
 ) -> None:
     """Export a blind sheet of steps for your analysts to mark. `prm eval --sheet` reads it back."""
     from rlprm.labelling.files import read_labels
-    from rlprm.labelling.sheets import blind_sheet
+    from rlprm.labelling.spreadsheets import blind_sheet
 
     text = blind_sheet(read_labels(labels, need_labels=False), steps, seed)
     try:

@@ -5,11 +5,10 @@ from itertools import cycle, islice
 from random import Random
 
 from rlprm.errors import UserError
-from rlprm.labelling.derivations import Derivation
-from rlprm.labelling.solutions import about_problem
+from rlprm.labelling import about_problem, with_first_error
 from rlprm.tasks.answers import grade
-from rlprm.tasks.generated.case import Case, is_generated
-from rlprm.tasks.generated.mistakes import plant_mistake
+from rlprm.tasks.derivations import Derivation
+from rlprm.tasks.generated import generator_of, is_generated
 from rlprm.types import LabelledTrace, Problem, Trace
 
 CLEAN_SHARE = 0.2
@@ -24,7 +23,7 @@ def corrupted_traces(problems: Sequence[Problem], count: int, seed: int) -> list
     usable = list(filter(is_corruptible, problems))
     if not usable:
         raise UserError(
-            f"None of the {len(problems)} problems has gold steps with arithmetic to corrupt. Use generated finance "
+            f"None of the {len(problems)} problems has gold steps with arithmetic to corrupt. Use generated "
             "problems, FinQA, TAT-QA or GSM8K, or give rows `steps` such as '812 - 790 = 22' that end in the answer."
         )
     rng = Random(seed)
@@ -39,26 +38,16 @@ def is_corruptible(problem: Problem) -> bool:
     return is_generated(problem) or Derivation(problem).is_corruptible
 
 
-def _clean(problem: Problem) -> LabelledTrace:
-    steps = problem.reference.solution
-    return LabelledTrace(
-        Trace(problem.query, steps),
-        (True,) * len(steps),
-        (None,) * len(steps),
-        outcome=True,
-        about=about_problem(problem),
-    )
-
-
 def corrupted_trace(problem: Problem, rng: Random) -> LabelledTrace:
     if is_generated(problem):
-        steps, position, error = plant_mistake(Case.of(problem), rng)
+        steps, position, error = generator_of(problem).plant_mistake(problem, rng)
     else:
         steps, position, error = Derivation(problem).plant_mistake(rng)
-    after = (None,) * (len(steps) - position - 1)
-    labels = (*(True,) * position, False, *after)
-    errors = (*(None,) * position, error, *after)
     outcome = grade(steps[-1], problem.reference.answer, question=problem.query.question).correct
-    return LabelledTrace(
-        Trace(problem.query, tuple(steps)), labels, errors, outcome=outcome, about=about_problem(problem)
-    )
+    trace = Trace(problem.query, tuple(steps))
+    return with_first_error(trace, position, error, outcome=outcome, about=about_problem(problem))
+
+
+def _clean(problem: Problem) -> LabelledTrace:
+    trace = Trace(problem.query, problem.reference.solution)
+    return with_first_error(trace, None, outcome=True, about=about_problem(problem))

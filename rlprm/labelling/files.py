@@ -1,7 +1,7 @@
-"""Files of labelled traces."""
+"""Files of labelled traces, in this package's format and in published ones."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from rlprm.errors import UserError
 from rlprm.files.records import Record, read_parquet, read_records
 from rlprm.files.tables import TABLES
-from rlprm.labelling.public_formats import read_public
+from rlprm.labelling import with_first_error
 from rlprm.labelling.spreadsheets import read_label_rows
 from rlprm.tasks.layout import split_steps
 from rlprm.tasks.readers.columns import as_list, as_mapping, as_text, as_truth, check_step_count
@@ -26,7 +26,9 @@ def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool
     `neutral` is the label of PRM800K's steps that are right but make no progress.
     """
     traces: dict[str, LabelledTrace] = {}
-    for number, record in enumerate(_records(path), start=1):
+    suffix = Path(path).suffix.lower()
+    read = read_label_rows if suffix in TABLES else read_parquet if suffix == ".parquet" else read_records
+    for number, record in enumerate(read(path), start=1):
         fields = {key.strip().lower(): value for key, value in record.fields.items()}
         given = next((fields[key] for key in ("id", "uuid") if fields.get(key) is not None), None)
         name = f"{Path(path).stem}-{number}" if given is None else as_text(given, "id", record.where)
@@ -54,11 +56,6 @@ def label_line(labelled: LabelledTrace) -> str:
     return json.dumps(row | {key: value for key, value in optional.items() if value} | dict(labelled.about)) + "\n"
 
 
-def _records(path: str | Path) -> list[Record]:
-    suffix = Path(path).suffix.lower()
-    return (read_label_rows if suffix in TABLES else read_parquet if suffix == ".parquet" else read_records)(path)
-
-
 def _with_blank_labels(fields: dict[str, Any], where: str) -> dict[str, Any]:
     """A `response` is cut into steps by line."""
     steps = next((fields[key] for key in ("response", "completion", "steps") if key in fields), None)
@@ -69,8 +66,45 @@ def _with_blank_labels(fields: dict[str, Any], where: str) -> dict[str, Any]:
     return fields | known | {"steps": steps, "labels": [None] * len(as_list(steps, "steps", where))}
 
 
-def _trace(record: Record) -> Trace:
+def _read(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
+    fields, keys = record.fields, record.fields.keys()
+    if keys >= {"question", "steps", "labels"}:
+        yield _own(record)
+    elif keys >= {"prompt", "completions", "labels"}:  # TRL's stepwise format
+        renamed = {"question": fields["prompt"], "steps": fields["completions"], "labels": fields["labels"]}
+        yield _own(Record(renamed, record.where))
+    elif keys >= {"problem", "steps", "label"}:  # ProcessBench: from 0, and -1 for none
+        labelled = _by_first_error(record, "problem", "steps", "label", first=0, none=(-1,))
+        subset, dash, _ = str(fields.get("id")).rpartition("-")
+        about = {"generator": fields.get("generator"), "domain": fields.get("domain") or (dash and subset)}
+        outcome = as_truth(fields.get("final_answer_correct"), "final_answer_correct", record.where)
+        yield replace(labelled, outcome=outcome, about={key: value for key, value in about.items() if value})
+    elif "model_output_steps" in keys:  # MR-GSM8K: from 1, and "N/A" for none
+        key = "model_output_solution_first_error_step"
+        labelled = _by_first_error(record, "question", "model_output_steps", key, first=1, none=("N/A", None))
+        outcome = {"correct": True, "wrong": False}.get(str(fields.get("model_output_answer_correctness")))
+        reason = fields.get("model_output_solution_first_error_reason")
+        critiques = tuple(reason if label is False and isinstance(reason, str) else None for label in labelled.labels)
+        yield replace(labelled, outcome=outcome, critiques=critiques if any(critiques) else ())
+    elif keys >= {"input", "steps", "mistake_index"}:  # BIG-Bench Mistake: from 0, and null for none
+        labelled = _by_first_error(record, "input", "steps", "mistake_index", first=0, none=(None,))
+        yield replace(labelled, outcome=fields.get("answer") == fields["target"] if "target" in keys else None)
+    elif isinstance(fields.get("question"), Mapping) and isinstance(fields.get("label"), Mapping):
+        try:
+            yield from _prm800k(record, neutral)
+        except (KeyError, TypeError, IndexError, AttributeError) as error:
+            raise UserError(f"{record.where}: this is not a whole PRM800K record ({error!r}). Correct it.") from None
+    else:
+        raise UserError(
+            f"{record.where}: these are not step labels (the row has: {', '.join(keys) or 'no keys'}). Give "
+            "`question`, `steps` and `labels`, or ProcessBench, PRM800K, MR-GSM8K, BIG-Bench Mistake or TRL's format."
+        )
+
+
+def _own(record: Record) -> LabelledTrace:
     fields, where = record.fields, record.where
+    if fields.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
+        raise UserError(f"{where}: labels of format {fields['format']}; this release reads {FORMAT}. Upgrade rlprm.")
     context = fields.get("context") or ""
     options = as_mapping(fields.get("options") or {}, "options", where)
     query = Query(
@@ -79,25 +113,7 @@ def _trace(record: Record) -> Trace:
         {letter: as_text(text, "options", where) for letter, text in options.items()},
         document=str(fields.get("document") or "").strip(),
     )
-    return Trace(query, tuple(as_list(fields.get("steps"), "steps", where, of=str)))
-
-
-def _read(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
-    fields, keys = record.fields, record.fields.keys()
-    if keys >= {"question", "steps", "labels"}:
-        yield _own(record)
-    elif keys >= {"prompt", "completions", "labels"}:  # TRL's stepwise format
-        renamed = {"question": fields["prompt"], "steps": fields["completions"], "labels": fields["labels"]}
-        yield _own(Record(renamed, record.where))
-    else:
-        yield from read_public(record, neutral)
-
-
-def _own(record: Record) -> LabelledTrace:
-    fields, where = record.fields, record.where
-    if fields.get("format", FORMAT) not in (FORMAT, str(FORMAT)):
-        raise UserError(f"{where}: labels of format {fields['format']}; this release reads {FORMAT}. Upgrade rlprm.")
-    trace = _trace(record)
+    trace = Trace(query, tuple(as_list(fields.get("steps"), "steps", where, of=str)))
 
     def by_step(key: str, *kinds: type) -> tuple[Any, ...]:
         values = as_list(fields.get(key) or [], key, where)
@@ -120,3 +136,41 @@ def _own(record: Record) -> LabelledTrace:
         critiques=by_step("critiques", str),
         about={key: value for key, value in fields.items() if key not in _OWN_KEYS},
     )
+
+
+def _by_first_error(
+    record: Record, question: str, steps: str, key: str, first: int, none: tuple[Any, ...]
+) -> LabelledTrace:
+    fields, where = record.fields, record.where
+    texts = tuple(as_list(fields.get(steps), steps, where, of=str))
+    number = fields.get(key, "missing")
+    if isinstance(number, str | float) and str(number).strip().removeprefix("-").removesuffix(".0").isdecimal():
+        number = int(float(number))
+    if number not in none and not (type(number) is int and first <= number < first + len(texts)):
+        raise UserError(
+            f"{where}: '{key}' is {number!r:.60}. Write the number of the first wrong step, from {first} to "
+            f"{len(texts) - 1 + first}, or {json.dumps(none[0])} if there is none."
+        )
+    trace = Trace(Query(as_text(fields.get(question), question, where)), texts)
+    return with_first_error(trace, None if number in none else number - first)
+
+
+def _prm800k(record: Record, neutral: bool | None) -> Iterator[LabelledTrace]:
+    """The chosen path, then a trace for each rated completion that leaves it."""
+    question = as_text(record.fields["question"]["problem"], "question.problem", record.where)
+    ratings = {1: True, 0: neutral, -1: False, None: None}
+    path: list[tuple[str, bool | None]] = []
+    branches = []
+    for step in record.fields["label"]["steps"]:
+        rated = [(each["text"], ratings[each["rating"]]) for each in step["completions"] or ()]
+        chosen, human = step.get("chosen_completion"), step.get("human_completion")
+        branches += [[*path, each] for place, each in enumerate(rated) if place != chosen and each[1] is not None]
+        if chosen is None and human is None:
+            break
+        path.append(rated[chosen] if chosen is not None else (human["text"], True))
+    else:
+        branches.insert(0, path)  # a path that breaks off is whole in the branches that end it
+    for steps in filter(None, branches or [path]):
+        texts, labels = zip(*steps, strict=True)
+        about = {"tree": record.where.rpartition(", ")[2]}
+        yield LabelledTrace(Trace(Query(question), texts), labels, (None,) * len(texts), about=about)

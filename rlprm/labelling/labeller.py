@@ -1,4 +1,4 @@
-"""From problems to labelled traces, by any of the methods."""
+"""From problems to labelled traces, by any of the methods; and from those to the best, for supervised training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,18 +6,19 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from rlprm.labelling import Solution, about_problem, with_first_error
 from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.fin_prm import FinPrmSettings, fin_prm_labels
-from rlprm.labelling.judged import consensus, judge_labels
+from rlprm.labelling.judged import FinPrmSettings, consensus, fin_prm_labels, judge_labels
 from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
-from rlprm.labelling.solutions import Solution, about_problem, up_to_first_error
 from rlprm.rollout.chains import FrozenPolicy
 from rlprm.rollout.grading import Grader
+from rlprm.scorers import StepScorer
 from rlprm.scorers.judge import Judge, JudgeSettings
+from rlprm.scorers.totals import Total, total_score
 from rlprm.settings import Settings
-from rlprm.tasks.generated import check_steps
-from rlprm.tasks.generated.case import Case
-from rlprm.types import LabelledTrace, Problem
+from rlprm.tasks.answers import extract_answer
+from rlprm.tasks.generated import generator_of
+from rlprm.types import LabelledTrace, Problem, Reference, Rollout
 
 _SAMPLED_TOGETHER = 96
 _JUDGED = ("judge", "consensus", "fin_prm")
@@ -49,7 +50,7 @@ class LabelSettings(Settings):
         if self.method == "corruptions":
             corrupted_traces(problems[: self.problems], 1, self.seed)
         for problem in problems[: self.problems] if self.method == "exact" else ():
-            Case.of(problem)
+            generator_of(problem)
 
     def described(self) -> dict[str, Any]:
         """The settings that bear on a label."""
@@ -90,19 +91,19 @@ class Labeller:
         groups = self._policy.sample(problems, self._settings.samples, seeds)
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         solutions = [Solution.of(group, r, self._grader.grade(group.problem, r).correct) for group, r in pairs]
-        # Other methods would blame the missing answer on the last whole step.
-        faults = [
-            "it has no step"
-            if not r.scorable
-            else "it was cut off" * (r.truncated and self._settings.method != "exact")
-            for _, r in pairs
-        ]
+        faults = [self._fault(rollout) for _, rollout in pairs]
         labelled = iter(self.label([solution for solution, fault in zip(solutions, faults, strict=True) if not fault]))
         items = [s.dropped(fault) if fault else next(labelled) for s, fault in zip(solutions, faults, strict=True)]
         return [
             replace(item, about={**about_problem(solution.problem), "generator": self._policy.name, **item.about})
             for solution, item in zip(solutions, items, strict=True)
         ]
+
+    def _fault(self, rollout: Rollout) -> str | None:
+        if not rollout.scorable:
+            return "it has no step"
+        # Other methods would blame the missing answer on the last whole step.
+        return "it was cut off" if rollout.truncated and self._settings.method != "exact" else None
 
     def label(self, solutions: Sequence[Solution]) -> list[LabelledTrace]:
         settings, judge = self._settings, self._judge
@@ -123,8 +124,21 @@ class Labeller:
 
 
 def _exact_labels(solution: Solution) -> LabelledTrace:
-    errors = check_steps(solution.problem, solution.steps)
-    labels = up_to_first_error([error is None for error in errors])
-    return solution.labelled(
-        labels, errors=[error if label is False else None for error, label in zip(errors, labels, strict=True)]
-    )
+    errors = generator_of(solution.problem).check_steps(solution.problem, solution.steps)
+    position, error = next(((index, error) for index, error in enumerate(errors) if error), (None, None))
+    return with_first_error(solution.trace, position, error, outcome=solution.correct)
+
+
+def best_traces(traces: Sequence[LabelledTrace], scorer: StepScorer, rule: Total, count: int) -> list[Problem]:
+    """By a PRM's scores, one for each question. A trace must end in an answer that is not known to be wrong."""
+    sound = (item for item in traces if item.outcome is not False and "dropped" not in item.about)
+    usable = [item for item in sound if len(item.trace.steps) > 1 and extract_answer(item.trace.steps[-1])]
+    totals = (total_score(verdict, rule) for verdict in scorer.score([item.trace for item in usable]))
+    scored = [(total, item) for total, item in zip(totals, usable, strict=True) if total is not None]
+    best: dict[tuple[str, str], Problem] = {}
+    for total, item in sorted(scored, key=lambda pair: -pair[0]):
+        query, (*steps, last) = item.trace.query, item.trace.steps
+        steps += [] if last.lower().startswith("answer") else [last]
+        reference = Reference(str(extract_answer(last)), tuple(steps))
+        best.setdefault((query.asked, query.context), Problem(item.id, query, reference, {"prm_score": total}))
+    return list(best.values())[:count]

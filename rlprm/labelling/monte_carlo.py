@@ -9,7 +9,7 @@ from zlib import crc32
 
 from pydantic import Field
 
-from rlprm.labelling.solutions import Solution, up_to_first_error
+from rlprm.labelling import Solution, up_to_first_error, with_first_error
 from rlprm.rollout.chains import FrozenPolicy, Seed, Start
 from rlprm.rollout.grading import Grader
 from rlprm.settings import Settings
@@ -66,12 +66,12 @@ def monte_carlo_labels(
 ) -> list[LabelledTrace]:
     if settings.form == "bisect":
         return _bisect(solutions, values)
-    labelled = []
+    labelled, is_relative = [], settings.form in ("ratio", "effective")
     for solution, (start, *after) in zip(solutions, value_curves(solutions, values), strict=True):
         about = {"values": [start, *after]}
-        if settings.form in ("ratio", "effective") and start in (0, 1):
+        if is_relative and start in (0, 1):
             labelled.append(solution.dropped("the problem is always solved, or never"))
-        elif settings.form in ("ratio", "effective"):
+        elif is_relative:
             labelled.append(solution.labelled(relative_labels([start, *after], settings), about=about))
         elif not (start or any(after)):
             labelled.append(solution.dropped("the problem is never solved"))
@@ -114,7 +114,7 @@ def _bisect(solutions: Sequence[Solution], values: Values) -> list[LabelledTrace
     def label(place: int, solution: Solution) -> LabelledTrace:
         if not solution.correct and place not in bounds:
             return solution.dropped("the problem is never solved")
-        sound = len(solution.steps) if solution.correct else bounds[place][0]
-        return solution.labelled(up_to_first_error([index < sound for index in range(len(solution.steps))]))
+        first_error = None if solution.correct else bounds[place][0]
+        return with_first_error(solution.trace, first_error, outcome=solution.correct)
 
     return [label(place, solution) for place, solution in enumerate(solutions)]

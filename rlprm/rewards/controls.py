@@ -7,13 +7,12 @@ from random import Random
 
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.process import ProcessReward
-from rlprm.tasks.generated import check_steps
-from rlprm.tasks.generated.case import Case
+from rlprm.tasks.generated import generator_of
 from rlprm.types import Group, Problem, Verdict
 
 
 class ShuffledReward(ProcessReward):
-    """A PRM's scores, dealt out among each group's steps at random. They keep their spread and lose their meaning."""
+    """A PRM's scores, dealt out among each group's steps at random. They keep their distribution and lose their meaning."""
 
     def score(self, groups: Sequence[Group]) -> list[Verdict | None]:
         verdicts = iter(super().score(groups))
@@ -25,11 +24,11 @@ class ExactStepReward(StepReward):
 
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
-            Case.of(problem)
+            generator_of(problem)
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
         return [
-            [float(error is None) for error in check_steps(group.problem, rollout.step_texts)]
+            [float(not error) for error in generator_of(group.problem).check_steps(group.problem, rollout.step_texts)]
             for group in groups
             for rollout in group.rollouts
         ]

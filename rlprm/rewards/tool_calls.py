@@ -5,13 +5,13 @@ from decimal import Decimal
 from itertools import chain, islice, repeat
 from typing import Any
 
+from rlprm.arithmetic import numbers_in, rounds_to
 from rlprm.errors import UserError
 from rlprm.knowledge.retrieval import tokenize
 from rlprm.rewards.base import CallReward
 from rlprm.tasks.answers import extract_answer
 from rlprm.tasks.answers.spans import holds_span
-from rlprm.tools.calculator import as_number, is_calculation, numbers_in
-from rlprm.tools.gold import gold_calls, yields
+from rlprm.tools.calculator import as_number, gold_calls, is_calculation, yields
 from rlprm.types import Call, GoldCall, Group, Problem, Rollout
 
 
@@ -118,7 +118,7 @@ def _first_source(item: Decimal | str, calls: dict[int, Call]) -> int | None:
     def supplies(call: Call) -> bool:
         if isinstance(item, str):
             return item in tokenize(call.output)
-        return any(_rounds_to(number, item) for number in numbers_in(call.output))
+        return any(_is_copied(number, item) for number in numbers_in(call.output))
 
     return next((index for index, call in calls.items() if supplies(call)), None)
 
@@ -126,10 +126,9 @@ def _first_source(item: Decimal | str, calls: dict[int, Call]) -> int | None:
 def _gives(call: Call, answer: str) -> bool:
     if (result := as_number(call.output)) is None:
         return holds_span(call.output, answer)
-    return any(_rounds_to(abs(result), number) for number in numbers_in(answer))
+    return any(_is_copied(abs(result), number) for number in numbers_in(answer))
 
 
-def _rounds_to(exact: Decimal, written: Decimal) -> bool:
-    """Copied, or rounded to the digits shown with no more than 1% lost."""
-    last_digit = Decimal(1).scaleb(int(written.as_tuple().exponent))
-    return abs(exact - written) <= min(last_digit / 2, exact / 100)
+def _is_copied(exact: Decimal, written: Decimal) -> bool:
+    """Exactly, or rounded to the digits shown with no more than 1% lost."""
+    return rounds_to(exact, written) and abs(exact - written) <= exact / 100

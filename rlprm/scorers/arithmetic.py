@@ -8,14 +8,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from itertools import pairwise, product
 
-from rlprm.tasks.generated.arithmetic import decimal_places, show
+from rlprm.arithmetic import decimal_places, format_number, rounds_to, to_decimal
 from rlprm.tools.calculator import calculator, is_calculation
 
 _DECIMALS = 2
 """A result is right if it is so to this many decimals, or to all that it shows."""
-_CALCULATOR_ERROR = Decimal("0.5e-5")
+_agree = partial(rounds_to, slack=Decimal("0.5e-5"))  # The calculator has rounded already.
 
 # Markdown, LaTeX and prose, into the calculator's notation.
 _SPELLINGS = {
@@ -88,7 +89,7 @@ def _check(left: str, right: str, step: str) -> str | None:
     if not exact or not written:
         return f"{left} cannot be calculated." if written and re.search(r"/ ?0(?![\d.^])", left) else None
     if number := _NUMBER.fullmatch(right):
-        written = [Decimal(number[1].replace(",", ""))]
+        written = [to_decimal(number[1])]
         if right.endswith("%"):
             hundredfold = _readings(f"({left}) * 100")
             exact = [*exact, *hundredfold] if re.search(r"\* ?100\b(?!%)", left) else [*hundredfold, *exact]
@@ -121,10 +122,6 @@ def _readings(expression: str) -> list[Decimal]:
     return values
 
 
-def _agree(value: Decimal, shown: Decimal, decimals: int) -> bool:
-    return abs(value - shown) <= Decimal("0.5").scaleb(-decimals) + _CALCULATOR_ERROR
-
-
 def _is_loose(value: Decimal, shown: Decimal, step: str) -> bool:
     """Whether decimals are cut off, or the step speaks of rounding or of another unit that accounts for the gap."""
     decimals = decimal_places(shown)
@@ -136,4 +133,4 @@ def _is_loose(value: Decimal, shown: Decimal, step: str) -> bool:
 
 
 def _shown(value: Decimal, decimals: int) -> str:
-    return show(Decimal(f"{value:.{decimals}f}"))
+    return format_number(Decimal(f"{value:.{decimals}f}"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
-Split = Literal["line", "blank_line", "numbered"]
+Boundary = Literal["line", "blank_line", "numbered"]
 
 # A step may end where a match ends.
 _BOUNDARIES = {
@@ -33,7 +33,7 @@ def has_words(text: str) -> bool:
     return any(map(str.isalnum, _NAMED_MARKUP.sub("", text)))
 
 
-def step_ends(text: str, split: Split = "line", finished: bool = True) -> Iterator[int]:
+def step_ends(text: str, split: Boundary = "line", finished: bool = True) -> Iterator[int]:
     """The boundaries that end a step. In a text that is not `finished`, a display that is still open goes on."""
     displays = [found.span() for found in (_DISPLAY if finished else _DISPLAY_SO_FAR).finditer(text)]
     start = 0

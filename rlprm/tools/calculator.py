@@ -1,39 +1,20 @@
-"""A calculator for text that a policy wrote. It parses, and never evaluates as Python."""
+"""A calculator for text that a policy wrote, and the calls that a gold derivation makes."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from decimal import ROUND_HALF_UP, Context, Decimal, localcontext
-from typing import Any
+
+from rlprm.arithmetic import decimal_places, evaluate, format_number, parse_expression, rounds_to
+from rlprm.tasks.answers.spans import holds_span
+from rlprm.types import Call, GoldCall, Reference
 
 MAX_CHARACTERS = 400
 # A fixed precision and a ceiling on exponents bound the time of each operation, so the length bounds the whole.
 _CONTEXT = Context(prec=60, Emax=40, Emin=-40, rounding=ROUND_HALF_UP)
 _DECIMALS, _SIGNIFICANT_DIGITS = 5, 4
-
-_NUMBER = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?|\.\d+)"
-_FUNCTIONS: dict[str, Callable[..., Decimal]] = {
-    "abs": abs,
-    "exp": Decimal.exp,
-    "ln": Decimal.ln,
-    "max": lambda *numbers: max(numbers),
-    "min": lambda *numbers: min(numbers),
-    "sqrt": Decimal.sqrt,
-}
-_TOKEN = re.compile(rf"\s*(?:\$?({_NUMBER})\s?(%?)|({'|'.join(_FUNCTIONS)}|\*\*|[-+*/^(),<>]))", re.ASCII)
-_SPELLINGS = str.maketrans("\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}[]", "*/-()")
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Gt: operator.gt,
-    ast.Lt: operator.lt,
-}
+_RELATIVE_TOLERANCE = Decimal("1e-4")
 
 
 def calculator(expression: str) -> str:
@@ -42,13 +23,15 @@ def calculator(expression: str) -> str:
     Args:
         expression: Numbers joined by + - * / ^ and brackets.
     """
-    tree, numbers = _parse(expression)
+    if len(expression) > MAX_CHARACTERS:
+        raise ValueError(f"longer than {MAX_CHARACTERS} characters")
     try:
         with localcontext(_CONTEXT):
-            if isinstance(tree, ast.Compare) and len(tree.ops) == 1 and type(tree.ops[0]) in _OPERATORS:
-                sides = (_value(side, numbers) for side in (tree.left, *tree.comparators))
-                return "yes" if _OPERATORS[type(tree.ops[0])](*sides) else "no"
-            return _show(_value(tree, numbers))
+            match tree := parse_expression(expression):
+                case ast.Compare(lesser, [ast.Lt()], [greater]) | ast.Compare(greater, [ast.Gt()], [lesser]):
+                    return "yes" if evaluate(lesser) < evaluate(greater) else "no"
+            value = evaluate(tree)
+            return format_number(value and round(value, max(_DECIMALS, _SIGNIFICANT_DIGITS - 1 - value.adjusted())))
     except ZeroDivisionError:
         raise ValueError("division by zero") from None
     except (ArithmeticError, TypeError):
@@ -58,61 +41,43 @@ def calculator(expression: str) -> str:
 def is_calculation(expression: str) -> bool:
     """Whether it does anything, as opposed to restating one number or being unreadable."""
     try:
-        tree, _ = _parse(expression)
+        nodes = ast.walk(parse_expression(expression)) if len(expression) <= MAX_CHARACTERS else ()
     except ValueError:
         return False
-    return any(isinstance(node, ast.BinOp | ast.Call | ast.Compare) for node in ast.walk(tree))
-
-
-def numbers_in(text: str) -> list[Decimal]:
-    """Without their signs, since a minus may be an operator. A percentage also counts as its fraction."""
-    found = [(_number(digits, ""), percent) for digits, percent in re.findall(rf"({_NUMBER})\s?(%?)", text, re.ASCII)]
-    return [number for number, _ in found] + [number.scaleb(-2) for number, percent in found if percent]
+    return any(isinstance(node, ast.BinOp | ast.Call | ast.Compare) for node in nodes)
 
 
 def as_number(text: str) -> Decimal | None:
     return Decimal(text) if re.fullmatch(r"-?(?:\d+\.?\d*|\.\d+)", text.strip(), re.ASCII) else None
 
 
-def _parse(expression: str) -> tuple[ast.expr, list[Decimal]]:
-    """In the tree, each number is replaced by its index in the list, which keeps its digits exact."""
-    if len(expression) > MAX_CHARACTERS:
-        raise ValueError(f"longer than {MAX_CHARACTERS} characters")
-    text = expression.translate(_SPELLINGS).strip()
-    if re.search("max|min", text) and re.search(r"\d,\d{3}(?!\d)", text):
-        raise ValueError("a comma could be two things; put a space after it")
-    numbers: list[Decimal] = []
-    words, position = [], 0
-    while position < len(text):
-        if not (token := _TOKEN.match(text, position)):
-            raise ValueError(f"cannot read '{text[position:].strip()[:12]}'")
-        digits, percent, symbol = token.groups()
-        words.append(symbol.replace("^", "**") if symbol else str(len(numbers)))
-        numbers += [] if symbol else [_number(digits, percent)]
-        position = token.end()
-    try:
-        return ast.parse(" ".join(words), mode="eval").body, numbers
-    except (SyntaxError, MemoryError):  # the latter is how Python's parser refuses deep nesting
-        raise ValueError("not a whole expression") from None
+def gold_calls(reference: Reference) -> list[GoldCall]:
+    """The calls that the data lists, or else one for each step that ends in true arithmetic."""
+    return list(reference.calls or _calculations(reference))
 
 
-def _number(digits: str, percent: str) -> Decimal:
-    return Decimal(digits.replace(",", "") + ("e-2" if percent else ""))
+def yields(call: Call, gold: GoldCall) -> bool:
+    """Whether a call came to a gold call's value, or its output holds that call's text."""
+    if call.tool != gold.tool or call.failure:
+        return False
+    found, expected = as_number(call.output), as_number(gold.result)
+    if found is None or expected is None:
+        return holds_span(call.output, gold.result)
+    return abs(found - expected) <= _RELATIVE_TOLERANCE * abs(expected)
 
 
-def _value(node: ast.expr, numbers: list[Decimal]) -> Decimal:
-    match node:
-        case ast.Constant(int(index)):
-            return +numbers[index]
-        case ast.UnaryOp(sign, operand):
-            return _OPERATORS[type(sign)](_value(operand, numbers))
-        case ast.BinOp(left, symbol, right):
-            return _OPERATORS[type(symbol)](_value(left, numbers), _value(right, numbers))
-        case ast.Call(ast.Name(name), [_, *_] as arguments, []):
-            return _FUNCTIONS[name](*(_value(argument, numbers) for argument in arguments))
-    raise ValueError("not a whole expression")
+def _calculations(reference: Reference) -> Iterator[GoldCall]:
+    for index, step in enumerate(reference.steps):
+        *before, written = (part.strip() for part in step.split("="))
+        if before and is_calculation(before[-1]):
+            with suppress(ValueError):
+                if _is_written_as(result := calculator(before[-1]), written):
+                    yield GoldCall("calculator", before[-1], result, index)
 
 
-def _show(value: Decimal) -> str:
-    decimals = max(_DECIMALS, _SIGNIFICANT_DIGITS - 1 - value.adjusted())
-    return f"{round(value, decimals).normalize():f}" if value else "0"
+def _is_written_as(result: str, written: str) -> bool:
+    exact, shown = as_number(result), as_number(written)
+    if exact is None or shown is None:
+        return result == written
+    decimals = min(decimal_places(shown), _DECIMALS)
+    return rounds_to(exact, shown, decimals, slack=Decimal("0.01").scaleb(-decimals))  # It is rounded already.

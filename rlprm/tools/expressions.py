@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from itertools import combinations, permutations
 
-from rlprm.files.numbers import YEAR
+from rlprm.arithmetic import INTEGER, numbers_in
+from rlprm.files.figures import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
-from rlprm.tools.calculator import calculator, is_calculation, numbers_in
+from rlprm.tools.calculator import calculator, is_calculation
 from rlprm.types import Problem, Reference
 
 _OPERATION = re.compile(r"(-?[\d.]+) ([-+*/^>]) (-?[\d.]+)")
 _PRECEDENCE = {">": 0, "+": 1, "-": 1, "*": 2, "/": 2, "^": 3}
 _ATOM = 4
 _UNIT = re.compile(r"\D*$")
-_FIGURE = re.compile(r"(?<![\w.,])-?\d+(?:,\d{3})*(?:\.\d+)?(?!\w)")
+_FIGURE = re.compile(rf"(?<![\w.,])-?{INTEGER}(?:\.\d+)?(?!\w)")
 _MOST_FIGURES = 6  # with more, some expression would too often reach the answer by chance
 
 
@@ -24,11 +26,14 @@ def in_one_expression(problem: Problem, checker: CheckerSettings) -> Problem:
     """The problem is unchanged unless its steps are bare arithmetic that comes to its answer."""
     if (expression := join_operations(problem.reference.steps)) is None:
         return problem
+    solved = _solved_by(expression, problem, checker)
+    if solved and expression in _candidates(problem):
+        return solved
     # Annotators write one calculation in several ways, and a few examples teach it best in one.
     usual = find_solution(problem, checker)
     if usual and _operands(usual.reference.steps[0].partition("=")[0]) == _operands(expression):
         return usual
-    return _solved_by(expression, problem, checker) or problem
+    return solved or problem
 
 
 def join_operations(steps: Sequence[str]) -> str | None:
@@ -58,10 +63,7 @@ def find_solution(problem: Problem, checker: CheckerSettings) -> Problem | None:
     """The problem with a step, if exactly one usual calculation on its context's first figures gives its answer."""
     if not numbers_in(str(problem.reference.answer)):
         return None
-    figures = [figure for figure in _FIGURE.findall(problem.query.context) if not YEAR.fullmatch(figure)]
-    figures = list(dict.fromkeys(figure.replace(",", "") for figure in figures))[:_MOST_FIGURES]
-    is_percentage = str(problem.reference.answer).endswith("%")
-    found = [solved for each in _candidates(figures, is_percentage) if (solved := _solved_by(each, problem, checker))]
+    found = [solved for each in _candidates(problem) if (solved := _solved_by(each, problem, checker))]
     return found[0] if len(found) == 1 else None
 
 
@@ -69,7 +71,10 @@ def _operands(expression: str) -> set[Decimal]:
     return set(numbers_in(expression)) - {1, 2, 3, 100}
 
 
-def _candidates(figures: Sequence[str], is_percentage: bool) -> Iterator[str]:
+def _candidates(problem: Problem) -> Iterator[str]:
+    figures = [figure for figure in _FIGURE.findall(problem.query.context) if not YEAR.fullmatch(figure)]
+    figures = list(dict.fromkeys(figure.replace(",", "") for figure in figures))[:_MOST_FIGURES]
+    is_percentage = str(problem.reference.answer).endswith("%")
     yield from figures
     for terms in (*combinations(figures, 2), *combinations(figures, 3)):
         yield (total := " + ".join(terms))
@@ -85,11 +90,12 @@ def _solved_by(expression: str, problem: Problem, checker: CheckerSettings) -> P
 
     The answer copies the result: a small policy cannot round, and would guess a unit that the checker does not need.
     """
-    gold, aliases = problem.reference.answer, problem.reference.aliases
+    golds = (problem.reference.answer, *problem.reference.aliases)
+    check = partial(grade, settings=checker, question=problem.query.question)
     with suppress(ValueError):
-        result, unit = calculator(expression), "".join(_UNIT.findall(str(gold)))
+        result, unit = calculator(expression), "".join(_UNIT.findall(str(golds[0])))
         step = f"{expression} = {result}" if is_calculation(expression) else f"The report gives {result}."
         for answer in dict.fromkeys([result + unit, result] if unit == "%" else [result, result + unit]):
-            if any(grade(f"Answer: {answer}", each, settings=checker).correct for each in (gold, *aliases)):
+            if any(check(f"Answer: {answer}", gold).correct for gold in golds):
                 return replace(problem, reference=Reference(answer, (step,)))
     return None

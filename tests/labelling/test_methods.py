@@ -6,12 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import byte_tokenizer, continuation, problem
 
-from rlprm.labelling.fin_prm import FinPrmSettings, fin_prm_labels, step_score
-from rlprm.labelling.judged import consensus, judge_labels
-from rlprm.labelling.labeller import Labeller, LabelSettings
+from rlprm.labelling import Solution
+from rlprm.labelling.judged import FinPrmSettings, consensus, fin_prm_labels, judge_labels, step_score
+from rlprm.labelling.labeller import Labeller, LabelSettings, best_traces
 from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
-from rlprm.labelling.selection import select
-from rlprm.labelling.solutions import Solution
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains, FrozenPolicy
@@ -134,4 +132,4 @@ def test_a_rollout_that_was_cut_off_is_neither_labelled_nor_selected():
     ((item,),) = Labeller(LabelSettings(samples=1), policy, OutcomeReward()).batches([problem()])
     assert (item.labels, item.about["dropped"]) == ((None, None), "it was cut off")
     keen = SimpleNamespace(score=lambda traces: [Verdict((1, 1)) for _ in traces])
-    assert not select([item], keen, "min", 1) and select([replace(item, about={})], keen, "min", 1)
+    assert not best_traces([item], keen, "min", 1) and best_traces([replace(item, about={})], keen, "min", 1)

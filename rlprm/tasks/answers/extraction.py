@@ -1,22 +1,43 @@
-"""Finds a response's final answer: the last that it states, with any that it offers beside that one."""
+"""Finds a response's final answer, with any that it offers beside that one, and cuts off its explanation."""
 
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
-from rlprm.tasks.answers.directions import FALL, LOSS
-from rlprm.tasks.answers.hedging import ALTERNATIVE, CORRECTION, without_explanation
-from rlprm.tasks.answers.markup import plain, trim
 from rlprm.tasks.answers.quantities import SCALE_WORDS, parse_quantity
+from rlprm.tasks.answers.wording import FALL, LOSS, has_direction, plain, trim
 
-MAX_ANSWER_LENGTH = 2000
+_MAX_ANSWER_LENGTH = 2000
 """Longer text is not an answer. This bounds the cost of all that follows extraction."""
-MAX_STATEMENTS = 8
+_MAX_STATEMENTS = 8
 """A response may word its answer in this many ways; more is guessing."""
 _MARKERS_READ = 100
 """Only the last ones can matter."""
+
+_DOUBT = r"or|either|maybe|perhaps|possibly|alternatively|unless"
+_DENIAL = r"not|never|neither|nor|cannot|except|wrong|incorrect"
+_HEDGE = re.compile(rf"\b(?:{_DOUBT}|{_DENIAL})\b|n't\b|\?", re.I)
+_OPENING = r"(?:^|[.,;!] |\()[*_ ]*"
+_ALTERNATIVE = re.compile(
+    rf"(?i:{_OPENING}(?:or|maybe|perhaps|possibly|alternatively|otherwise|another (?:possib\w+|answer))\b)"
+    r"|\b(?:could|might|may) (?:also be\b|be(?! [a-z])\b|be (?:option|wrong)\b)",
+    re.M,
+)
+"""Offers another answer beside the one before."""
+_CORRECTION = re.compile(
+    rf"{_OPENING}(?:but |oh,? )?(?:wait|actually|correction|sorry|oops|no,|hmm+|on second thoughts?|I mean"
+    r"|(?<!but )that(?:'s| is| was) (?:wrong|incorrect|a mistake))(?!\w)",
+    re.I | re.M,
+)
+"""Takes back the answer before."""
+_EXPLANATION = re.compile(
+    r"[.!] (?=[A-Z].*[a-z])|,? (?:because|since)\b|, (?:as|which)\b|; (?:this|that|it|option)\b|, not (?=[A-Z\d])"
+)
+# Brackets that hold prose or a sum. "(6)" and "(B)" are rival answers instead.
+_REMARK = re.compile(r" \((?=[^()]*[a-z][a-z.]|[^()]*[\d)] ?[-+*/x] ?[\d($])((?:[^()]|\([^()]*\))*)\)")
+_CHANGES_MEANING = re.compile(rf"\b(?:if|also|negative)\b|^(?:in )?(?:{'|'.join(SCALE_WORDS)})", re.I)
 
 _ANSWER = r"(?i:(?:final |correct )?answer|(?:correct|best) (?:option|choice))"
 _LINE_OPENING = r'^(?:[^\w\n"]|_){0,10}(?:(?:Step )?\d+[.:] \**(?=Final)|text(?:bf)?\{)?'
@@ -56,8 +77,7 @@ _CONFIRMED = re.compile(r"[.!]\s+(?:yes,? )?(?:(?:that|it)(?:'s| is)? )?(?:yes|c
 _NUMBER_OR_LETTER = re.compile(r"\d+(?:[.,]\d+)*|\b[A-H]\b(?! [a-z])")
 
 
-@dataclass(frozen=True)
-class _Statement:
+class _Statement(NamedTuple):
     kind: str
     start: int
     end: int
@@ -70,7 +90,16 @@ def after_thinking(response: str) -> str:
     return "" if "<think>" in reply else reply.strip()
 
 
-def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
+def final_answers(response: str, question: str = "", *, multiple_choice: bool = False) -> tuple[list[str], bool]:
+    """The answers to check, and whether the response marks them as such. None count if too many or too long."""
+    reply = after_thinking(response)
+    stated = _stated_answers(reply, multiple_choice)
+    answers = stated or list(filter(None, [_unmarked_answer(reply, question)]))
+    is_sound = len(answers) <= _MAX_STATEMENTS and all(len(answer) <= _MAX_ANSWER_LENGTH for answer in answers)
+    return answers if is_sound else [], bool(stated)
+
+
+def _stated_answers(reply: str, multiple_choice: bool) -> list[str]:
     """The last answer stated, after any that are offered together with it. Each wording is given once."""
     found = [statement for statement in _statements(reply, multiple_choice) if statement.text]
     # These markers also occur in prose and headings. They count when they introduce a bare
@@ -85,10 +114,10 @@ def stated_answers(reply: str, *, multiple_choice: bool = False) -> list[str]:
     return list(dict.fromkeys(statement.text for statement in reversed(standing)))
 
 
-def unmarked_answer(reply: str, question: str = "") -> str | None:
+def _unmarked_answer(reply: str, question: str) -> str | None:
     """A closing "Therefore, ...", or a reply of one line that neither starts a derivation nor repeats the question."""
     last_line = reply.rpartition("\n")[2].strip("*")
-    if len(last_line) > MAX_ANSWER_LENGTH:
+    if len(last_line) > _MAX_ANSWER_LENGTH:
         return None
     if conclusion := _CONCLUSION.search(last_line):
         return trim(conclusion[1])
@@ -141,18 +170,18 @@ def _offered_together(earlier: _Statement, later: _Statement, reply: str) -> boo
     """Whether two answers are alternatives. If not, the earlier was a step on the way, or has been corrected."""
     since = reply[earlier.start : later.start].rstrip()
     last_sentence = re.split(r"[.!] |\n", since)[-1]
-    if ALTERNATIVE.search(last_sentence) or _EITHER.search(last_sentence[-200:]):
+    if _ALTERNATIVE.search(last_sentence) or _EITHER.search(last_sentence[-200:]):
         return not re.search(r"\b[Oo]r rather\b", last_sentence)
     if all(_CONDITION.search(reply, max(each.start - 200, 0), each.start) for each in (earlier, later)):
-        return not CORRECTION.search(since)
+        return not _CORRECTION.search(since)
     is_list = earlier.kind == later.kind or (earlier.kind != "box" and _is_bare(earlier.text))
-    return is_list and not CORRECTION.search(since) and bool(_FILLER.fullmatch(reply, earlier.end, later.start))
+    return is_list and not _CORRECTION.search(since) and bool(_FILLER.fullmatch(reply, earlier.end, later.start))
 
 
 def _is_withdrawn(statement: _Statement, reply: str) -> bool:
     """Whether the reply goes on to think again, and ends on another number or letter and not on a confirmation."""
     rest = reply[statement.end :]
-    doubt = CORRECTION.search(rest) or ALTERNATIVE.search(rest)
+    doubt = _CORRECTION.search(rest) or _ALTERNATIVE.search(rest)
     named = _NUMBER_OR_LETTER.findall(rest, doubt.end()) if doubt and not _CONFIRMED.search(rest[-80:]) else []
     return bool(named) and named[-1] not in _NUMBER_OR_LETTER.findall(statement.text)
 
@@ -177,7 +206,7 @@ def _boxed(reply: str, start: int, opening: int, close: int) -> tuple[str, int]:
 
 def _tidy(text: str) -> str:
     # Overlong content stays as it is, so that it spoils the response instead of being overlooked.
-    if len(text) > MAX_ANSWER_LENGTH:
+    if len(text) > _MAX_ANSWER_LENGTH:
         return text
     while (box := _BOX.search(text)) and (close := _closing_brace(text, box.end())):
         text = text[: box.start()] + text[box.end() : close] + text[close + 1 :]
@@ -186,7 +215,37 @@ def _tidy(text: str) -> str:
 
 def _is_bare(answer: str) -> bool:
     """Whether it is a number or a letter, with at most an explanation."""
-    if len(answer) > MAX_ANSWER_LENGTH or len(_BOX.findall(answer)) > 1:
+    if len(answer) > _MAX_ANSWER_LENGTH or len(_BOX.findall(answer)) > 1:
         return False
     text = without_explanation(plain(_tidy(answer))) if not _BOX.search(answer) else plain(_tidy(answer))
     return _LETTER.fullmatch(text) is not None or parse_quantity(text) is not None
+
+
+def is_hedged(text: str) -> bool:
+    return _HEDGE.search(text) is not None
+
+
+def has_second_thought(text: str) -> bool:
+    return bool(_ALTERNATIVE.search(text) or _CORRECTION.search(text))
+
+
+def without_explanation(answer: str) -> str:
+    """Turns "5, because ..." and "5 (see row 2)" into "5". What qualifies the answer or reopens it is kept."""
+    answer = _REMARK.sub(lambda remark: remark[0] if _qualifies(remark[1]) else "", answer)
+    start = _EXPLANATION.search(answer)
+    if start is None or has_second_thought(rest := answer[start.start() :]) or _only_gives_direction(rest):
+        return answer
+    return answer[: start.start()]
+
+
+def _qualifies(remark: str) -> bool:
+    remark = re.sub(r"^not (?!sure|certain|really)(?=[a-z]{3})", "", remark)  # "(not annualised)" is no doubt
+    if is_hedged(remark) or has_second_thought(remark) or parse_quantity(remark):
+        return True
+    return bool(_CHANGES_MEANING.search(remark)) or _only_gives_direction(remark)
+
+
+def _only_gives_direction(remark: str) -> bool:
+    """As in "which is a net loss"."""
+    is_one_word = re.fullmatch(r"(?:\W*\w+ (?:is|was|represents) )?(?:an? )?(?:net )?\w+", remark)
+    return bool(is_one_word) and has_direction(remark)

@@ -1,16 +1,15 @@
 """Decides whether an answer states the gold number."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from rlprm.tasks.answers.directions import has_direction, sign_in
-from rlprm.tasks.answers.hedging import is_hedged, without_explanation
-from rlprm.tasks.answers.quantities import SCALE_WORDS, Quantity, find_quantities, parse_quantity
-from rlprm.tasks.answers.questions import Asked
-from rlprm.tasks.answers.settings import CheckerSettings
-from rlprm.tasks.answers.units import in_units_of
+from pydantic import Field
+
+from rlprm.settings import Settings
+from rlprm.tasks.answers.extraction import is_hedged, without_explanation
+from rlprm.tasks.answers.quantities import SCALE_WORDS, Quantity, find_quantities, in_units_of, parse_quantity
+from rlprm.tasks.answers.wording import Asked, has_direction, sign_in
 
 _YEAR = (
     r"(?:(?:fiscal |year |[QH][1-4] |(?-i:[A-Z][a-z]{2,8}) \d\d?, |FY ?){0,2}(?:19|20)\d\d|FY ?\d\d)"
@@ -58,6 +57,15 @@ _SMALL_PERCENTAGE = Fraction(5, 100)
 _TWO_DECIMALS = Fraction(1, 100)
 
 
+class CheckerSettings(Settings):
+    relative_tolerance: float = Field(default=0.01, ge=0, lt=1)
+    """The most that correct rounding may move a number, as a share of the gold. 0 demands the exact value."""
+    optional_scale: bool = False
+    """Ignore a scale word that only one side has, for golds like FinQA's, where 94 can mean $94 million."""
+    deadline_seconds: float = Field(default=5.0, gt=0, le=3600)
+    """How long one symbolic comparison may take before it counts as wrong and timed out."""
+
+
 def result_of(statement: str) -> str:
     """Cuts the working from an explicit answer: "9 - 4 = 5, because ..." gives "5"."""
     statement = without_explanation(statement)
@@ -70,16 +78,8 @@ def result_of(statement: str) -> str:
 
 def states_number(answer: str, gold: Quantity, asked: Asked, settings: CheckerSettings, *, marked: bool) -> bool:
     """Whether the answer offers a number, and every number that it offers is the gold."""
-    candidates = _candidates(answer, asked, marked)
-    return bool(candidates) and all(_same_quantity(candidate, gold, asked, settings) for candidate in candidates)
-
-
-def _same_quantity(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerSettings) -> bool:
-    converted = in_units_of(gold, answer)
-    return converted is not None and any(
-        _agree_after_rounding(reading, gold, settings.relative_tolerance)
-        for reading in _readings(converted, gold, asked, settings)
-    )
+    candidates = [in_units_of(gold, candidate) for candidate in _candidates(answer, asked, marked)]
+    return bool(candidates) and all(each and _same_number(each, gold, asked, settings) for each in candidates)
 
 
 def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
@@ -121,18 +121,15 @@ def _is_small_count(quantity: Quantity) -> bool:
     return quantity.last_place == quantity.scale == 1 and not quantity.currency and 0 <= quantity.number <= 20
 
 
-def _readings(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerSettings) -> Iterator[Quantity]:
-    """The answer at face value, or in the gold's scale where one side may leave its scale unsaid."""
-    in_golds_scale = replace(answer, scale=gold.scale)
+def _same_number(answer: Quantity, gold: Quantity, asked: Asked, settings: CheckerSettings) -> bool:
+    """At face value, or in the gold's scale where one side may leave its scale unsaid."""
+    agrees_unscaled = _agree_after_rounding(replace(answer, scale=gold.scale), gold, settings.relative_tolerance)
     if answer.is_percentage and _omits_percent_sign(gold, asked):
-        yield in_golds_scale
-        return
-    yield answer
+        return agrees_unscaled
     # Up to 1, a bare number reads as a fraction, and ignoring the sign would pass a 100-fold error.
-    if gold.is_percentage and answer.scale == 1 and abs(gold.number) > 1:
-        yield in_golds_scale
-    if settings.optional_scale and min(answer.scale, gold.scale) == 1:
-        yield in_golds_scale
+    omits_percent = gold.is_percentage and answer.scale == 1 and abs(gold.number) > 1
+    omits_scale = omits_percent or (settings.optional_scale and min(answer.scale, gold.scale) == 1)
+    return (omits_scale and agrees_unscaled) or _agree_after_rounding(answer, gold, settings.relative_tolerance)
 
 
 def _omits_percent_sign(gold: Quantity, asked: Asked) -> bool:

@@ -1,10 +1,13 @@
-"""Reads numbers as people write them, with their sign, scale, currency and unit."""
+"""Reads numbers as people write them, with their sign, scale, currency and unit, and converts between units."""
 
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache, lru_cache
+from typing import Any
 
-from rlprm.tasks.answers.directions import FALL, LOSS, RISE
+from rlprm.tasks.answers.wording import FALL, LOSS, RISE
 
 SCALE_WORDS = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 """Each word's power of ten."""
@@ -67,6 +70,8 @@ _LEADING_CURRENCY = re.compile(_CURRENCY, re.I)
 _MINUS = re.compile("-|minus|negative", re.I)
 _APPROXIMATELY = re.compile(r"(?:approximately|approx\.?|about|around|roughly|[~≈]) ?", re.I)
 _VARIABLE = re.compile(r"[a-fijnp-rt-z]")
+_CENTS_IN = {"cent": 1, "USD": 100, "EUR": 100, "AUD": 100, "CAD": 100, "HKD": 100, "SGD": 100}
+_TEMPERATURE = re.compile(r"(?:degrees? |° ?)?(?:(C)(?:elsius)?|(F)(?:ahrenheit)?)", re.I)
 
 
 @dataclass(frozen=True)
@@ -137,3 +142,61 @@ def _currency(found: re.Match[str]) -> str | None:
     # The later name wins, since it qualifies the sign: "$5 CAD".
     name = found["currency"] or (leading[0] if leading else "")
     return _CURRENCIES.get(name.lower())
+
+
+def in_units_of(gold: Quantity, answer: Quantity) -> Quantity | None:
+    """The answer in the gold's unit and currency, or None if it measures something else.
+
+    A side that names neither is taken to share the other's, which the question usually gives.
+    """
+    if _is_money_against_measure(gold, answer) or _is_money_against_measure(answer, gold):
+        return None
+    if gold.currency and answer.currency and gold.currency != answer.currency:
+        currencies = {gold.currency, answer.currency}
+        if "cent" not in currencies or not currencies <= _CENTS_IN.keys():
+            return None
+        rate = Fraction(_CENTS_IN[answer.currency], _CENTS_IN[gold.currency])
+        answer = replace(answer, number=answer.number * rate, last_place=answer.last_place * rate)
+    if not gold.unit or not answer.unit or gold.unit == answer.unit:
+        return answer
+
+    source, target = _physical_unit(answer.unit), _physical_unit(gold.unit)
+    if source is None or target is None:
+        return answer if gold.unit.lower().removesuffix("s") == answer.unit.lower().removesuffix("s") else None
+    if not source.is_compatible_with(target):
+        return None
+    # Two conversions, because temperature scales differ in origin as well as in size.
+    origin = _convert(Fraction(0), source, target)
+    last_place = _convert(answer.last_place * answer.scale, source, target) - origin
+    return Quantity(_convert(answer.value, source, target), last_place, unit=gold.unit)
+
+
+def _is_money_against_measure(money: Quantity, measure: Quantity) -> bool:
+    if not money.currency or measure.currency:
+        return False
+    if measure.unit in ("pound", "pounds"):
+        return money.currency != "GBP"
+    return measure.scale < 1 or (measure.unit is not None and _physical_unit(measure.unit) is not None)
+
+
+def _convert(value: Fraction, source: Any, target: Any) -> Fraction:
+    converted = _registry().convert(float(value), source, target)
+    return Fraction(f"{converted:.12g}")  # Drops floating-point noise, so that 0.5 g is exactly 500 mg.
+
+
+@lru_cache(maxsize=4096)
+def _physical_unit(name: str) -> Any:
+    if temperature := _TEMPERATURE.fullmatch(name):
+        name = "degC" if temperature[1] else "degF"
+    name = re.sub(r"(?<=[a-z])([23])", r"^\1", name)
+    for spelling in (name, name.lower()):
+        with suppress(Exception):  # pint has no one error for text that is not a unit.
+            return _registry().parse_units(spelling)
+    return None
+
+
+@cache
+def _registry() -> Any:
+    import pint  # slow to load, and most answers have no unit
+
+    return pint.UnitRegistry()

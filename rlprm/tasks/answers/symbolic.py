@@ -1,7 +1,5 @@
 """Compares mathematical expressions in a worker process, since nothing else can stop SymPy from any thread."""
 
-import atexit
-import contextlib
 import json
 import os
 import re
@@ -18,6 +16,12 @@ _MATHS = re.compile(
 )
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z{]")
 
+# Run by path, unlike with multiprocessing, a worker imports neither this package nor the user's script.
+_COMMAND = [sys.executable, "-P", str(Path(__file__).with_name("symbolic_worker.py"))]
+# By process id, since a forked child must not share its parent's pipes or lock. A worker ends when its input closes.
+_workers: dict[int, subprocess.Popen[str]] = {}
+_locks: dict[int, threading.Lock] = {}
+
 
 def looks_symbolic(gold: str) -> bool:
     return bool(_LATEX_COMMAND.search(gold) or (_MATHS.search(gold) and not _WORD.search(gold)))
@@ -25,53 +29,18 @@ def looks_symbolic(gold: str) -> bool:
 
 def same_expression(answer: str, gold: str, deadline_seconds: float) -> bool:
     """Raises TimeoutError at the deadline, which does not include the time to start a worker."""
-    return answer.replace(" ", "") == gold.replace(" ", "") or _worker.compare(answer, gold, deadline_seconds)
-
-
-class _Worker:
-    """One process, started on first use and again after it dies, that serves one thread at a time."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        """A forked child must not share its parent's pipes or lock."""
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
-
-    def compare(self, answer: str, gold: str, deadline_seconds: float) -> bool:
-        with self._lock:
-            try:
-                reply = self._ask(json.dumps([answer, gold, deadline_seconds]))
-            except BaseException:
-                self.stop()  # An unread reply would be taken for the next request's.
-                raise
-            if reply:
-                return bool(json.loads(reply))
-            assert self._process
-            status = self._process.wait()
-            self.stop()
-        if status == -signal.SIGALRM:
-            raise TimeoutError
-        raise RuntimeError(f"The symbolic checker exited with status {status} while comparing {answer!r} and {gold!r}.")
-
-    def stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with contextlib.suppress(BrokenPipeError), process:
-                process.kill()
-
-    def _ask(self, request: str) -> str:
-        if self._process is None or self._process.poll() is not None:
-            self.stop()
-            # Run by path, unlike with multiprocessing, it imports neither this package nor the user's script.
-            command = [sys.executable, "-P", str(Path(__file__).with_name("symbolic_worker.py"))]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert self._process.stdin and self._process.stdout
-        print(request, file=self._process.stdin, flush=True)
-        return self._process.stdout.readline()
-
-
-_worker = _Worker()
-atexit.register(_worker.stop)
-os.register_at_fork(after_in_child=_worker.forget)
+    if answer.replace(" ", "") == gold.replace(" ", ""):
+        return True
+    with _locks.setdefault(os.getpid(), threading.Lock()):
+        worker = _workers.pop(os.getpid(), None)  # Put back only once its reply is read, which the next would get.
+        if worker is None or worker.poll() is not None:
+            worker = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert worker.stdin and worker.stdout
+        print(json.dumps([answer, gold, deadline_seconds]), file=worker.stdin, flush=True)
+        if reply := worker.stdout.readline():
+            _workers[os.getpid()] = worker
+            return bool(json.loads(reply))
+    worker.communicate()
+    if (status := worker.returncode) == -signal.SIGALRM:
+        raise TimeoutError
+    raise RuntimeError(f"The symbolic checker exited with status {status} while comparing {answer!r} and {gold!r}.")

@@ -57,6 +57,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the parent has gone, it ends in silence.
     replies, sys.stdout = sys.stdout, sys.stderr
     _equivalent("(x+1)^2", "x^2+2x+1")  # Loads the parser before any deadline runs.
 

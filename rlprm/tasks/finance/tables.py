@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache
+from itertools import product
 from random import Random
 
-from rlprm.tasks.generated.arithmetic import OPERATORS
-from rlprm.tasks.generated.catalogue import Formula, Scale
+from rlprm.arithmetic import operate
+from rlprm.tasks.finance.case import Formula, Scale
 
 _TRIES_PER_ANSWER = 200
 _DIGITS = tuple(map(Decimal, range(1, 10)))
@@ -95,14 +96,14 @@ def _easy_inputs(formula: Formula, digits: bool, rng: Random) -> dict[tuple[str,
 
 @cache
 def _reachable_answers(formula: Formula, digits: bool) -> Scale:
-    answers = _scale(formula, formula.target.scale, digits)
+    answers = _scale(formula, formula.scale, digits)
     return tuple(answer for answer in answers if _inputs_for(formula, answer, digits, Random(0)))
 
 
 def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) -> dict[tuple[str, int], Decimal] | None:
     """Works back from the answer, splitting each result into two operands; None if that keeps failing."""
     for _ in range(_TRIES_PER_ANSWER):
-        values = {(formula.target.name, 0): answer}
+        values = {(formula.name, 0): answer}
         for step in reversed(formula.steps):
             left, right = (step.left.name, step.left.lag), (step.right.name, step.right.lag)
             lefts, rights = (_scale(formula, operand.scale, digits) for operand in step.operands)
@@ -123,7 +124,6 @@ def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) ->
 def _operand_pairs(left: Scale, symbol: str, right: Scale) -> Mapping[Decimal, list[tuple[Decimal, Decimal]]]:
     """For each exact result, the operands that give it."""
     pairs = defaultdict(list)
-    for a in left:
-        for b in right:
-            pairs[OPERATORS[symbol](a, b)].append((a, b))
+    for a, b in product(left, right):
+        pairs[operate(a, symbol, b)].append((a, b))
     return dict(pairs)

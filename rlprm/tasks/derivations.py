@@ -1,29 +1,111 @@
-"""Mistakes in any gold derivation that holds plain arithmetic, carried forward to its answer."""
+"""Mistakes in any gold derivation that holds plain arithmetic, bare or within prose, carried forward to its answer."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from random import Random
+from typing import NamedTuple
 
-from rlprm.tasks.equations import Equation, Line
-from rlprm.tasks.generated.arithmetic import (
-    COMMUTATIVE,
-    OPERATORS,
-    decimal_places,
-    resembles,
-    rounded,
-    rounds_to,
-    slips,
-)
-from rlprm.tasks.generated.mistakes import CONSPICUOUS_SHARE
+from rlprm import arithmetic
+from rlprm.arithmetic import COMMUTATIVE, SYMBOLS, decimal_places, format_number, rounded, rounds_to
 from rlprm.types import Problem
 
+CONSPICUOUS_SHARE = 0.15
+"""How often a mistake is kept although its result is negative, inexact or far too large, as a policy's often is."""
+_SLIPPING_DIGITS = 3
+"""Only this many leading digits slip: a change further down would pass for rounding."""
 _NEIGHBOURS = 8
-"""How many of the report's figures on each side of the right one may be taken for it."""
+"""How many of the context's figures on each side of the right one may be taken for it."""
 _YEARS = range(1950, 2050)
 # Wrong results are rounded as the readers and the prose solutions round right ones.
 _BARE_DECIMALS = 5
 _PROSE_DECIMALS = 2
+
+# A minus that follows a number or a word is an operator or a hyphen, not a sign.
+_NUMBER = re.compile(rf"((?:(?<![\w)%])-)?{arithmetic.NUMBER})")
+_SIGN = re.compile(r"\s*([-+*/=x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}])\s*\$?")
+_NAME = re.compile(r"[^=]*[^\W\d_]{2}\s*=\s*\$?")  # as in "Late fee = 2 * 3 = 6"; one letter would be algebra
+_SYNONYMS = {"x": "*", "\N{MULTIPLICATION SIGN}": "*", "\N{DIVISION SIGN}": "/"}
+
+
+class Equation(NamedTuple):
+    """Positions among a line's numbers. The operands run from `first` up to the result."""
+
+    first: int
+    result: int
+
+    @property
+    def operands(self) -> range:
+        return range(self.first, self.result)
+
+
+@dataclass(frozen=True)
+class Line:
+    """Text cut at its numbers, so that they can be changed and all else kept as written."""
+
+    numbers: tuple[str, ...]
+    gaps: tuple[str, ...]
+    """The text before each number, and after the last."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Line":
+        parts = _NUMBER.split(text)
+        return cls(tuple(parts[1::2]), tuple(parts[::2]))
+
+    def __str__(self) -> str:
+        return "".join(gap + number for gap, number in zip(self.gaps, (*self.numbers, ""), strict=True))
+
+    @property
+    def values(self) -> list[Decimal]:
+        return [arithmetic.to_decimal(number) for number in self.numbers]
+
+    def sign_before(self, position: int) -> str | None:
+        sign = _SIGN.fullmatch(self.gaps[position]) if position else None
+        return _SYNONYMS.get(sign[1], sign[1]) if sign else None
+
+    def with_values(self, values: Mapping[int, Decimal]) -> "Line":
+        numbers = list(self.numbers)
+        for position, value in values.items():
+            digits = format_number(value)
+            numbers[position] = f"{Decimal(digits):,f}" if "," in numbers[position] else digits
+        return Line(tuple(numbers), self.gaps)
+
+    def with_sign(self, position: int, symbol: str) -> "Line":
+        gap = re.sub(r"[^\s$]", symbol, self.gaps[position])
+        return Line(self.numbers, (*self.gaps[:position], gap, *self.gaps[position + 1 :]))
+
+    def evaluate(self, equation: Equation) -> Decimal:
+        """The exact value of the left side. Raises ArithmeticError when it has none."""
+        figures = [f"{value:f}" for value in self.values]
+        rest = [f"{self.sign_before(position)} {figures[position]}" for position in equation.operands[1:]]
+        return arithmetic.evaluate(arithmetic.parse_expression(" ".join([figures[equation.first], *rest])))
+
+    def equations(self) -> list[Equation]:
+        """The line's equations, or none unless every one of them is plain and true.
+
+        Brackets, units and algebra would otherwise be misread as plain arithmetic on part of an expression.
+        """
+        found = [equation for equation in self._runs() if self._holds(equation)]
+        is_named = bool(found) and found[0].first == 0 and bool(_NAME.fullmatch(self.gaps[0]))
+        return found if len(found) + is_named == "".join(self.gaps).count("=") else []
+
+    def _runs(self) -> Iterator[Equation]:
+        first = 0
+        for position in range(1, len(self.numbers)):
+            sign = self.sign_before(position)
+            if sign == "=" and position - first > 1:
+                yield Equation(first, position)
+            if sign not in SYMBOLS:
+                first = position
+
+    def _holds(self, equation: Equation) -> bool:
+        try:
+            return rounds_to(self.evaluate(equation), self.values[equation.result])
+        except (ArithmeticError, RecursionError, ValueError):  # The last two are for a sum of a thousand terms.
+            return False
 
 
 class Derivation:
@@ -33,6 +115,9 @@ class Derivation:
         self.equations = [line.equations() for line in self.lines]
         answer = problem.reference.answer
         self.answer = Line.parse(answer if isinstance(answer, str) else "")
+        # Each line's last equation, whose result is the one that later lines take up.
+        self._sites = [(index, equations[-1]) for index, equations in enumerate(self.equations) if equations]
+        self._is_prose = any(character.isalpha() for line in self.lines for gap in line.gaps for character in gap)
 
     @property
     def is_corruptible(self) -> bool:
@@ -63,15 +148,6 @@ class Derivation:
                 return solution, index, error
 
     @cached_property
-    def _sites(self) -> list[tuple[int, Equation]]:
-        """Each line's last equation, whose result is the one that later lines take up."""
-        return [(index, equations[-1]) for index, equations in enumerate(self.equations) if equations]
-
-    @cached_property
-    def _is_prose(self) -> bool:
-        return any(character.isalpha() for line in self.lines for gap in line.gaps for character in gap)
-
-    @cached_property
     def _decimals(self) -> int:
         written = (decimal_places(self.lines[index].values[equation.result]) for index, equation in self._sites)
         return max(_PROSE_DECIMALS if self._is_prose else _BARE_DECIMALS, *written)
@@ -98,7 +174,7 @@ class Derivation:
 
     def _other_operators(self, line: Line, equation: Equation) -> Iterator[Line]:
         for position in equation.operands[1:]:
-            for symbol in OPERATORS:
+            for symbol in SYMBOLS:
                 if symbol != line.sign_before(position):
                     yield from self._recomputed(line.with_sign(position, symbol), equation)
 
@@ -114,11 +190,8 @@ class Derivation:
 
     def _recomputed(self, line: Line, equation: Equation) -> Iterator[Line]:
         """The line with its result made right for its operands, unless there is no such result."""
-        try:
-            result = rounded(line.evaluate(equation), self._decimals)
-        except ArithmeticError:
-            return
-        yield line.with_values({equation.result: result})
+        with suppress(ArithmeticError):
+            yield line.with_values({equation.result: rounded(line.evaluate(equation), self._decimals)})
 
     def _carry_forward(self, index: int, wrong: Line) -> list[str] | None:
         """The solution that builds on `wrong`; None if that cannot be written or still gives the gold answer."""
@@ -170,3 +243,21 @@ def _is_inconspicuous(wrong: Line, right: Line, equation: Equation) -> bool:
     """Whether the result is of the right size, and whole if the right one is. Real changes may have either sign."""
     result, gold = wrong.values[equation.result], right.values[equation.result]
     return resembles(abs(result), abs(gold)) and (gold % 1 != 0 or result % 1 == 0)
+
+
+def slips(value: Decimal, exact: Decimal | None = None) -> list[Decimal]:
+    """Miscalculations that are as round as the value: one leading digit off by one or two.
+
+    If the value was rounded from `exact`, rounding a tie the other way is not among them.
+    """
+    exact = value if exact is None else exact
+    lowest = int(value.normalize().as_tuple().exponent)
+    places = range(max(lowest, value.adjusted() + 1 - _SLIPPING_DIGITS), value.adjusted() + 1)
+    candidates = (value + Decimal(offset).scaleb(place) for place in places for offset in (-2, -1, 1, 2))
+    same_sign = (slip for slip in candidates if slip and slip.is_signed() == value.is_signed())
+    return [slip for slip in same_sign if abs(slip - exact) > abs(value - exact)]
+
+
+def resembles(wrong: Decimal, right: Decimal) -> bool:
+    """Whether a wrong result has the sign and roughly the size of the right one, so its looks give nothing away."""
+    return wrong * right > 0 and abs(right) / 20 <= abs(wrong) <= abs(right) * 20

@@ -1,4 +1,4 @@
-"""The seeded generator of problems, and its splits."""
+"""Generated table problems with an exact answer key for every step: in finance, and likewise medicine and maths."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -7,15 +7,14 @@ from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from rlprm.arithmetic import format_number
 from rlprm.errors import UserError, suggest
 from rlprm.settings import Settings
-from rlprm.tasks.generated.arithmetic import show
-from rlprm.tasks.generated.case import Case
-from rlprm.tasks.generated.catalogue import Formula, load_catalogue
-from rlprm.tasks.generated.tables import choose_rows, realistic_figures, small_figures, suits_digits
-from rlprm.types import Problem, Query, Reference
+from rlprm.tasks.finance.case import Case, Formula, load_catalogue
+from rlprm.tasks.finance.checker import check_steps as check_steps
+from rlprm.tasks.finance.tables import choose_rows, realistic_figures, small_figures, suits_digits
+from rlprm.types import Problem, Query, Reference, Split
 
-Split = Literal["train", "validation", "eval"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 
 _LATEST_YEARS = range(2019, 2025)
@@ -83,7 +82,7 @@ def generate_problems(settings: GeneratorSettings, split: Split, size: int, seed
         steps = case.solution()
         if any(step.result <= 0 for step in steps):
             continue
-        reference = Reference(show(steps[-1].result), tuple(map(str, steps)), case.truth())
+        reference = Reference(format_number(steps[-1].result), tuple(map(str, steps)), case.truth())
         columns = {"formula": formula.id, "wording": wording, "step_count": len(steps)}
         problems.append(Problem(f"{settings.domain}-{split}-{seed}-{len(problems)}", query, reference, columns))
     return problems
@@ -102,9 +101,7 @@ def _draw_case(formula: Formula, settings: GeneratorSettings, rng: Random) -> Ca
 
 
 def _question(case: Case, wording: int, settings: GeneratorSettings) -> str:
-    question = (
-        load_catalogue(settings.domain).wordings[wording].format(metric=case.formula.target.name, year=case.asked_year)
-    )
+    question = case.formula.catalogue.wordings[wording].format(metric=case.formula.name, year=case.asked_year)
     if settings.figures != "realistic":
         return question
     return f"{question[:-1]}, rounding each step to {case.decimals} decimals{question[-1]}"
@@ -141,7 +138,7 @@ def _split_formulas(settings: GeneratorSettings, split: Split) -> list[Formula]:
         return formulas
     # A formula that is a step of another would be seen in training all the same.
     intermediates = {step.name for formula in formulas for step in formula.steps[:-1]}
-    candidates = sorted((each.id for each in formulas if each.target.name not in intermediates), key=_stable_hash)
+    candidates = sorted((each.id for each in formulas if each.name not in intermediates), key=_stable_hash)
     if len(formulas) < 3 or len(candidates) < 2:
         raise UserError(
             "Holding out formulas takes at least three, two of which are not steps of the others. "
