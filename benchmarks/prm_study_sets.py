@@ -8,13 +8,13 @@ from random import Random
 from rlprm.config.data import load_datasets
 from rlprm.config.recipe import validate_recipe
 from rlprm.files.records import read_records
+from rlprm.labelling import up_to_first_error
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
-from rlprm.labelling.solutions import up_to_first_error
 from rlprm.pipeline.policies import frozen_policy, grader
 from rlprm.pipeline.stages import starting_policy
-from rlprm.tasks.generated import FinanceSettings, MathsSettings, generate_problems
+from rlprm.tasks.finance import FinanceSettings, MathsSettings, generate_problems
 from rlprm.tasks.readers import read_problems
 from rlprm.tasks.readers.derivations import program_steps, program_value
 from rlprm.types import LabelledTrace, Trace

@@ -21,8 +21,8 @@ from .scorers.base import StepScorer as StepScorer
 from .scorers.encoder import GroundedPRM as GroundedPRM
 from .search.base import SearchResult as SearchResult
 from .tasks.readers import read_problems as read_problems
+from .tools.base import Search as Search
 from .tools.calculator import calculator as calculator
-from .tools.search import Search as Search
 from .trainers.ppo_config import GRPOConfig as GRPOConfig
 from .trainers.ppo_config import PPOConfig as PPOConfig
 from .trainers.rl.grpo import GRPOTrainer as GRPOTrainer

@@ -15,12 +15,11 @@ from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.contexts import EvidenceSettings
 from rlprm.settings import Settings
 from rlprm.tasks.excerpts import with_excerpts
-from rlprm.tasks.generated import FinanceSettings, MathsSettings, MedicineSettings, Split, generate_problems
-from rlprm.tasks.generated.catalogue import DOMAINS
+from rlprm.tasks.generated import GENERATORS, GeneratorSections, names_generator
 from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import Reading, read_source
 from rlprm.tasks.selection import Conditions, column_names, hold_out, mix, select, values_in
-from rlprm.types import Problem
+from rlprm.types import Problem, Split
 from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class Source(Reading):
 
     def located(self, paths: RecipePaths) -> Self:
         found = {"source": paths.data(self.source), "documents": self.documents and paths.data(self.documents)}
-        return self if _is_generated(self.source) else self.model_copy(update=found)
+        return self if names_generator(self.source) else self.model_copy(update=found)
 
 
 def _as_sources(value: Any) -> Any:
@@ -62,7 +61,7 @@ SourcesOrShare = Annotated[
 ]
 
 
-class DataSettings(Settings):
+class _SourceSettings(Settings):
     train: Sources
     """One source or several; a name alone is short for `source`. With weights, smaller ones repeat."""
     validation: SourcesOrShare | None = None
@@ -81,10 +80,6 @@ class DataSettings(Settings):
     """Cut longer reports to the passages that their questions need. Without this or `evidence`, files get 1,500."""
     evidence: EvidenceSettings | None = None
     """Show only a report's most relevant rows and sentences, one a line, with plain figures beside their headers."""
-    finance: FinanceSettings = FinanceSettings()
-    """This and the next two set the generator. Its problems do not depend on `seed`."""
-    medicine: MedicineSettings = MedicineSettings()
-    maths: MathsSettings = MathsSettings()
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> Self:
@@ -100,6 +95,10 @@ class DataSettings(Settings):
         lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
         sources = {split: [each.located(paths) for each in own] for split, own in lists.items()}
         return self.model_copy(update={**sources, "documents": self.documents and paths.data(self.documents)})
+
+
+class DataSettings(GeneratorSections, _SourceSettings):
+    """The sources, and after them a section for each generator."""
 
 
 @dataclass(frozen=True)
@@ -214,17 +213,12 @@ class _Loader:
         self.notes.append(note)
 
 
-def _is_generated(name: str) -> bool:
-    """A dataset in the working folder keeps its name, unless that is `finance`."""
-    return name == "finance" or (name in DOMAINS and not Path(name).exists())
-
-
 def _is_dataset(source: Source) -> bool:
-    return not source.quiz and not _is_generated(source.source)
+    return not source.quiz and not names_generator(source.source)
 
 
 def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
-    if source.generator and not _is_generated(source.source):
+    if source.generator and not names_generator(source.source):
         raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
     if _is_dataset(source):
         return read_source(
@@ -240,4 +234,4 @@ def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]
         )
     shared = getattr(settings, source.source)
     own = validate(type(shared), shared.model_dump() | source.generator, f"data.{split}.generator")
-    return generate_problems(own, split, source.size or _GENERATED_SIZES[split])
+    return GENERATORS[source.source].generate(own, split, source.size or _GENERATED_SIZES[split])

@@ -8,9 +8,8 @@ from rlprm.config.paths import RecipePaths
 from rlprm.plugins import load_plugin
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.settings import Settings
-from rlprm.tools.base import Tool, as_tools
+from rlprm.tools.base import Search, Tool, as_tools
 from rlprm.tools.calculator import calculator
-from rlprm.tools.search import Search
 
 _BUILT_IN = ("calculator", "search")
 

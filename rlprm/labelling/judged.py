@@ -6,8 +6,7 @@ from dataclasses import replace
 from pydantic import Field
 from scipy.special import softmax
 
-from rlprm.knowledge.retrieval import tokenize
-from rlprm.knowledge.terms import Glossary, term_of
+from rlprm.knowledge.retrieval import Glossary, term_of, tokenize
 from rlprm.labelling import Solution, up_to_first_error
 from rlprm.labelling.monte_carlo import Values, value_curves
 from rlprm.scorers.judge import IS_IT_RIGHT, Judge

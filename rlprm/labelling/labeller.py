@@ -12,12 +12,11 @@ from rlprm.labelling.judged import FinPrmSettings, consensus, fin_prm_labels, ju
 from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
 from rlprm.rollout.chains import FrozenPolicy
 from rlprm.rollout.grading import Grader
-from rlprm.scorers import StepScorer
+from rlprm.scorers.base import Aggregation, StepScorer, aggregate_scores
 from rlprm.scorers.judge import Judge, JudgeSettings
-from rlprm.scorers.totals import Total, total_score
 from rlprm.settings import Settings
 from rlprm.tasks.answers import extract_answer
-from rlprm.tasks.generated import generator_of
+from rlprm.tasks.generated import generator_of, step_errors
 from rlprm.types import LabelledTrace, Problem, Reference, Rollout
 
 _SAMPLED_TOGETHER = 96
@@ -124,16 +123,16 @@ class Labeller:
 
 
 def _exact_labels(solution: Solution) -> LabelledTrace:
-    errors = generator_of(solution.problem).check_steps(solution.problem, solution.steps)
+    errors = step_errors(solution.problem, solution.steps)
     position, error = next(((index, error) for index, error in enumerate(errors) if error), (None, None))
     return with_first_error(solution.trace, position, error, outcome=solution.correct)
 
 
-def best_traces(traces: Sequence[LabelledTrace], scorer: StepScorer, rule: Total, count: int) -> list[Problem]:
+def best_traces(traces: Sequence[LabelledTrace], scorer: StepScorer, rule: Aggregation, count: int) -> list[Problem]:
     """By a PRM's scores, one for each question. A trace must end in an answer that is not known to be wrong."""
     sound = (item for item in traces if item.outcome is not False and "dropped" not in item.about)
     usable = [item for item in sound if len(item.trace.steps) > 1 and extract_answer(item.trace.steps[-1])]
-    totals = (total_score(verdict, rule) for verdict in scorer.score([item.trace for item in usable]))
+    totals = (aggregate_scores(verdict, rule) for verdict in scorer.score([item.trace for item in usable]))
     scored = [(total, item) for total, item in zip(totals, usable, strict=True) if total is not None]
     best: dict[tuple[str, str], Problem] = {}
     for total, item in sorted(scored, key=lambda pair: -pair[0]):

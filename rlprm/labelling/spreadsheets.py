@@ -9,11 +9,9 @@ from random import Random
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.cells import structure_in
-from rlprm.files.delimited import table_text
 from rlprm.files.records import Record
-from rlprm.files.tables import read_table
-from rlprm.tasks.readers.values import TRUTHS
+from rlprm.files.tables import read_table, structure_in, table_text
+from rlprm.tasks.readers.columns import TRUTHS
 from rlprm.types import LabelledTrace
 
 _LISTS = ("steps", "completions", "labels", "options", "soft", "errors", "critiques", "model_output_steps")

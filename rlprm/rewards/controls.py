@@ -7,12 +7,12 @@ from random import Random
 
 from rlprm.rewards.base import StepReward
 from rlprm.rewards.process import ProcessReward
-from rlprm.tasks.generated import generator_of
+from rlprm.tasks.generated import generator_of, step_errors
 from rlprm.types import Group, Problem, Verdict
 
 
 class ShuffledReward(ProcessReward):
-    """A PRM's scores, dealt out among each group's steps at random. They keep their distribution and lose their meaning."""
+    """A PRM's scores, dealt out among each group's steps at random. They keep their values and lose their meaning."""
 
     def score(self, groups: Sequence[Group]) -> list[Verdict | None]:
         verdicts = iter(super().score(groups))
@@ -28,7 +28,7 @@ class ExactStepReward(StepReward):
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
         return [
-            [float(not error) for error in generator_of(group.problem).check_steps(group.problem, rollout.step_texts)]
+            [float(error is None) for error in step_errors(group.problem, rollout.step_texts)]
             for group in groups
             for rollout in group.rollouts
         ]

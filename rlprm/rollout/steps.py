@@ -15,7 +15,7 @@ from rlprm.errors import UserError
 from rlprm.plugins import load_plugin, name_of
 from rlprm.rollout.backend import Continuation, Finish
 from rlprm.settings import Settings
-from rlprm.tasks.layout import Split, has_words, step_ends
+from rlprm.tasks.layout import Boundary, has_words, step_ends
 from rlprm.types import Call, Role, Rollout, Step
 
 Splitter = Callable[[str], Sequence[str]]
@@ -49,7 +49,7 @@ class StepSettings(Settings):
 
     @property
     def has_own_splitter(self) -> bool:
-        return self.split not in get_args(Split)
+        return self.split not in get_args(Boundary)
 
     @property
     def looks_ahead(self) -> bool:
@@ -61,7 +61,9 @@ class StepSettings(Settings):
         """A user's. It is loaded on first use, so that reading saved settings runs no code."""
         if not self.has_own_splitter:
             return None
-        split = load_plugin(self.split, "step splitter", get_args(Split)) if isinstance(self.split, str) else self.split
+        split = (
+            load_plugin(self.split, "step splitter", get_args(Boundary)) if isinstance(self.split, str) else self.split
+        )
         if not callable(split):
             raise UserError(f"steps.split: {self.split} is no function. Name one that maps a text to its steps.")
         return split
@@ -69,7 +71,9 @@ class StepSettings(Settings):
     def ends(self, text: str, finished: bool) -> Iterator[int]:
         """Where steps end, in characters."""
         return (
-            _ends_between(self.splitter, text) if self.splitter else step_ends(text, cast(Split, self.split), finished)
+            _ends_between(self.splitter, text)
+            if self.splitter
+            else step_ends(text, cast(Boundary, self.split), finished)
         )
 
     @property

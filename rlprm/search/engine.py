@@ -19,7 +19,7 @@ from rlprm.scorers.base import StepScorer, last_step_scorer
 from rlprm.search import methods as plans
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Budget, Method, ScoredStep, SearchResult, SearchSettings
 from rlprm.search.methods import Draw, Inquiry, Need, Plan
-from rlprm.tasks.answers.checker import final_answer
+from rlprm.tasks.answers import final_answer
 from rlprm.tasks.layout import has_words, introduces
 from rlprm.types import Problem
 

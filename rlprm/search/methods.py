@@ -13,7 +13,7 @@ from zlib import crc32
 
 from rlprm.scorers.base import Aggregation
 from rlprm.search.base import Branch, Budget, Cost, Method, ScoredStep, SearchResult, SearchSettings
-from rlprm.tasks.answers.checker import same_answer
+from rlprm.tasks.answers import same_answer
 from rlprm.types import Group, Trace, Verdict
 
 Need = Literal["chains", "steps", "whole_verdicts", "last_verdicts"]

@@ -1,6 +1,7 @@
 """The registry of problem generators. Other code asks here, and knows no generator's domain or format."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ class Generator(NamedTuple):
     generate: Callable[[Any, Split, int], list[Problem]]
     """From its settings, a split and a size. Each problem's `truth["task"]` is the generator's name."""
     check_steps: Callable[[Problem, Sequence[str]], list[str | None]]
-    """Each step's error type, or None."""
     plant_mistake: Callable[[Problem, Random], tuple[list[str], int, str]]
     """The lines of a solution with one mistake, its index and its type."""
 
@@ -32,6 +32,11 @@ class GeneratorSections(Settings):
 GENERATORS = dict.fromkeys(GeneratorSections.model_fields, Generator(generate_problems, check_steps, plant_mistake))
 
 
+def names_generator(source: str) -> bool:
+    """A dataset in the working folder keeps its name, unless that is `finance`."""
+    return source == "finance" or (source in GENERATORS and not Path(source).exists())
+
+
 def is_generated(problem: Problem) -> bool:
     return str(problem.reference.truth.get("task")) in GENERATORS
 
@@ -40,3 +45,8 @@ def generator_of(problem: Problem) -> Generator:
     if not is_generated(problem):
         raise UserError(f"Problem '{problem.id}' has no exact step truth. Use generated problems.")
     return GENERATORS[problem.reference.truth["task"]]
+
+
+def step_errors(problem: Problem, steps: Sequence[str]) -> list[str | None]:
+    """Each step's error type, or None where it is right."""
+    return generator_of(problem).check_steps(problem, steps)

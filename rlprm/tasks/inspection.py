@@ -8,8 +8,8 @@ from itertools import combinations
 from statistics import median_low
 
 from rlprm.tasks.answers import extract_answer, grade
-from rlprm.tasks.answers.choices import gold_letter
-from rlprm.tasks.answers.markup import plain
+from rlprm.tasks.answers.spans import gold_letter
+from rlprm.tasks.answers.wording import plain
 from rlprm.types import Answer, Problem
 
 _MOST_WORDS = 15  # a longer answer is right only word for word, which no policy will manage

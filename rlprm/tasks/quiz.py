@@ -5,8 +5,7 @@ from random import Random
 
 from rlprm.errors import UserError
 from rlprm.knowledge.retrieval import term_of
-from rlprm.tasks.generated import Split
-from rlprm.types import Passage, Problem, Query, Reference
+from rlprm.types import Passage, Problem, Query, Reference, Split
 
 _LETTERS = "ABCD"
 _WORDINGS = {"train": "How is {} defined?", "validation": "What does {} mean?", "eval": "Give the definition of {}."}

@@ -16,7 +16,7 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.reports import split_paragraphs
+from rlprm.knowledge.contexts import split_paragraphs
 from rlprm.knowledge.retrieval import Index
 from rlprm.types import Problem, Query
 

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import combinations, permutations
 
 from rlprm.arithmetic import INTEGER, numbers_in
-from rlprm.files.figures import YEAR
+from rlprm.files.numbers import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
 from rlprm.tools.calculator import calculator, is_calculation
 from rlprm.types import Problem, Reference

@@ -29,7 +29,7 @@ from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
-from rlprm.tasks.generated import FinanceSettings, generate_problems
+from rlprm.tasks.finance import FinanceSettings, generate_problems
 from rlprm.tools.calculator import calculator
 from rlprm.types import Verdict
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rlprm.errors import UserError
 from rlprm.tasks.finance import FinanceSettings, generate_problems
-from rlprm.tasks.generated.catalogue import load_catalogue
+from rlprm.tasks.finance.case import load_catalogue
 
 FORMULAS = load_catalogue("finance").formulas
 CORE = [

@@ -6,8 +6,8 @@ import pytest
 
 from rlprm.files.bundled import BUNDLED
 from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.tasks.generated import MathsSettings, MedicineSettings, check_steps, generate_problems
-from rlprm.tasks.generated.catalogue import load_catalogue, slug
+from rlprm.tasks.finance import MathsSettings, MedicineSettings, check_steps, generate_problems
+from rlprm.tasks.finance.case import load_catalogue, slug
 
 CATALOGUE = load_catalogue("finance")
 

@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from rlprm.errors import UserError
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
-from rlprm.tasks.generated.case import Case
-from rlprm.tasks.generated.catalogue import load_catalogue
+from rlprm.tasks.finance.case import Case, load_catalogue
 from rlprm.types import Problem, Query, Reference
 
 

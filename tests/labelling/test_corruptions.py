@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from rlprm.errors import UserError
 from rlprm.labelling.corruptions import corrupted_traces, is_corruptible
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
-from rlprm.tasks.generated.catalogue import load_catalogue
-from rlprm.tasks.generated.checker import ERROR_TYPES
+from rlprm.tasks.finance.case import load_catalogue
+from rlprm.tasks.finance.checker import ERROR_TYPES
 from rlprm.types import Problem, Query, Reference
 
 CATALOGUE = load_catalogue("finance")

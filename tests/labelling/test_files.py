@@ -7,7 +7,7 @@ import pytest
 
 from rlprm import UserError, read_labels
 from rlprm.labelling.files import label_line
-from rlprm.labelling.sheets import blind_sheet, read_sheet
+from rlprm.labelling.spreadsheets import blind_sheet, read_sheet
 from rlprm.metrics.steps import counted_steps
 from rlprm.types import LabelledTrace, Problem, Query, Reference, Trace
 

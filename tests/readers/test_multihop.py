@@ -5,8 +5,7 @@ import pytest
 from tiny import rollout
 
 import rlprm
-from rlprm.tasks.answers.overlap import overlap
-from rlprm.tasks.answers.spans import holds_span
+from rlprm.tasks.answers.spans import holds_span, overlap
 from rlprm.tasks.readers import problem_from_row, problem_to_row
 from rlprm.types import GoldCall
 

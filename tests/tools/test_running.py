@@ -9,9 +9,8 @@ import pytest
 import torch
 
 from rlprm import Search, calculator
-from rlprm.tools.base import Tool, as_tools
+from rlprm.tools.base import Tool, as_tools, is_stateless
 from rlprm.tools.running import run_calls
-from rlprm.tools.state import is_stateless
 from rlprm.types import Call, Query
 
 POWER, BACKTRACKING = "9 ** 9 ** 9", "re.fullmatch('(a+)+', 'a' * 60 + 'b')"

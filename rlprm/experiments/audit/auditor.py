@@ -54,7 +54,7 @@ from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.timing import device_seconds
 from rlprm.settings import Settings
-from rlprm.tasks.generated.case import Case, is_generated
+from rlprm.tasks.generated import generator_of, is_generated
 from rlprm.trainers.rl.checks import check_problems
 from rlprm.types import Group, Problem
 from rlprm.validation import validate
@@ -114,7 +114,7 @@ class Plan:
         plan = cls(file, settings, job, signals, str(flags.get("output_dir") or "") or None)
         Grader().check(plan.problems)
         for problem in plan.problems if settings.reference == "exact" else ():
-            Case.of(problem)
+            generator_of(problem)
         return plan
 
     @property

@@ -13,16 +13,16 @@ from scipy.stats import rankdata
 
 from rlprm.experiments.audit.findings import Agreement, Figure, Payoff
 from rlprm.experiments.audit.signals import Credited
+from rlprm.labelling import Solution
 from rlprm.labelling.corruptions import corrupted_trace, is_corruptible
 from rlprm.labelling.monte_carlo import Values, value_curves
-from rlprm.labelling.solutions import Solution
 from rlprm.metrics.estimates import cluster_interval
 from rlprm.metrics.steps import BinaryScores
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.steps import cut_steps
-from rlprm.tasks.generated import check_steps
+from rlprm.tasks.generated import step_errors
 from rlprm.types import Fork, Group, Rollout, Verdict
 
 
@@ -41,7 +41,7 @@ class ReferenceAdvantages:
 
 def exact_references(group: Group) -> list[ReferenceAdvantages]:
     """1 for a right step and 0 for a wrong one, less the mean of the group's steps at that depth."""
-    truths = [[error is None for error in check_steps(group.problem, each.step_texts)] for each in group.rollouts]
+    truths = [[error is None for error in step_errors(group.problem, each.step_texts)] for each in group.rollouts]
     means = [fmean(own[depth] for own in truths if depth < len(own)) for depth in range(max(map(len, truths)))]
     return [
         ReferenceAdvantages([right - mean for right, mean in zip(own, means, strict=False)], [*own]) for own in truths

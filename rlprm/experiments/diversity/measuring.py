@@ -11,7 +11,7 @@ import numpy as np
 from rlprm.errors import UserError
 from rlprm.experiments.diversity.findings import FILE, Change, Diversity
 from rlprm.knowledge.retrieval import load_embedder
-from rlprm.labelling.solutions import about_problem
+from rlprm.labelling import about_problem
 from rlprm.metrics import diversity
 from rlprm.metrics.estimates import mean_interval
 from rlprm.pipeline.loading import LoadedRecipe, read_subject

@@ -8,7 +8,7 @@ from math import isclose
 from rlprm.errors import UserError
 from rlprm.files.records import Record
 from rlprm.knowledge.tables import format_table
-from rlprm.tasks.answers.questions import asked_for
+from rlprm.tasks.answers.wording import asked_for
 from rlprm.tasks.readers.columns import as_list, as_mapping, as_text, format_number
 from rlprm.tasks.readers.derivations import program_steps, program_value
 from rlprm.types import Problem, Query, Reference

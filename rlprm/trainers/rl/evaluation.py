@@ -18,8 +18,8 @@ from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.grading import Grader
-from rlprm.tasks.answers.overlap import overlap
 from rlprm.tasks.answers.quantities import parse_quantity
+from rlprm.tasks.answers.spans import overlap
 from rlprm.types import Answer, Problem, Rollout
 
 logger = logging.getLogger(__name__)
