@@ -170,7 +170,7 @@ class Case:
     def of(cls, problem: Problem) -> Case:
         truth = problem.reference.truth
         if not truth.keys() >= {"task", "formula", "asked_year"}:
-            raise UserError(f"Problem '{problem.id}' is not from `generate_problems`. Use generated problems.")
+            raise UserError(f"Problem '{problem.id}' has no exact step truth. Use generated problems.")
         formula = load_catalogue(truth["task"]).formulas[truth["formula"]]
         rows = dict(zip(truth["items"], truth["figures"], strict=True))
         return cls(formula, truth["asked_year"], truth["years"], rows, truth["decimals"])
