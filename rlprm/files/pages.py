@@ -1,4 +1,4 @@
-"""Which of a page's lines are tables, and which make up paragraphs."""
+"""Paragraphs and tables, recovered from where the words stand on a page."""
 
 import re
 from collections import Counter
@@ -12,8 +12,9 @@ from more_itertools import sliced, split_when
 from rlprm.files.numbers import UNIT_NOTE, YEAR, is_amount, is_figure
 from rlprm.files.words import LIST_MARK, Box, Line, is_row, lines_of, text_of
 
-Row = list[str]
-Block = str | list[Row]
+Cells = list[str]
+Span = tuple[float, float]
+Block = str | list[Cells]
 """A paragraph, or a table with its header first."""
 
 # From one line down to the next, as shares of the type's size.
@@ -21,6 +22,8 @@ _PARAGRAPH_SPACING, _TABLE_SPACING = 1.6, 3.5
 _MOST_TITLES = 4  # lines without values between two rows of a table
 _PAGE_FURNITURE = 3  # blocks, such as a running title, between the two parts of a table
 _PROSE_WORDS, _PROSE_LINES, _WRAPPED_CHARACTERS = 5, 3, 30
+_INDENT = 4  # the most that a label or a paragraph is set in, as a multiple of the type's size
+_UNFINISHED = re.compile(r"(?:,|\b(?:and|or|of|for|to|in|on|from|by|the|before|after))$")
 
 
 def blocks_of(pages: Sequence[list[Box]]) -> list[Block]:
@@ -69,14 +72,14 @@ def _blocks(lines: list[Line], vocabulary: Collection[str]) -> Iterator[Block]:
     done = 0
     rows = [number for number, line in enumerate(lines) if is_row(line)]
     for run in _tables(lines, rows):
-        edge = values_edge([lines[number] for number in run])
+        edge = _values_edge([lines[number] for number in run])
         outside = (n + 1 for n in range(done, run[0]) if _is_outside(lines[n], [lines[number] for number in run]))
         start, end = run[0] - _header_height(lines[max(outside, default=done) : run[0] + 1], edge), run[-1] + 1
         while end < len(lines) and _runs_on(lines[end], lines[end - 1], edge):
             end += 1
-        if (end - start > 1 and any(map(has_amount, lines[start:end]))) or len(run) > 1:
+        if (end - start > 1 and any(map(_has_amount, lines[start:end]))) or len(run) > 1:
             yield from _paragraphs(lines[done:start], vocabulary)
-            yield grid_of(lines[start:end])
+            yield _grid_of(lines[start:end])
             done = end
     yield from _paragraphs(lines[done:], vocabulary)
 
@@ -86,19 +89,19 @@ def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
 
     def are_apart(above: int, below: int) -> bool:
         upper, lower, between = lines[above], lines[below], lines[above + 1 : below]
-        edge, indent = min(upper[1].left, lower[1].left), min(upper[0].left, lower[0].left) + INDENT * upper[0].size
+        edge, indent = min(upper[1].left, lower[1].left), min(upper[0].left, lower[0].left) + _INDENT * upper[0].size
         is_retitled = len(lower) != len(upper) and _spacing(upper, lower) > _TABLE_SPACING
-        is_header = not has_amount(lower) and (
+        is_header = not _has_amount(lower) and (
             YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left or is_retitled
         )
-        is_section = has_amount(lower) and text_of(lines[below - 1]).endswith(":")  # its title may be as wide as prose
+        is_section = _has_amount(lower) and text_of(lines[below - 1]).endswith(":")  # its title may be as wide as prose
         is_prose = any(line[0].left < min(indent, edge) and edge < line[0].right for line in between)
         return (
-            bool(is_header and has_amount(upper))
+            bool(is_header and _has_amount(upper))
             or len(between) > _MOST_TITLES
             or any(_spacing(lines[number], lines[number + 1]) > _TABLE_SPACING for number in range(above, below))
             or (is_prose and not is_section)
-            or (has_amount(upper) and any(_is_outside(line, [upper, lower]) for line in between))
+            or (_has_amount(upper) and any(_is_outside(line, [upper, lower]) for line in between))
         )
 
     return split_when(rows, are_apart)
@@ -106,19 +109,19 @@ def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
 
 def _is_outside(line: Line, rows: Sequence[Line]) -> bool:
     """Whether it starts well to the left of the rows, as the text around a centred table does."""
-    return line[0].left < min(row[0].left for row in rows) - 2 * INDENT * line[0].size
+    return line[0].left < min(row[0].left for row in rows) - 2 * _INDENT * line[0].size
 
 
 def _header_height(lines: list[Line], edge: float) -> int:
     """The last line is a table's first row. Its headings and unit may be above that, and above a section's title."""
     height = 0
     for count, (below, line) in enumerate(pairwise(reversed(lines)), start=1):
-        if _spacing(line, below) > _TABLE_SPACING or has_amount(line):
+        if _spacing(line, below) > _TABLE_SPACING or _has_amount(line):
             break
         is_over_values = line[-1].centre > edge and line[-1].left > edge - 6 * line[0].size
         if is_over_values or (len(line) == 1 and UNIT_NOTE.fullmatch(line[0].text)):
             height = count
-        elif height or count > _MOST_TITLES or line[-1].right > edge or not has_amount(lines[-1]):
+        elif height or count > _MOST_TITLES or line[-1].right > edge or not _has_amount(lines[-1]):
             break
     return height
 
@@ -153,30 +156,23 @@ def _paragraphs(lines: list[Line], vocabulary: Collection[str]) -> Iterator[str]
         yield re.sub(r"\b([^\W\d]+)-\n(\w+)", mended, "\n".join(map(text_of, run))).replace("\n", " ")
 
 
-Span = tuple[float, float]
-
-INDENT = 4
-"""The most that a label or a paragraph is set in, as a multiple of the type's size."""
-_UNFINISHED = re.compile(r"(?:,|\b(?:and|or|of|for|to|in|on|from|by|the|before|after))$")
-
-
-def has_amount(line: Line) -> bool:
+def _has_amount(line: Line) -> bool:
     return any(is_amount(cell.text) for cell in line[1:] or line)
 
 
-def values_edge(rows: Sequence[Line]) -> float:
+def _values_edge(rows: Sequence[Line]) -> float:
     """Where the first column after the labels starts."""
-    return min(row[1].left for row in [row for row in rows if has_amount(row)] or rows)
+    return min(row[1].left for row in [row for row in rows if _has_amount(row)] or rows)
 
 
-def grid_of(lines: Sequence[Line]) -> list[Row]:
+def _grid_of(lines: Sequence[Line]) -> list[Cells]:
     """Its header as one row, with blanks if it has none; then its body."""
     rows = [line for line in lines if len(line) > 1]
-    labels, first = _labels(lines, rows), next(filter(has_amount, rows), None)
+    labels, first = _labels(lines, rows), next(filter(_has_amount, rows), None)
     values = [line[bool(label) :] for line, label in zip(lines, labels, strict=True)]
     above = values[: lines.index(first) if first else lines.index(rows[0]) + 1]
     height = max((number for number, cells in enumerate(above, start=1) if cells), default=0)
-    columns = _columns([cells for cells in values[height:] if not first or has_amount(cells)] or values)
+    columns = _columns([cells for cells in values[height:] if not first or _has_amount(cells)] or values)
 
     shared, names = [], [""] * len(columns)
     for number, cells in enumerate(values[:height], start=1):
@@ -191,13 +187,13 @@ def grid_of(lines: Sequence[Line]) -> list[Row]:
 
 def _labels(lines: Sequence[Line], rows: Sequence[Line]) -> list[str]:
     """Each line's first cell, unless that is a value or a heading over values."""
-    edge, margin, widest = values_edge(rows), min(row[0].left for row in rows), max(map(len, rows))
+    edge, margin, widest = _values_edge(rows), min(row[0].left for row in rows), max(map(len, rows))
 
     def is_label(line: Line) -> bool:
         cell = line[0]
-        if len(line) == widest or (len(line) > 1 and has_amount(line)):
+        if len(line) == widest or (len(line) > 1 and _has_amount(line)):
             return cell.right < edge if is_figure(cell.text) else cell.centre < edge
-        return cell.centre < edge and cell.left - margin < max(edge - cell.right, INDENT * cell.size)
+        return cell.centre < edge and cell.left - margin < max(edge - cell.right, _INDENT * cell.size)
 
     return [line[0].text if is_label(line) else "" for line in lines]
 
@@ -220,7 +216,7 @@ def _overlap(cell: Box, column: Span) -> float:
     return min(cell.right, column[1]) - max(cell.left, column[0])
 
 
-def _placed(cells: Line, columns: Sequence[Span]) -> Row:
+def _placed(cells: Line, columns: Sequence[Span]) -> Cells:
     if len(cells) == len(columns):
         return [cell.text for cell in cells]
     row = [""] * len(columns)
@@ -230,7 +226,7 @@ def _placed(cells: Line, columns: Sequence[Span]) -> Row:
     return row
 
 
-def _headings(cells: Line, columns: Sequence[Span]) -> Row:
+def _headings(cells: Line, columns: Sequence[Span]) -> Cells:
     """A heading over several columns stands in each."""
     if cells and len(cells) < len(columns) and _are_centred(cells, columns):
         return [cell.text for cell in cells for _ in range(len(columns) // len(cells))]
@@ -248,11 +244,11 @@ def _are_centred(cells: Line, columns: Sequence[Span]) -> bool:
     )
 
 
-def _stacked(upper: Row, lower: Row) -> Row:
+def _stacked(upper: Cells, lower: Cells) -> Cells:
     return [f"{above} {below}".strip() for above, below in zip(upper, lower, strict=True)]
 
 
-def _unwrapped(rows: Sequence[Row], lines: Sequence[Line]) -> list[Row]:
+def _unwrapped(rows: Sequence[Cells], lines: Sequence[Line]) -> list[Cells]:
     """A long cell runs on to further lines, and the row's figures may be level with any of them."""
     drops = [lower[0].base - upper[0].base for upper, lower in pairwise(lines)]
     between_rows = (drop for drop, pair in zip(drops, pairwise(rows), strict=True) if all(map(_has_figure, pair)))
@@ -267,17 +263,17 @@ def _unwrapped(rows: Sequence[Row], lines: Sequence[Line]) -> list[Row]:
     return whole
 
 
-def _has_figure(row: Row) -> bool:
+def _has_figure(row: Cells) -> bool:
     return any(map(is_figure, row[1:]))
 
 
-def _can_join(upper: Row, lower: Row) -> bool:
+def _can_join(upper: Cells, lower: Cells) -> bool:
     """Without mixing the figures of two rows, or putting words into a figure's cell."""
     clashes = any(a and b and (is_figure(a) or is_figure(b)) for a, b in zip(upper[1:], lower[1:], strict=True))
     return not clashes and not (_has_figure(upper) and _has_figure(lower))
 
 
-def _continues(row: Row, above: Row) -> bool:
+def _continues(row: Cells, above: Cells) -> bool:
     if not row[0]:
         return not above[0].endswith(":")
     is_titled = row[0].endswith(":") or above[0].endswith(":")

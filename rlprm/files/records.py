@@ -1,26 +1,26 @@
-"""Sizes that no real file comes near. Past them a mistake is likelier than a need, and reading on could take hours."""
+"""Records that know where they came from, read from JSON, JSON Lines and Parquet; and JSON within a cell."""
 
+import ast
 import json
+import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.text import read_bytes, read_text
+from rlprm.files.text import read_bytes, read_text, reading_as
 
+# No real file comes near these limits. Past them a mistake is likelier than a need, and reading on could take hours.
 ROW_CHARACTERS = 10_000_000
 NESTING = 100
-YAML_CHARACTERS = 1_000_000
-YAML_VALUES = 100_000
-"""With every alias written out."""
-WORKBOOK_BYTES = 2_000_000_000
-"""Unpacked."""
-STEPS = 5_000
-"""In one gold derivation or labelled trace."""
-
 
 _EXPECTED_LAYOUT = "Write one JSON object a line, or one array of objects."
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_LATEX = re.compile(r"(?<!\\)\\(?:frac|times|text|theta|beta|begin|boxed|right|neq)")
+_OPENS_STRUCTURE = re.compile(r"""\[\s*[\]'"]|\[?\s*\{\s*['"]""")
 
 
 @dataclass(frozen=True)
@@ -30,35 +30,24 @@ class Record:
     """For messages: "f.jsonl, line 3", or "f.json, record 3" in an array."""
 
 
-class _RepeatedKeys(dict[str, Any]):
+@dataclass
+class _RepeatedKey(dict[str, Any]):
     """Stands in for an object that repeats a key, until the record that holds it is known."""
 
-    def __init__(self, key: str) -> None:
-        self.key = key
+    key: str
 
 
-def read_records(path: str | Path) -> list[Record]:
+def read_records(path: str | Path, encoding: str | None = None) -> list[Record]:
     """The objects in a file. Its content, not its suffix, tells JSON Lines from JSON; blank lines are skipped."""
-    text = read_text(path)
+    text = read_text(path, encoding)
+    if text.lstrip().startswith("["):
+        return [checked_record(value, f"{path}, record {n}") for n, value in enumerate(_parse(text, path), start=1)]
     # Not splitlines(), which also splits at U+2028 and others that JSON allows inside strings.
     lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
-    if not lines:
-        return []
-    opening = lines[0][1].strip()
-    if opening.startswith("["):
-        return _read_array(text, path)
-    if opening == "{":  # one indented object
+    if lines and lines[0][1].strip() == "{":  # one indented object
         return [checked_record(_parse(text, path), f"{path}, line {lines[0][0]}")]
     # Files joined with `cat` keep their byte-order marks.
-    return [
-        checked_record(_parse(line.lstrip("\ufeff"), path, number), f"{path}, line {number}") for number, line in lines
-    ]
-
-
-def _read_array(text: str, path: str | Path) -> list[Record]:
-    return [
-        checked_record(value, f"{path}, record {number}") for number, value in enumerate(_parse(text, path), start=1)
-    ]
+    return [checked_record(_parse(line.lstrip("\ufeff"), path, n), f"{path}, line {n}") for n, line in lines]
 
 
 def _parse(text: str, path: str | Path, first_line: int = 1) -> Any:
@@ -68,9 +57,7 @@ def _parse(text: str, path: str | Path, first_line: int = 1) -> Any:
         where = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
         raise UserError(f"{where}: not valid JSON. {_remedy(error)}") from None
     except (RecursionError, ValueError):
-        raise UserError(
-            f"{path}, line {first_line}: a value is nested too deeply or has too many digits. Write it as a string."
-        ) from None
+        raise UserError(f"{path}, line {first_line}: a value is nested too deeply or is too long. Quote it.") from None
 
 
 def _remedy(error: json.JSONDecodeError) -> str:
@@ -87,7 +74,7 @@ def _remedy(error: json.JSONDecodeError) -> str:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        return _RepeatedKeys(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return fields
 
 
@@ -97,7 +84,7 @@ def checked_record(value: Any, where: str) -> Record:
     level: list[Any] = [value]
     size = 0
     for _ in range(NESTING + 1):
-        if repeated := [item.key for item in level if isinstance(item, _RepeatedKeys)]:
+        if repeated := [item.key for item in level if isinstance(item, _RepeatedKey)]:
             raise UserError(f"{where}: the key '{repeated[0]}' is repeated. Keep one of them.")
         size += sum(len(item) if isinstance(item, str) else 1 for item in level)
         check_size(size, where)
@@ -109,34 +96,56 @@ def checked_record(value: Any, where: str) -> Record:
 
 def check_size(characters: int, where: str) -> None:
     if characters > ROW_CHARACTERS:
-        raise UserError(
-            f"{where}: the row holds over {ROW_CHARACTERS:,} characters. Split it, or put its documents in a "
-            "knowledge base."
-        )
+        raise UserError(f"{where}: the row has over {ROW_CHARACTERS:,} characters. Move its text to a knowledge base.")
+
+
+def claim_ids(ids: Iterable[tuple[str, str]], taken: Mapping[str, str]) -> dict[str, str]:
+    """Each id's place in its file. It refuses an id that is repeated, or that is `taken` already."""
+    places: dict[str, str] = {}
+    for name, where in ids:
+        if first := places.get(name) or taken.get(name):
+            raise UserError(f"{where}: the id '{name}' is already used at {first}. Give each its own id, or none.")
+        places[name] = where
+    return places
 
 
 def read_parquet(path: str | Path) -> list[Record]:
     import pyarrow as arrow
     from pyarrow import parquet
 
-    data = read_bytes(path)
-    try:
-        table = parquet.ParquetFile(arrow.BufferReader(data)).read()
+    with reading_as("Parquet", path, "Write it again."):
+        table = parquet.ParquetFile(arrow.BufferReader(read_bytes(path))).read()
         for place, name in enumerate(table.column_names):
             if table[place].type == arrow.float32():  # widened directly, 0.1 would become 0.10000000149
                 table = table.set_column(place, name, table[place].cast(arrow.string()).cast(arrow.float64()))
         rows = table.to_pylist()
-    except (arrow.ArrowException, OSError, OverflowError, ValueError) as error:
-        raise UserError(f"{path}: cannot be read as Parquet ({error}). Write it again.") from None
     if repeated := [name for name in table.column_names if table.column_names.count(name) > 1]:
         raise UserError(f"{path}: two columns are called '{repeated[0]}'. Rename one.")
     return [checked_record(row, f"{path}, row {number}") for number, row in enumerate(rows, start=1)]
 
 
 def class_names(path: str | Path) -> dict[str, list[str]]:
-    """For each column in which Hugging Face's `datasets` has stored classes by their numbers."""
+    """The class names of each column of a Parquet file in which `datasets` has stored classes by number."""
     from pyarrow import parquet
 
     described = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})
     return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
+
+
+def structure_in(cell: str, where: str, of_text: bool = False) -> Any:
+    """The list or object in a cell, in JSON or Python; otherwise the cell. With `of_text`, "[0, 1]" stays text."""
+    is_bracketed = cell[:1] + cell[-1:] in ("[]", "{}")
+    if not is_bracketed or (of_text and not _OPENS_STRUCTURE.match(cell)):
+        return cell
+    if _LATEX.search(cell):
+        raise UserError(f"{where}: a backslash in {cell:.60} would be read as an escape. Double it.")
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    # NumPy leaves out the commas, and Python would join the strings.
+    if re.search(r"\x00\s*\x00", _STRING.sub("\0", cell)):
+        raise UserError(f"{where}: the list {cell:.60} has no commas between its items. Write it as JSON.")
+    try:
+        return json.loads(json.dumps(ast.literal_eval(cell)))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return cell

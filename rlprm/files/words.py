@@ -1,25 +1,30 @@
-"""Words gathered into lines, and each line into the cells that its gaps mark off."""
+"""The words of a PDF or a text file with their positions, gathered into lines and cells."""
 
 import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from more_itertools import split_when
 
 from rlprm.errors import UserError
 from rlprm.files.numbers import CLOSING, CURRENCY, is_amount, is_figure
-from rlprm.files.text import read_bytes
+from rlprm.files.text import read_bytes, reading_as
+
+logger = logging.getLogger(__name__)
 
 # Gaps, as shares of the type's size. A space is about a quarter, and justified text stretches it.
-_FIGURE_GAP, _CELL_GAP, _COLUMN_GAP = 0.4, 0.8, 1.8
+_LETTER_GAP, _FIGURE_GAP, _CELL_GAP, _COLUMN_GAP = 0.15, 0.4, 0.8, 1.8
 _TYPED_WIDTH = 0.39  # of a character in a text file, so that one space parts no cells, and three part any
+_SLANT = 0.25  # of a quarter turn; italics lean less, and watermarks more
+_LONGEST_MARK = 6
+_LINE_END_HYPHENS = {0x02: "-", 0xAD: "-", 0xFFFE: "-"}
 
 LIST_MARK = re.compile(r"[-*+\u2022\u25aa\u25cf\u25e6\u2013]|#+|\(?(?:\d\d?|[a-z])[.)]")
 _LEADERS = re.compile(r"\.{3,}|\u2026+|[-=_]{4,}|(?<!\S)\.(?!\S)")
@@ -46,9 +51,11 @@ class Box:
 
 Line = list[Box]
 """Its cells, from the left."""
+Page = TypeVar("Page")
+_SPACE = Box(" ", 0, 0, 0, 1)
 
 
-def split_words(text: str) -> Iterator[re.Match[str]]:
+def _split_words(text: str) -> Iterator[re.Match[str]]:
     """Without the dots that lead from a label to its figure, and without typed rules."""
     return re.finditer(r"\S+", _LEADERS.sub(lambda dots: " " * len(dots[0]), text))
 
@@ -57,8 +64,8 @@ def typed_words(lines: Iterable[str]) -> list[Box]:
     """Of plain text, in which all characters have one width."""
     return [
         Box(word[0], word.start() * _TYPED_WIDTH, word.end() * _TYPED_WIDTH, number, 1)
-        for number, line in enumerate(line for line in lines if not line.strip() or any(split_words(line)))
-        for word in split_words(line)
+        for number, line in enumerate(line for line in lines if not line.strip() or any(_split_words(line)))
+        for word in _split_words(line)
     ]
 
 
@@ -107,36 +114,36 @@ def _cells(words: list[Box]) -> Line:
     return [replace(run[0], text=text_of(run), right=run[-1].right) for run in split_when(words, are_apart)]
 
 
-logger = logging.getLogger(__name__)
-
-_LETTER_GAP = 0.15  # as a share of the type's size
-_SLANT = 0.25  # of a quarter turn; italics lean less, and watermarks more
-_LONGEST_MARK = 6
-_SPACE = Box(" ", 0, 0, 0, 1)
-_LINE_END_HYPHENS = {0x02: "-", 0xAD: "-", 0xFFFE: "-"}
-
-
 def read_pdf_words(path: Path) -> list[list[Box]]:
     """A list for each page; text that is turned makes a page of its own."""
-    import pypdfium2
+    return [words for page in _read_pdf(path, _upright_words) for words in page]
 
-    try:
-        with pypdfium2.PdfDocument(read_bytes(path)) as document:
-            pages = [_upright_words(page) for page in document]
-    except pypdfium2.PdfiumError as error:
-        raise UserError(f"{path}: cannot be read as a PDF. {error} Save it again, with no password.") from None
+
+def read_pdf_text(path: Path) -> list[str]:
+    """Each page's text, in the order in which the file holds it. PDFium marks a hyphen at a line's end by U+FFFE."""
+    return _read_pdf(path, lambda text: text.get_text_range().replace("\ufffe", "-\n").strip())
+
+
+def _read_pdf(path: Path, read_page: Callable[[Any], Page]) -> list[Page]:
+    from pypdfium2 import PdfDocument
+
+    pages = []
+    with reading_as("a PDF", path, "Save it again, with no password."), PdfDocument(read_bytes(path)) as document:
+        for page in document:
+            pages.append(read_page(page.get_textpage()))
+            page.close()
     blank = [str(number) for number, page in enumerate(pages, start=1) if not page]
     if len(blank) == len(pages):
         raise UserError(f"{path}: it holds no text, so it may be a scan. Run OCR on it.")
     if blank:
         logger.warning("%s: no text on page %s. If that is a scan, run OCR on it.", path, ", ".join(blank))
-    return [words for page in pages for words in page]
+    return pages
 
 
-def _upright_words(page: Any) -> list[list[Box]]:
+def _upright_words(text: Any) -> list[list[Box]]:
     from pypdfium2 import raw
 
-    text, rectangle = page.get_textpage(), raw.FS_RECTF()
+    rectangle = raw.FS_RECTF()
     by_turns: dict[int, list[Box]] = defaultdict(list)
     letters: list[Box] = []
     for index in range(text.count_chars()):
@@ -153,7 +160,6 @@ def _upright_words(page: Any) -> list[list[Box]]:
                 left, bottom, right, top = -top, left, -bottom, right
             letters = by_turns[round(turns) % 4]
             letters.append(Box(character, left, right, -bottom, top - bottom or 1))
-    page.close()
     return [_with_marks(words) for letters in by_turns.values() if (words := list(_words(letters)))]
 
 
@@ -177,6 +183,6 @@ def _words(letters: list[Box]) -> Iterator[Box]:
         return last is _SPACE or not is_level or not -1 < (letter.left - last.right) / last.size < _LETTER_GAP
 
     for run in split_when(letters, are_apart):
-        for word in split_words("".join(letter.text for letter in run)):
+        for word in _split_words("".join(letter.text for letter in run)):
             first = run[word.start()]
             yield Box(word[0], first.left, run[word.end() - 1].right, first.base, first.size)

@@ -10,15 +10,13 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlprm.errors import UserError
-from rlprm.files.records import NESTING, YAML_CHARACTERS, YAML_VALUES
+from rlprm.files.records import NESTING
 from rlprm.files.text import read_text
 
+_MOST_CHARACTERS = 1_000_000
+_MOST_VALUES = 100_000  # with every alias written out
 # ruamel.yaml lets Python's own errors through for values such as `!!int x`.
 _PARSE_ERRORS = (YAMLError, ValueError, TypeError, LookupError, RecursionError)
-
-
-class _TooLargeError(Exception):
-    pass
 
 
 class _Constructor(SafeConstructor):
@@ -33,17 +31,15 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         data = _load(text)
-    except _TooLargeError as error:
+    except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except _PARSE_ERRORS as error:
         raise UserError(_explain(error, text, path)) from None
-    if data is None:
-        return {}
-    if not isinstance(data, dict):
+    if not isinstance(data, dict | None):
         line = _yaml().compose(text).start_mark.line + 1
         found = "a list" if isinstance(data, list) else "a single value"
         raise UserError(f"{path}, line {line}: found {found}. Write `key: value` lines, with a space after the colon.")
-    return data
+    return data or {}
 
 
 def parse_yaml_value(text: str) -> Any:
@@ -54,13 +50,11 @@ def parse_yaml_value(text: str) -> Any:
         return text
     try:
         value = _load(text)
-    except _TooLargeError as error:
+    except UserError as error:
         raise UserError(f"Cannot read the value {text:.60}: {error}") from None
     except _PARSE_ERRORS:
         if is_structured:
-            raise UserError(
-                f"Cannot read the value {text}. Close its brackets and quotes, and repeat no key."
-            ) from None
+            raise UserError(f"Cannot read {text}. Close its brackets and quotes, and repeat no key.") from None
         return text
     return text if isinstance(value, dict | list) and not is_structured else value
 
@@ -78,14 +72,9 @@ def dump_yaml(data: Any) -> str:
 
 
 def _load(text: str) -> Any:
-    if len(text) > YAML_CHARACTERS:
-        raise _TooLargeError(f"it has over {YAML_CHARACTERS:,} characters. Keep data in files of its own.")
-    _check_expansion(text)
-    return _yaml().load(text)
-
-
-def _check_expansion(text: str) -> None:
-    """Counts the values as if aliases were written out, without building any."""
+    """Before it builds any value, it counts them as if every alias were written out."""
+    if len(text) > _MOST_CHARACTERS:
+        raise UserError(f"it has over {_MOST_CHARACTERS:,} characters. Keep data in files of its own.")
     count, sizes = 0.0, dict[str | None, float]()
     parents: list[tuple[str | None, float]] = []
     for event in _yaml().parse(text):
@@ -98,9 +87,10 @@ def _check_expansion(text: str) -> None:
         count += sizes.get(event.anchor, 1) if isinstance(event, events.AliasEvent) else 1
         line = event.start_mark.line + 1
         if len(parents) > NESTING:
-            raise _TooLargeError(f"values are nested over {NESTING} deep at line {line}. Flatten them.")
-        if count > YAML_VALUES:
-            raise _TooLargeError(f"aliases and all, it has over {YAML_VALUES:,} values by line {line}. Use fewer.")
+            raise UserError(f"values are nested over {NESTING} deep at line {line}. Flatten them.")
+        if count > _MOST_VALUES:
+            raise UserError(f"aliases and all, it has over {_MOST_VALUES:,} values by line {line}. Use fewer.")
+    return _yaml().load(text)
 
 
 def _yaml() -> YAML:

@@ -1,18 +1,20 @@
-"""A problem's report as passages, and cut down to those that its question needs."""
+"""A problem's context as passages, and two ways of cutting it down to what a question needs. Neither sees gold."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from string import ascii_letters, digits, punctuation
 
 import numpy as np
+from more_itertools import split_after
 from pydantic import Field
 
+from rlprm.arithmetic import GROUPED
 from rlprm.knowledge.retrieval import Index, tokenize
-from rlprm.knowledge.tables import TableRow, is_table_line, read_table, with_years_across, write_row
+from rlprm.knowledge.tables import TableRow, is_table_line, table_rows, with_years_across, write_row
 from rlprm.settings import Settings
 from rlprm.types import Passage
 
@@ -25,144 +27,11 @@ _AMOUNT = re.compile(r"[$€£]\s*\d|\d\s*%|\d\.\d|\d,\d{3}|\d (?:thousand|milli
 _ROW_BONUS = 0.5
 _AMOUNT_BONUS = 0.25
 
-
-@dataclass(frozen=True, order=True)
-class _Span:
-    """A sentence or a table's line, as the report has it."""
-
-    line: int
-    sentence: int
-    text: str
-    table: int | None = None
-    """The line on which its table starts."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A passage, and the spans that must be kept for it to be read."""
-
-    passage: Passage
-    spans: tuple[_Span, ...]
-    row: TableRow | None = None
-
-    @property
-    def is_row(self) -> bool:
-        return self.row is not None
-
-    @property
-    def table(self) -> int | None:
-        """The line on which its table starts."""
-        return self.spans[-1].table
-
-
-class IndexedContext:
-    """A report's sentences and rows, ready for many questions."""
-
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        self.pieces = list(pieces)
-        self.texts = Index([piece.passage for piece in self.pieces])
-        self.is_row = np.array([piece.is_row for piece in self.pieces], bool)
-        self.has_amount = np.array([bool(_AMOUNT.search(piece.passage.text)) for piece in self.pieces])
-
-
-@lru_cache(maxsize=16)
-def _indexed(context: str) -> IndexedContext:
-    return IndexedContext(pieces_of(context))
-
-
-def split_context(context: str) -> list[Passage]:
-    """A passage for each sentence, and one for each table row that carries the row's column headers."""
-    return [piece.passage for piece in pieces_of(context)]
-
-
-def split_paragraphs(context: str) -> list[Passage]:
-    """A passage for each line of prose, whole, and one for each table row that carries the row's column headers."""
-    lines = context.split("\n")
-    passages: dict[int, Passage] = {}
-    for piece in pieces_of(context):
-        line = piece.spans[-1].line
-        passages[line] = piece.passage if piece.is_row else Passage(f"report:{line + 1}", lines[line].strip())
-    return list(passages.values())
-
-
-def cut_context(question: str, context: str, max_chars: int) -> str:
-    """At most `max_chars` characters: the sentences and rows nearest to the question, in order, with their headers."""
-    if len(context) <= max_chars:
-        return context
-    report = _indexed(context)
-    match = relative(report.texts.scores(question))
-    relevance = match + _ROW_BONUS * report.is_row + _AMOUNT_BONUS * report.has_amount
-    ranked = [report.pieces[index] for index in np.argsort(-relevance, kind="stable")]
-    kept: set[_Span] = set()
-    room = max_chars
-    for piece in ranked:
-        if len(piece.spans[-1].text) <= room and (size := len(_join(kept.union(piece.spans)))) <= max_chars:
-            kept.update(piece.spans)
-            room = max_chars - size
-    if kept or not ranked:
-        return _join(kept)
-    return shorten(ranked[0].passage.text, max_chars)
-
-
-def shorten(text: str, max_chars: int) -> str:
-    """Ends between words, since part of a number would be a wrong number."""
-    if len(text) <= max_chars:
-        return text
-    return text[: max_chars + 1].rstrip(ascii_letters + digits + punctuation)[:max_chars].rstrip()
-
-
-def pieces_of(context: str) -> Iterator[Piece]:
-    for is_table, group in groupby(enumerate(context.split("\n")), key=lambda item: is_table_line(item[1])):
-        lines = list(group)
-        if is_table:
-            spans = [_Span(number, 0, line, table=lines[0][0]) for number, line in lines]
-            for row in read_table([span.text for span in spans]):
-                passage = Passage(f"report:{spans[row.position].line + 1}", row.text)
-                yield Piece(passage, tuple(spans[position] for position in (*row.headers, row.position)), row)
-        else:
-            for number, line in lines:
-                for count, text in enumerate(sentences_of(line), start=1):
-                    yield Piece(Passage(f"report:{number + 1}.{count}", text), (_Span(number, count, text),))
-
-
-def sentences_of(line: str) -> list[str]:
-    sentences: list[str] = []
-    for part in _SENTENCE_BREAK.split(line.strip()):
-        if sentences and _ABBREVIATION.search(sentences[-1][-8:]):
-            sentences[-1] += f" {part}"
-        elif part:
-            sentences.append(part)
-    return sentences
-
-
-def relative(scores: np.ndarray) -> np.ndarray:
-    """As shares of the best."""
-    return scores.astype(float) / (scores.max(initial=0) or 1)
-
-
-def _join(spans: set[_Span]) -> str:
-    parts = []
-    previous = None
-    for span in sorted(spans):
-        if previous is not None:
-            parts.append(_separator(previous, span))
-        parts.append(span.text)
-        previous = span
-    return "".join(parts)
-
-
-def _separator(before: _Span, after: _Span) -> str:
-    if before.line == after.line:
-        return " "
-    # Two tables that the cut has brought together must not read as one.
-    return "\n\n" if len({before.table, after.table} - {None}) == 2 else "\n"
-
-
 _LONGEST_SENTENCE = 600  # characters
 _LONGEST_TITLE = 80
 _RUNNERS_UP = 4
 _ASIDE = re.compile(r"\([^()]*\)")
-_THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
+_THOUSANDS = re.compile(rf"(?<![\d,.]){GROUPED}(?!,?\d)")
 _ASKS_FOR_SHARE = re.compile(
     r"percent(?:age)? (?!change|increase|decrease|growth|difference)|portion|share of|\bratio\b|fraction", re.IGNORECASE
 )
@@ -176,7 +45,7 @@ _OPERATION_WORDS = frozenset(
 
 
 class EvidenceSettings(Settings):
-    """Which of a report's table rows and sentences stand in a prompt."""
+    """Which of a context's table rows and sentences stand in a prompt."""
 
     passages: int = Field(default=6, gt=0)
     """At most this many."""
@@ -184,36 +53,138 @@ class EvidenceSettings(Settings):
     """Leave out those with less than this share of the best one's relevance, unless they are asked for too."""
 
 
+@dataclass(frozen=True, order=True)
+class _Span:
+    """A sentence or a table's line, as the context has it."""
+
+    line: int
+    sentence: int
+    text: str
+    table: int | None = None
+    """The line on which its table starts."""
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A sentence or a table's row, as a passage."""
+
+    passage: Passage
+    span: _Span
+    headers: tuple[_Span, ...] = ()
+    """The lines without which it cannot be read."""
+    row: TableRow | None = None
+
+
+def split_context(context: str) -> list[Passage]:
+    """A passage for each sentence, and one for each table row that carries the row's column headers."""
+    return [piece.passage for piece in _pieces(context)]
+
+
+def split_paragraphs(context: str) -> list[Passage]:
+    """A passage for each line of prose, whole, and one for each table row that carries the row's column headers."""
+    lines = context.split("\n")
+    by_line = {piece.span.line: piece for piece in _pieces(context)}
+    return [each.passage if each.row else Passage(f"report:{n + 1}", lines[n].strip()) for n, each in by_line.items()]
+
+
+def sentences_of(line: str) -> list[str]:
+    parts = filter(None, _SENTENCE_BREAK.split(line.strip()))
+    return [" ".join(run) for run in split_after(parts, lambda part: not _ABBREVIATION.search(part[-8:]))]
+
+
+def _pieces(context: str) -> Iterator[_Piece]:
+    for is_table, group in groupby(enumerate(context.split("\n")), key=lambda item: is_table_line(item[1])):
+        lines = list(group)
+        if is_table:
+            spans = [_Span(number, 0, line, table=lines[0][0]) for number, line in lines]
+            for row in table_rows([span.text for span in spans]):
+                span, headers = spans[row.position], tuple(spans[position] for position in row.headers)
+                yield _Piece(Passage(f"report:{span.line + 1}", row.text), span, headers, row)
+        else:
+            for number, line in lines:
+                for count, text in enumerate(sentences_of(line), start=1):
+                    yield _Piece(Passage(f"report:{number + 1}.{count}", text), _Span(number, count, text))
+
+
+class _Ranker:
+    """What both rankings know of a context, found once for its many questions."""
+
+    def __init__(self, pieces: Iterable[_Piece]) -> None:
+        self.pieces = list(pieces)
+        self.texts = Index([piece.passage for piece in self.pieces])
+        self.is_row = np.array([bool(piece.row) for piece in self.pieces], bool)
+        self.has_amount = np.array([bool(_AMOUNT.search(piece.passage.text)) for piece in self.pieces])
+
+
+_ranker = lru_cache(maxsize=16)(lambda context: _Ranker(_pieces(context)))
+
+
+def cut_context(question: str, context: str, max_chars: int) -> str:
+    """At most `max_chars` characters: the sentences and rows nearest to the question, in order, with their headers."""
+    if len(context) <= max_chars:
+        return context
+    ranker = _ranker(context)
+    relevance = ranker.texts.relative_scores(question) + _ROW_BONUS * ranker.is_row + _AMOUNT_BONUS * ranker.has_amount
+    ranked = [ranker.pieces[index] for index in np.argsort(-relevance, kind="stable")]
+    kept: set[_Span] = set()
+    text = ""
+    for piece in ranked:
+        if len(text) + len(piece.span.text) <= max_chars:
+            spans = {*kept, *piece.headers, piece.span}
+            if len(longer := _joined(spans)) <= max_chars:
+                kept, text = spans, longer
+    return text if kept or not ranked else _shortened(ranked[0].passage.text, max_chars)
+
+
+def _joined(spans: set[_Span]) -> str:
+    ordered = sorted(spans)
+    parts = [ordered[0].text]
+    for before, span in pairwise(ordered):
+        # Two tables that the cut has brought together must not read as one.
+        line_break = "\n\n" if len({before.table, span.table} - {None}) == 2 else "\n"
+        parts += [" " if before.line == span.line else line_break, span.text]
+    return "".join(parts)
+
+
+def _shortened(text: str, max_chars: int) -> str:
+    """Ends between words, since part of a number would be a wrong number."""
+    if len(text) <= max_chars:
+        return text
+    return text[: max_chars + 1].rstrip(ascii_letters + digits + punctuation)[:max_chars].rstrip()
+
+
 def select_evidence(question: str, context: str, settings: EvidenceSettings) -> str:
-    """One line for each passage, in the order in which the question names them. It sees no gold."""
-    pieces = _in_order_asked(_ranker(context).choose(question, settings), question)
+    """A few passages, one a line, written so that a small policy can copy from them."""
+    pieces = _in_order_asked(_evidence_ranker(context).choose(question, settings), question)
     labels = [piece.row.label for piece in pieces if piece.row]
     lines = (
         write_row(piece.row, question, has_namesake=labels.count(piece.row.label) > 1)
         if piece.row
-        else _THOUSANDS.sub(lambda number: number[0].replace(",", ""), shorten(piece.passage.text, _LONGEST_SENTENCE))
+        else _THOUSANDS.sub(
+            lambda number: number[0].replace(",", ""), _shortened(piece.passage.text, _LONGEST_SENTENCE)
+        )
         for piece in pieces
     )
     return "\n".join(dict.fromkeys(lines))
 
 
-class _Ranker(IndexedContext):
+class _EvidenceRanker(_Ranker):
     """With room for only a few passages, a row's label counts for more than the rest of it."""
 
     def __init__(self, context: str) -> None:
         blocks = groupby(context.split("\n"), is_table_line)
         texts = (with_years_across(list(lines)) if is_table else "\n".join(lines) for is_table, lines in blocks)
-        super().__init__(_with_titles(list(pieces_of("\n".join(texts)))))
+        super().__init__(_with_titles(list(_pieces("\n".join(texts)))))
         labels = [piece.row.label if piece.row else "" for piece in self.pieces]
         self._labels = Index([Passage("", label) for label in labels])
         self._phrases = [_phrase(_ASIDE.sub("", label)) for label in labels]
         self._is_total = self.is_row & np.array([not own.strip() or " total " in own for own in self._phrases], bool)
 
-    def choose(self, question: str, settings: EvidenceSettings) -> list[Piece]:
+    def choose(self, question: str, settings: EvidenceSettings) -> list[_Piece]:
         """A weak match still counts if it is a row that the question names and no better one does, or a total."""
         relevance = self._relevance(question)
         unmet, needs_total = set(_subject(question)), bool(_ASKS_FOR_SHARE.search(question))
-        chosen: list[Piece] = []
+        chosen: list[_Piece] = []
         for index in np.argsort(-relevance, kind="stable")[: settings.passages + _RUNNERS_UP]:
             piece, label = self.pieces[index], set(self._phrases[index].split())
             is_asked_for = 2 * len(label & unmet) >= max(len(label), 1) or (needs_total and self._is_total[index])
@@ -226,23 +197,23 @@ class _Ranker(IndexedContext):
     def _relevance(self, question: str) -> np.ndarray:
         """The weights are rounded from a logistic regression on FinQA's and TAT-QA's training and dev questions."""
         subject, asked = " ".join(_subject(question)), _phrase(question)
-        match, label_match = (relative(index.scores(subject)) for index in (self.texts, self._labels))
+        match, label_match = (index.relative_scores(subject) for index in (self.texts, self._labels))
         is_named = np.array([phrase in asked for phrase in self._phrases])
         is_whole = self._is_total * bool(_ASKS_FOR_SHARE.search(question))  # a share needs a total that it may not name
         as_row = 1.5 + match + label_match + is_named + 0.3 * is_whole
         return np.where(self.is_row, as_row, 2.1 * match + 1.2 * self.has_amount)
 
 
-_ranker = lru_cache(maxsize=16)(_Ranker)  # many questions ask about one report
+_evidence_ranker = lru_cache(maxsize=16)(_EvidenceRanker)
 
 
-def _with_titles(pieces: list[Piece]) -> Iterator[Piece]:
+def _with_titles(pieces: list[_Piece]) -> Iterator[_Piece]:
     """A row whose label is in several tables, as for two companies, takes the short lines above its own as a title."""
-    tables = Counter(label for label, _ in {(piece.row.label, piece.table) for piece in pieces if piece.row})
+    tables = Counter(label for label, _ in {(piece.row.label, piece.span.table) for piece in pieces if piece.row})
     titles: list[str] = []
     for previous, piece in zip([None, *pieces], pieces, strict=False):
         text = piece.passage.text
-        if previous and previous.row and previous.table != piece.table:
+        if previous and previous.row and previous.span.table != piece.span.table:
             titles = []
         if not piece.row and len(text) <= _LONGEST_TITLE and not text.endswith("."):
             titles = [*titles[-1:], text.strip("#*: ")]
@@ -252,12 +223,12 @@ def _with_titles(pieces: list[Piece]) -> Iterator[Piece]:
         yield piece
 
 
-def _in_order_asked(pieces: list[Piece], question: str) -> list[Piece]:
+def _in_order_asked(pieces: list[_Piece], question: str) -> list[_Piece]:
     """By the first word of the question that only one row has; other passages follow, best first."""
     subject = _subject(question)
     counts = Counter(word for piece in pieces if piece.row for word in _words(piece))
 
-    def place(piece: Piece) -> int:
+    def place(piece: _Piece) -> int:
         own = {word for word in _words(piece) if piece.row and counts[word] == 1 and word != "total"}
         return next((number for number, word in enumerate(subject) if word in own), len(subject))
 
@@ -268,7 +239,7 @@ def _subject(question: str) -> list[str]:
     return [word for word in tokenize(question) if word not in _OPERATION_WORDS]
 
 
-def _words(piece: Piece) -> set[str]:
+def _words(piece: _Piece) -> set[str]:
     return set(tokenize(piece.row.subject if piece.row else piece.passage.text))
 
 

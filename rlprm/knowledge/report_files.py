@@ -1,11 +1,13 @@
-"""A file as a report's text: a paragraph a line, and tables as lines of cells with their headers first."""
+"""A report's file as a problem's context: a paragraph a line, and tables as lines of cells, headers first."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import count, groupby, zip_longest
 from pathlib import Path
 from typing import Any
+
+from more_itertools import consecutive_groups
 
 from rlprm.errors import UserError
 from rlprm.files.numbers import CLOSING, CURRENCY, UNIT_NOTE, is_amount, is_figure, with_plain_numbers
@@ -15,6 +17,9 @@ from rlprm.files.tables import TABLES, Grid, Table, read_grids
 from rlprm.files.text import read_text
 from rlprm.files.words import read_pdf_words, typed_words
 from rlprm.knowledge.tables import format_table
+
+HTML = (".html", ".htm")
+DOCUMENTS = (".pdf", ".txt", ".md", ".markdown", *HTML, *TABLES)
 
 Rows = list[list[str]]
 
@@ -43,22 +48,32 @@ def report_text(file: Path) -> str:
 
 @cache
 def _report_text(file: Path, *_version: int) -> str:
-    blocks = READERS.get(file.suffix.lower(), _plain_blocks)(file)
     # A bar in prose would make it a table's line, and two tables with no line between would be one.
-    texts = (block.replace("|", "/") if isinstance(block, str) else f"{format_table(block)}\n" for block in blocks)
+    texts = (
+        block.replace("|", "/") if isinstance(block, str) else f"{format_table(block)}\n" for block in _blocks(file)
+    )
     if not (text := "\n".join(texts).strip("\n")).strip():
         raise UserError(f"{file}: it holds no text. Name another file.")
     return text
 
 
-def _plain_blocks(file: Path) -> Iterator[Block]:
-    """Its tables may be drawn with bars, tabs or spaces."""
-    for kind, run in groupby(read_text(file).split("\n"), _cell_separator):
+def _blocks(file: Path) -> Iterable[Block]:
+    if file.suffix.lower() == ".pdf":
+        return blocks_of(read_pdf_words(file))
+    return _sheet_blocks(file) if file.suffix.lower() in TABLES else _text_blocks(file)
+
+
+def _text_blocks(file: Path) -> Iterator[Block]:
+    """Plain text may draw its tables with bars, tabs or spaces. HTML's have been given bars."""
+    is_html = file.suffix.lower() in HTML
+    for separator, run in groupby((html_text(file) if is_html else read_text(file)).split("\n"), _cell_separator):
         lines = list(run)
-        if kind == "|":
-            yield _barred(lines)
-        elif kind == "\t" and len(lines) > 1:
-            yield _tidy([line.split("\t") for line in lines])
+        if separator == "|":
+            yield _tidy(line.split("|") for line in lines) if is_html else _barred(lines)
+        elif is_html:
+            yield from filter(None, (" ".join(line.lstrip("# ").split()) for line in lines))
+        elif separator == "\t" and len(lines) > 1:
+            yield _tidy(line.split("\t") for line in lines)
         else:
             yield from blocks_of([typed_words(line.expandtabs() for line in lines)])
 
@@ -69,23 +84,15 @@ def _cell_separator(line: str) -> str | None:
     return "\t" if "\t" in line.strip() else None
 
 
-def _html_blocks(file: Path) -> Iterator[Block]:
-    for kind, lines in groupby(html_text(file).split("\n"), _cell_separator):
-        if kind == "|":
-            yield _tidy([line.split("|") for line in lines])
-        else:
-            yield from filter(None, (" ".join(line.lstrip("# ").split()) for line in lines))
-
-
 def html_text(file: Path) -> str:
     """With headings and tables as Markdown has them."""
-    from bs4 import BeautifulSoup
+    from bs4 import BeautifulSoup, NavigableString
 
     page = BeautifulSoup(read_text(file), "lxml")
     for unseen in page(["script", "style", "template", "nav"]):
         unseen.extract()
     for string in page.find_all(string=True):
-        if type(string).__name__ == "NavigableString":  # comments stay as they are, and are not text
+        if type(string) is NavigableString:  # comments stay as they are, and are not text
             string.replace_with(re.sub(r"\s+", " ", string))
     for power in page("sup"):
         power.insert(0, "^")
@@ -138,8 +145,8 @@ def _sheet_tables(grid: Grid) -> list[Rows]:
     """An empty row ends a table only if a new header follows it: statements leave one between their sections."""
     rows = [(number, cells) for number, cells in grid.rows if any(cells)]
     tables: list[Rows] = []
-    for _, run in groupby(enumerate(rows), lambda item: item[1][0] - item[0]):
-        section = [cells for _, (_, cells) in run]
+    for run in consecutive_groups(rows, lambda row: row[0]):
+        section = [cells for _, cells in run]
         first = next((row for row in section if not _is_title(row)), None)
         has_body = bool(tables) and any(is_amount(cell) for row in tables[-1] for cell in row)
         if not tables or (has_body and first and not any(map(is_amount, first))):
@@ -181,11 +188,3 @@ def _with_signs(cells: list[str]) -> list[str]:
             spans_two = place > 0 and cells[place - 1] == first
             cells[place - spans_two : place + 2] = *[""] * spans_two, first + second, ""
     return cells
-
-
-READERS: dict[str, Callable[[Path], Iterable[Block]]] = {
-    ".pdf": lambda file: blocks_of(read_pdf_words(file)),
-    **dict.fromkeys([".txt", ".md", ".markdown"], _plain_blocks),
-    **dict.fromkeys([".html", ".htm"], _html_blocks),
-    **dict.fromkeys(TABLES, _sheet_blocks),
-}

@@ -1,10 +1,10 @@
-"""BM25 search over passages, with tokens that suit figures."""
+"""Searching passages by their words (BM25), by their meaning, or by the terms that they define."""
 
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import bm25s
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN
 
+from rlprm.arithmetic import NUMBER
 from rlprm.errors import UserError
 from rlprm.runs.cache import cached, fingerprint
 from rlprm.types import Passage
@@ -20,8 +21,13 @@ from rlprm.types import Passage
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets itself to DEBUG on import
 
 _CACHED_FROM = 2000  # passages; fewer are indexed faster than they are loaded
-_TOKEN = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+|[^\W\d_]+")
+_EMBEDDINGS = "embeddings.npy"
+_FUSION_OFFSET = 60  # the usual constant of reciprocal rank fusion
+_FUSED_DEPTH = 50
+_LONGEST_TERM = 6  # words
+_TOKEN = re.compile(rf"{NUMBER}|[^\W\d_]+")
 _STOPWORDS = frozenset(STOPWORDS_EN) | {"s", "what", "which", "how", "were", "did", "does", "from", "much", "many"}
+_SUFFIX = re.compile(r"\.[a-z]{2,8}$")
 
 
 def tokenize(text: str) -> list[str]:
@@ -44,81 +50,40 @@ def _normalise(token: str) -> str:
 
 
 class Index:
-    """Cheap enough to build for each problem's report. A large one is built once, and cached."""
+    """BM25, which is cheap enough to build for each problem's context. A large index is built once, and cached."""
 
     def __init__(self, passages: Sequence[Passage]) -> None:
-        self.passages = tuple(passages)
-        if len(self.passages) < _CACHED_FROM:
-            self._build()
+        self.passages, self._scope = tuple(passages), _scopes(passages)
+        if len(passages) < _CACHED_FROM:
+            self._bm25 = self._build()
         else:
-            inputs = [bm25s.__version__, version("rlprm"), [passage.text for passage in self.passages]]
-            self._bm25 = bm25s.BM25.load(cached("bm25", inputs, self._save, quiet=True), show_progress=False)
-            self._vocabulary: dict[str, int] = self._bm25.vocab_dict
+            inputs = [bm25s.__version__, version("rlprm"), [passage.text for passage in passages]]
+            folder = cached("bm25", inputs, lambda folder: self._build().save(folder, show_progress=False), quiet=True)
+            self._bm25 = bm25s.BM25.load(folder, show_progress=False)
 
-    def _build(self) -> None:
+    def _build(self) -> bm25s.BM25:
+        bm25 = bm25s.BM25()
         documents = [tokenize(passage.text) for passage in self.passages]
-        self._vocabulary = {}
-        ids = [[self._vocabulary.setdefault(token, len(self._vocabulary)) for token in tokens] for tokens in documents]
-        self._bm25 = bm25s.BM25()
-        if self._vocabulary:
-            self._bm25.index((ids, self._vocabulary), create_empty_token=False, show_progress=False)
-
-    def _save(self, folder: Path) -> None:
-        self._build()
-        self._bm25.save(folder, show_progress=False)
+        # It cannot index nothing, and no query has the empty token.
+        bm25.index(documents if any(documents) else [[""]], create_empty_token=False, show_progress=False)
+        return bm25
 
     def scores(self, query: str) -> np.ndarray:
         """One score a passage: zero when it shares no token with the query."""
-        ids = [self._vocabulary[token] for token in dict.fromkeys(tokenize(query)) if token in self._vocabulary]
+        ids = self._bm25.get_tokens_ids([*dict.fromkeys(tokenize(query))])
         return self._bm25.get_scores(ids) if ids else np.zeros(len(self.passages))
 
-    @cached_property
-    def _scope(self) -> "Scope":
-        return Scope(self.passages)
+    def relative_scores(self, query: str) -> np.ndarray:
+        """As shares of the best."""
+        scores = self.scores(query)
+        return scores.astype(float) / (scores.max(initial=0) or 1)
 
     def search(self, query: str, k: int, document: str = "") -> list[Passage]:
         """At most `k` matching passages, best first, and none of another document. Ties keep the passages' order."""
-        scores = self.scores(query) * (self._scope.allows(document) if document else 1)
+        scores = self.scores(query) * (self._scope(document) if document else 1)
         matches = np.flatnonzero(scores > 0)
         ranked = matches[np.argsort(-scores[matches], kind="stable")]
         return [self.passages[position] for position in ranked[: max(k, 0)]]
-
-
-_SUFFIX = re.compile(r"\.[a-z]{2,8}$")
-
-
-class Scope:
-    def __init__(self, passages: Sequence[Passage]) -> None:
-        self._documents = np.array([passage.document for passage in passages], dtype=object)
-        self._names = set(self._documents) - {""}
-        self.allows = lru_cache(maxsize=256)(self._allows)
-
-    def _allows(self, document: str) -> np.ndarray:
-        """For each passage, whether it is that document's or belongs to none. All are, if there is no such document."""
-        likeness = {name: _likeness(document, name) for name in self._names}
-        if not (best := max(likeness.values(), default=0)):
-            return np.ones(len(self._documents), dtype=bool)
-        return np.array([not name or likeness[name] == best for name in self._documents])
-
-
-def words_of(document: str) -> list[str]:
-    """Those of its folders and its stem."""
-    return re.findall(r"[^\W_]+", _SUFFIX.sub("", document.casefold()))
-
-
-def _likeness(given: str, name: str) -> int:
-    """How much of their ends two paths share, if one ends the other. Failing that, 1 if one has the other's words."""
-    paths = [_SUFFIX.sub("", path.casefold()).replace("\\", "/").split("/") for path in (given, name)]
-    shorter, longer = sorted(([part for part in path if part != "."] for path in paths), key=len)
-    if longer[-len(shorter) :] == shorter:
-        return 2 * len(shorter) + (len(shorter) == len(longer))
-    phrases = sorted((f" {' '.join(words_of(path))} " for path in (given, name)), key=len)
-    return phrases[0] in phrases[1]
-
-
-_FILE = "embeddings.npy"
-_FUSION_OFFSET = 60  # the usual constant of reciprocal rank fusion
-_FUSED_DEPTH = 50
 
 
 def load_embedder(name: str) -> Any:
@@ -133,30 +98,29 @@ def load_embedder(name: str) -> Any:
 
 
 class DenseIndex:
-    """The passages' embeddings are computed once, and cached."""
+    """Search by meaning. The passages' embeddings are computed once, and cached."""
 
     def __init__(self, passages: Sequence[Passage], embedder: str) -> None:
-        self.passages, self._model = tuple(passages), load_embedder(embedder)
-        self._scope = Scope(self.passages)
-        texts = [passage.text for passage in self.passages]
+        self.passages, self._scope = tuple(passages), _scopes(passages)
+        self._model, texts = load_embedder(embedder), [passage.text for passage in passages]
 
         def embed(folder: Path) -> None:
-            np.save(folder / _FILE, self._model.encode_document(texts, normalize_embeddings=True))
+            np.save(folder / _EMBEDDINGS, self._model.encode_document(texts, normalize_embeddings=True))
 
-        self._embeddings = np.load(cached("embeddings", [fingerprint(embedder), texts], embed, quiet=True) / _FILE)
+        folder = cached("embeddings", [fingerprint(embedder), texts], embed, quiet=True)
+        self._embeddings = np.load(folder / _EMBEDDINGS)
 
     def search(self, query: str, k: int, document: str = "") -> list[Passage]:
         direction = self._model.encode_query(query, normalize_embeddings=True, show_progress_bar=False)
         ranked = np.argsort(-(self._embeddings @ direction), kind="stable")
-        return [self.passages[place] for place in ranked[self._scope.allows(document)[ranked]][:k]]
+        return [self.passages[place] for place in ranked[self._scope(document)[ranked]][:k]]
 
 
 class HybridIndex:
     """Fuses by rank, since the two kinds of score have no common scale."""
 
     def __init__(self, sparse: Index, dense: DenseIndex) -> None:
-        self.passages = sparse.passages
-        self._indexes = sparse, dense
+        self.passages, self._indexes = sparse.passages, (sparse, dense)
 
     def search(self, query: str, k: int, document: str = "") -> list[Passage]:
         fused: Counter[Passage] = Counter()
@@ -166,7 +130,32 @@ class HybridIndex:
         return [passage for passage, _ in fused.most_common(k)]
 
 
-_LONGEST_TERM = 6
+def _scopes(passages: Sequence[Passage]) -> Callable[[str], np.ndarray]:
+    """For a document's name, which passages are its own or belong to no document. All are, if none has that name."""
+    names = [passage.document for passage in passages]
+
+    @lru_cache(maxsize=256)
+    def scope(document: str) -> np.ndarray:
+        likeness = {name: _likeness(document, name) for name in set(names) if name}
+        best = max(likeness.values(), default=0)
+        return np.array([not name or likeness[name] == best for name in names], dtype=bool)
+
+    return scope
+
+
+def words_of(document: str) -> list[str]:
+    """The words in a document's path, without its suffix."""
+    return re.findall(r"[^\W_]+", _SUFFIX.sub("", document.casefold()))
+
+
+def _likeness(given: str, name: str) -> int:
+    """How much of their ends two paths share, if one ends the other. Failing that, 1 if one has the other's words."""
+    paths = [_SUFFIX.sub("", path.casefold()).replace("\\", "/").split("/") for path in (given, name)]
+    shorter, longer = sorted(([part for part in path if part != "."] for path in paths), key=len)
+    if longer[-len(shorter) :] == shorter:
+        return 2 * len(shorter) + (len(shorter) == len(longer))
+    phrases = sorted((f" {' '.join(words_of(path))} " for path in (given, name)), key=len)
+    return phrases[0] in phrases[1]
 
 
 class Glossary:
@@ -191,9 +180,8 @@ class Glossary:
         found = list(dict.fromkeys(self.named_in(text)))
         for entry in found:
             if len(found) < most:
-                found += [
-                    each for each in dict.fromkeys(self.named_in(entry.text.partition(". ")[0])) if each not in found
-                ]
+                named = dict.fromkeys(self.named_in(entry.text.partition(". ")[0]))
+                found += [each for each in named if each not in found]
         return [term_of(entry.text) for entry in found[:most]]
 
 

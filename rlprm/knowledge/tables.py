@@ -1,10 +1,11 @@
-"""Tables in reports: lines of cells joined by " | ", and which headers belong to which row."""
+"""Tables in a context, as lines of cells joined by " | ": the headers of each row, and a row in few tokens."""
 
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
+from rlprm.arithmetic import NUMBER
 from rlprm.files.numbers import YEAR
 from rlprm.knowledge.retrieval import tokenize
 
@@ -13,6 +14,28 @@ _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
 _UNIT = re.compile(r"thousand|million|billion|000|[$€£%]", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"[\s|:]*---[-\s|:]*")
+_SCALE = re.compile(r"\b(thousand|million|billion)s?\b|[$€£]\s?(?:m|bn|['\u2019]?000)\b", re.IGNORECASE)
+_OWN_UNIT = re.compile(r"per (?:\w+ )?share|\bEPS\b|%", re.IGNORECASE)
+_MONTH = r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
+_AROUND_YEAR = re.compile(
+    rf"(?:\b\d\d?\s+)?{_MONTH}[\s.]*(?:\d\d?\b)?[\s,]*"
+    r"|\b(?:(?:for )?(?:the )?years? end(?:ed|ing)?|fiscal(?: years?)?|as (?:of|at)|at)\b|\(\s*\w\s*\)",
+    re.IGNORECASE,
+)
+_YEAR = re.compile(r"(?<![\d.$])((?:19|20)\d\d)(?!\d|\.\d)|\bFY? ?(\d\d)\b", re.IGNORECASE)
+_PART_OF_YEAR = re.compile(rf"\b[QH][1-4]\b|quarter|{_MONTH}", re.IGNORECASE)
+_SEVERAL_YEARS = re.compile(r"years|-year|(?:\d|two|three|four|five|ten) year|cumulative", re.IGNORECASE)
+_OPEN_ENDED = re.compile(r"\b(?:since|after|before|beyond|prior to|until|onwards?|thereafter)\s+(?:\w+ )?\d", re.I)
+_COMPARES_CHANGES = re.compile(r"(?:change|difference) .*(?:average|growth|(?:in|de)crease)|than", re.IGNORECASE)
+_CHANGE = re.compile(
+    r"\b(?:change|increase|decrease|variance|difference|growth|inc\W*dec|vs\b)|\d over \d", re.IGNORECASE
+)
+_PLAIN_FIGURE = re.compile(rf"(?P<sign>[-\u2212\u2013(]?)(?P<digits>{NUMBER})(?P<close>%?\)?%?)")
+_DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # may be 1250 or 1.25, so it stays as written
+_DASH = re.compile(r"[-\u2012-\u2015]+%?")
+
+Cell = tuple[str, str]
+"""A column's name, and a row's value in it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +49,7 @@ class TableRow:
     label: str
     notes: tuple[str, ...]
     """What the header says of every column, such as "in millions"."""
-    cells: tuple[tuple[str, str], ...]
+    cells: tuple[Cell, ...]
     """Each value that is not blank, after its column's name."""
     title: str = ""
     """Its table's, where that is needed."""
@@ -53,7 +76,7 @@ def is_table_line(line: str) -> bool:
     return "|" in line.split() or ("|" in line and bool(_MARKDOWN_RULE.fullmatch(line)))
 
 
-def read_table(lines: Sequence[str]) -> Iterator[TableRow]:
+def table_rows(lines: Sequence[str]) -> Iterator[TableRow]:
     """The rows of values. Headers may span several lines, be missing, or start again further down."""
     grid = _grid(lines)
     positions = [position for position, cells in enumerate(grid) if any(cells)]
@@ -61,9 +84,10 @@ def read_table(lines: Sequence[str]) -> Iterator[TableRow]:
     section: list[int] = []
     for position in positions[len(header) :]:
         label, *values = cells = grid[position]
+        is_title = sum(map(bool, cells)) == 1 and (label or not _has_figure(values))
         if not label and sum(map(bool, values)) > 1 and _has_year(values) and not _has_figure(values):
             header, section = [position], []
-        elif _is_title(cells) and position != positions[-1]:
+        elif is_title and position != positions[-1]:
             section = [position]
         else:
             title = "".join(cell for line in section for cell in grid[line])
@@ -76,7 +100,7 @@ def read_table(lines: Sequence[str]) -> Iterator[TableRow]:
 
 def with_years_across(lines: Sequence[str]) -> str:
     """The table, transposed if its rows are years, so that a row holds one quantity over time."""
-    rows = list(read_table(lines))
+    rows = list(table_rows(lines))
     labels, columns = [row.label for row in rows], [dict(row.cells) for row in rows]
     names = list(dict.fromkeys(name for column in columns for name in column))
     is_by_year = 2 * sum(bool(_BARE_YEAR.fullmatch(label)) for label in labels) > max(len(rows), 2)
@@ -112,21 +136,13 @@ def _header_height(rows: Sequence[Sequence[str]]) -> int:
 
 
 def _has_figure(cells: Sequence[str]) -> bool:
-    return any(_NIL.fullmatch(cell) or (_FIGURE.fullmatch(cell) and not _is_heading_number(cell)) for cell in cells)
-
-
-def _is_heading_number(cell: str) -> bool:
-    """A year, or the "$000" that gives a column's unit."""
-    return bool(_BARE_YEAR.fullmatch(cell)) or re.sub(r"\D", "", cell) == "000"
+    """A year is none, and nor is the "$000" that gives a column's unit."""
+    numbers = (cell for cell in cells if _NIL.fullmatch(cell) or _FIGURE.fullmatch(cell))
+    return any(not _BARE_YEAR.fullmatch(cell) and re.sub(r"\D", "", cell) != "000" for cell in numbers)
 
 
 def _has_year(cells: Sequence[str]) -> bool:
     return any(YEAR.search(cell) for cell in cells)
-
-
-def _is_title(cells: Sequence[str]) -> bool:
-    filled = [cell for cell in cells if cell]
-    return len(filled) == 1 and (bool(cells[0]) or not _has_figure(filled))
 
 
 def _read_header(header: Sequence[Sequence[str]], width: int) -> tuple[tuple[str, ...], list[str]]:
@@ -139,16 +155,12 @@ def _read_header(header: Sequence[Sequence[str]], width: int) -> tuple[tuple[str
             notes.extend(distinct)  # it applies to every column, so once is enough
         else:
             naming_rows.append(names)
-    naming_rows[:-1] = map(_spread, naming_rows[:-1])
+    naming_rows[:-1] = map(_repeated_over_columns, naming_rows[:-1])
     columns = [" ".join(filter(None, (row[column] for row in naming_rows))) for column in range(width)]
-    return tuple(map(_bare, notes)), columns
+    return tuple(re.sub(r"[()]", "", note).strip(",: ") for note in notes), columns
 
 
-def _bare(note: str) -> str:
-    return note.replace("(", "").replace(")", "").strip(",: ")
-
-
-def _spread(names: list[str]) -> list[str]:
+def _repeated_over_columns(names: list[str]) -> list[str]:
     """Repeats merged headers over their columns, when equal spans leave no doubt about which those are."""
     filled = [(column, name) for column, name in enumerate(names) if name]
     if not filled or len(names) % len(filled):
@@ -159,33 +171,8 @@ def _spread(names: list[str]) -> list[str]:
     return [name for _, name in filled for _ in range(span)]
 
 
-Cell = tuple[str, str]
-"""A column's name, and a row's value in it."""
-
-_SCALE = re.compile(r"\b(thousand|million|billion)s?\b|[$€£]\s?(?:m|bn|['\u2019]?000)\b", re.IGNORECASE)
-_OWN_UNIT = re.compile(r"per (?:\w+ )?share|\bEPS\b|%", re.IGNORECASE)
-_MONTH = r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
-_AROUND_YEAR = re.compile(
-    rf"(?:\b\d\d?\s+)?{_MONTH}[\s.]*(?:\d\d?\b)?[\s,]*"
-    r"|\b(?:(?:for )?(?:the )?years? end(?:ed|ing)?|fiscal(?: years?)?|as (?:of|at)|at)\b|\(\s*\w\s*\)",
-    re.IGNORECASE,
-)
-_YEAR = re.compile(r"(?<![\d.$])((?:19|20)\d\d)(?!\d|\.\d)|\bFY? ?(\d\d)\b", re.IGNORECASE)
-_PART_OF_YEAR = re.compile(rf"\b[QH][1-4]\b|quarter|{_MONTH}", re.IGNORECASE)
-_SEVERAL_YEARS = re.compile(r"years|-year|(?:\d|two|three|four|five|ten) year|cumulative", re.IGNORECASE)
-_OPEN_ENDED = re.compile(r"\b(?:since|after|before|beyond|prior to|until|onwards?|thereafter)\s+(?:\w+ )?\d", re.I)
-_COMPARES_CHANGES = re.compile(r"(?:change|difference) .*(?:average|growth|(?:in|de)crease)|than", re.IGNORECASE)
-_CHANGE = re.compile(
-    r"\b(?:change|increase|decrease|variance|difference|growth|inc\W*dec|vs\b)|\d over \d", re.IGNORECASE
-)
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+"
-_PLAIN_FIGURE = re.compile(rf"(?P<sign>[-\u2212\u2013(]?)(?P<digits>{_DIGITS})(?P<close>%?\)?%?)")
-_DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # may be 1250 or 1.25, so it stays as written
-_DASH = re.compile(r"[-\u2012-\u2015]+%?")
-
-
 def write_row(row: TableRow, question: str, has_namesake: bool) -> str:
-    """Of its headers, it keeps the scale, the year, what tells it from others, and what the question mentions."""
+    """As in "Revenue (millions): 2019 = 1640; 2018 = -95", with only the headers that the question needs."""
     cells, shared = _shorten_names(_asked_years(row.cells, question))
     unexplained = {word for word in tokenize(question) if word.isalpha()} - {*tokenize(row.label), "year"}
     is_dated = any(_years(name) for name in (row.label, *dict(cells)))

@@ -9,8 +9,8 @@ from random import Random
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.records import Record
-from rlprm.files.tables import read_table, structure_in, table_text
+from rlprm.files.records import Record, structure_in
+from rlprm.files.tables import read_table, table_text
 from rlprm.tasks.readers.columns import TRUTHS
 from rlprm.types import LabelledTrace
 

@@ -10,7 +10,7 @@ from typing import Self
 from rlprm.errors import UserError
 from rlprm.files.text import files_in
 from rlprm.knowledge.contexts import EvidenceSettings, split_context
-from rlprm.knowledge.report_files import READERS, is_file_name, report_text
+from rlprm.knowledge.report_files import DOCUMENTS, is_file_name, report_text
 from rlprm.knowledge.retrieval import Index
 from rlprm.tasks.excerpts import FILE_CHARS, with_excerpt
 from rlprm.types import Passage, Problem, Query, Reference
@@ -58,13 +58,13 @@ class ContextSource:
 
 def _read_folder(folder: Path) -> dict[Path | None, str]:
     texts: dict[Path | None, str] = {}
-    for file in files_in(folder, READERS):
+    for file in files_in(folder, DOCUMENTS):
         try:
             texts[file] = report_text(file)
         except UserError as error:
             logger.warning("%s It is left out.", error)
     if not texts:
-        raise UserError(f"--context: {folder} has no text in files of these kinds: {', '.join(READERS)}.")
+        raise UserError(f"--context: {folder} has no text in files of these kinds: {', '.join(DOCUMENTS)}.")
     return texts
 
 

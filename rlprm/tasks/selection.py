@@ -6,8 +6,9 @@ from hashlib import sha256
 from itertools import cycle, islice
 from typing import Any
 
+from rlprm.arithmetic import format_number
 from rlprm.errors import UserError
-from rlprm.tasks.readers.columns import format_number, is_blank, normalise
+from rlprm.tasks.readers.columns import is_blank, normalise
 from rlprm.types import Problem
 
 Value = str | bool | int | float

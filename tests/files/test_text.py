@@ -2,6 +2,9 @@ import pytest
 
 from rlprm.errors import UserError
 from rlprm.files.text import read_text
+from rlprm.files.yaml import read_yaml
+from rlprm.knowledge.base import load_knowledge
+from rlprm.tasks.readers import Reading, read_problems
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -9,40 +12,50 @@ from rlprm.files.text import read_text
 def test_encodings_and_line_ends_give_the_same_text(tmp_path, encoding, newline):
     path = tmp_path / "notes.txt"
     path.write_text("café: €5\n“net”\n", encoding=encoding, newline=newline)
-    assert read_text(path) == "café: €5\n“net”\n"
+    assert read_text(path, None if encoding.startswith("utf-8") else encoding) == "café: €5\n“net”\n"
 
 
+@pytest.mark.parametrize("suffix", [".csv", ".txt", ".jsonl"])
 @pytest.mark.parametrize(
-    "text", ["CAFÉ\u2019S sales: €5", "«\xa0créé\xa0»", "„süß“", "“NESTLÉ®”", "“voilà…”", "“café…”"]
+    ("text", "encoding"),
+    [("Доход?", "cp1251"), ("Příjmy?", "cp1250"), ("收入多少", "gbk"), ("Café?", "cp1252")]
+    + [("Sales?", name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")],
 )
-def test_windows_1252_that_spells_some_utf8_by_chance_is_read_whole(tmp_path, text):
-    path = tmp_path / "notes.txt"
-    path.write_text(text, encoding="cp1252")
-    assert read_text(path) == text
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding, suffix):
+    content = f'{{"question": "{text}", "answer": 1}}' if suffix == ".jsonl" else f"question,answer\n{text},1"
+    (path := tmp_path / f"q{suffix}").write_text(content, encoding=encoding)
+    with pytest.raises(UserError, match=rf"q{suffix}.*Save it as UTF-8 text, or set `encoding`"):
+        read_problems(path)
+    assert read_problems(path, encoding=encoding)[0].query.question == text
 
 
-@pytest.mark.parametrize(
-    "sound",
-    [
-        "café",
-        "voilà",
-        "Moody\u2019s",
-        "mœurs",
-        "pravdě",
-        "Доход",
-        "A组",
-        "€5",
-        "Việt Nam",
-        "một số",
-        "București",
-        "TΔS",
-        "Gəncə",
-    ],
-)
+def test_the_encoding_key_is_offered_only_where_it_applies(tmp_path):
+    (tmp_path / "notes.md").write_text("Доход: 5", encoding="cp1251")
+    (tmp_path / "q.csv").write_text("question,answer,document\nq,5,notes.md")
+    for read in (load_knowledge, read_yaml, lambda _: read_problems(tmp_path / "q.csv", encoding="cp1251")):
+        with pytest.raises(UserError, match=r"notes.md, line 1: this is not valid utf-8 text. Save it as UTF-8 text\."):
+            read(tmp_path / "notes.md")
+    with pytest.raises(UserError, match="`encoding` is for text files"):
+        read_problems(tmp_path, encoding="cp1251")
+
+
+@pytest.mark.parametrize("encoding", ["ansi-ish", "base64", "undefined"])
+def test_an_unknown_encoding_is_named(tmp_path, encoding):
+    (tmp_path / "q.csv").write_text("question,answer\nq,1")
+    with pytest.raises(UserError, match=f"'{encoding}' is not a known text encoding"):
+        read_problems(tmp_path / "q.csv", encoding=encoding)
+
+
+def test_the_default_encoding_is_no_part_of_a_stored_recipe():
+    assert "encoding" not in Reading().model_dump() and "encoding" not in repr(Reading())
+    assert Reading(encoding="gbk").model_dump()["encoding"] == "gbk"
+
+
+@pytest.mark.parametrize("sound", ["café", "Moody\u2019s", "Доход", "A组", "€5"])
 def test_damaged_utf8_is_refused_rather_than_garbled(tmp_path, sound):
     path = tmp_path / "notes.txt"
     path.write_bytes(f"{sound}\n".encode() + b"th\xe9\n")
-    with pytest.raises(UserError, match=r"line 2.*Save the file as UTF-8"):
+    with pytest.raises(UserError, match=r"line 2.*Save it as UTF-8"):
         read_text(path)
 
 

@@ -25,7 +25,7 @@ def test_a_folder_of_every_kind(tmp_path, caplog):
     (tmp_path / "a.md").write_text(
         "# Ratios\n## Quick\nIt leaves\nout stock.\n\n| Item | 2023 |\n|---|---|\n| Cash | 8 |\n"
     )
-    (tmp_path / "a.txt").write_bytes("Caf\xe9 sales rose.\r\n\r\nCosts fell.".encode("cp1252"))
+    (tmp_path / "a.txt").write_bytes("Caf\xe9 sales rose.\r\n\r\nCosts fell.".encode("utf-8-sig"))
     (tmp_path / "b.html").write_text(
         "<style>p{}</style><h1>Debt</h1><!-- no --><p>Net <b>debt</b>\n &amp; cash</p><script>x()</script>"
         "<table><tr><th>Item<th>2023<tr><td>Loans<td>5</table>"

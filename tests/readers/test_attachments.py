@@ -97,11 +97,12 @@ def test_ids_and_short_texts_are_not_taken_for_files(caplog):
 
 
 def test_a_file_is_read_once_and_stays_in_one_split(monkeypatch):
-    read, reader = [], report_files.READERS[".txt"]
-    monkeypatch.setitem(report_files.READERS, ".txt", lambda file: read.append(file) or reader(file))
+    read, reader = [], report_files.read_text
+    monkeypatch.setattr(report_files, "read_text", lambda file: read.append(file) or reader(file))
     file = sheet("Kiln Co", "ferry", "kiln co.txt", "ferry.md", "2023/Kiln Co")
     data = load_datasets(DataSettings(train=file, validation=0.1, eval=file, max_context_chars=30))
-    assert len(read) == 1 and {problem.query.context for problem in data.all} == {KILN, "Fares came to 35."}
+    assert len(read) == len(set(read)) == 2
+    assert {problem.query.context for problem in data.all} == {KILN, "Fares came to 35."}
     assert {problem.file for problem in data.train}.isdisjoint(problem.file for problem in data.validation)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,19 +12,19 @@ from unicodedata import normalize
 
 from rlprm.errors import UserError, suggest
 from rlprm.files.tables import TABLES, read_grids
-from rlprm.files.text import files_in, is_hidden
-from rlprm.knowledge.report_files import READERS, is_file_name, report_text
-from rlprm.tasks.readers.columns import Role, has_headings, normalise
+from rlprm.files.text import HIDDEN, files_in
+from rlprm.knowledge.report_files import DOCUMENTS, is_file_name, report_text
+from rlprm.tasks.readers.columns import has_headings, normalise
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
 
-_DOCUMENT: Role = "document"
 _FILE_HEADING = re.compile(
     r"(?:(?:source|annual|pdf)_?)?(?:(?:document|doc|report|filing|attachment|pdf|file)s?_?)+(?:name|path|id)?"
 )
 _VAGUE_HEADINGS = ("source", "path")  # these as often say where a question came from, so only PDFs count
 _LONGEST_NAME = 255
+_NEARBY = 2  # levels of folders that are searched beside a dataset, which may lie in a home folder
 _REMEDY = (
     "To look in another folder, set `documents` (--documents on the command line). "
     "If no column names files, set `columns.document` to null."
@@ -34,9 +34,9 @@ _REMEDY = (
 def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: str | None) -> list[Problem]:
     """Each problem is given after its place. One that names a file comes back with all its text as the context."""
     problems = [problem for _, problem in rows]
-    shelf = _shelf(Path(source).expanduser(), documents)
-    find = cache(lambda name: _report(shelf.find(name), source))
-    is_file = cache(lambda name: is_file_name(name) or bool(shelf.matches(name)))
+    files = _ReportFiles(Path(source).expanduser(), documents)
+    read = cache(files.read)
+    is_file = cache(lambda name: is_file_name(name) or bool(files.matches(name)))
     columns = _file_columns(problems)
     naming = [heading for heading, names in columns.items() if any(map(is_file, names.values()))]
     # A missing file is reported only if no other column has one for the row.
@@ -45,11 +45,14 @@ def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: st
         for row, name in columns[heading].items():
             names.setdefault(row, []).append(name)
     for row, own in sorted(names.items()):
-        name = own[0] if len(own) == 1 else next(filter(shelf.matches, own), own[0])
+        name = own[0] if len(own) == 1 else next(filter(files.matches, own), own[0])
+        where, problem = rows[row]
         try:
-            problems[row] = _attached(problems[row], name, *find(name))
+            file, text = read(name)
         except UserError as error:
-            raise UserError(f"{rows[row][0]}: {error} {_REMEDY}") from None
+            raise UserError(f"{where}: {error} {_REMEDY}") from None
+        others = problem.columns if problem.query.document else {**problem.columns, "document": name}
+        problems[row] = replace(problem, query=replace(problem.query, context=text), columns=others, file=file)
 
     bare = [row for row, problem in enumerate(problems) if not problem.query.context]
     if bare and (names or any(columns.values())):
@@ -59,14 +62,6 @@ def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: st
             *(rows[bare[0]][0], len(bare)),
         )
     return problems
-
-
-def _shelf(dataset: Path, documents: str | None) -> "Shelf":
-    home = dataset if dataset.is_dir() else dataset.parent if dataset.is_file() else None
-    named = [base / Path(documents).expanduser() for base in (Path(), home) if base] if documents else []
-    if named and not any(folder.is_dir() for folder in named):
-        raise UserError(f"{dataset}: `documents` is '{documents}', and there is no such folder. Check the path.")
-    return Shelf(home, next(filter(Path.is_dir, named), None), [*READERS])
 
 
 def _named_contexts(problems: Sequence[Problem], is_file: Callable[[str], bool]) -> dict[int, str]:
@@ -79,82 +74,67 @@ def _named_contexts(problems: Sequence[Problem], is_file: Callable[[str], bool])
 
 def _file_columns(problems: Sequence[Problem]) -> dict[str, dict[int, str]]:
     """Those that may name files, `document` first, each with its cells in the rows that have no text of their own."""
-    columns: dict[str, dict[int, str]] = {_DOCUMENT: {}}
+    columns: dict[str, dict[int, str]] = {"document": {}}
     for row, problem in enumerate(problems):
         if problem.query.context.strip() or "prompt" in problem.columns:
             continue
         for heading, cell in problem.columns.items():
             heading, name = normalise(heading), str(cell).strip() if type(cell) in (str, int) else ""
-            if name and (_FILE_HEADING.fullmatch(heading) or (heading in _VAGUE_HEADINGS and _is_local_pdf(name))):
+            is_local_pdf = name.lower().endswith(".pdf") and "://" not in name
+            if name and (_FILE_HEADING.fullmatch(heading) or (heading in _VAGUE_HEADINGS and is_local_pdf)):
                 columns.setdefault(heading, {})[row] = name
     return columns
 
 
-def _is_local_pdf(name: str) -> bool:
-    return name.lower().endswith(".pdf") and "://" not in name
+class _ReportFiles:
+    """Finds a file by the name that a row gives it, without leaving the dataset's folder and `documents`."""
 
-
-def _report(file: Path, source: str) -> tuple[Path, str]:
-    if file == Path(source).expanduser().resolve() or _holds_answers(file):
-        raise UserError(f"{file} holds questions with their answers, which the policy must not see.")
-    return file, report_text(file)
-
-
-def _holds_answers(file: Path) -> bool:
-    grids = read_grids(file).values() if file.suffix.lower() in TABLES else ()
-    return any(has_headings(cells, {}) for grid in grids for _, cells in grid.rows)
-
-
-def _attached(problem: Problem, name: str, file: Path, text: str) -> Problem:
-    columns = problem.columns if problem.query.document else {**problem.columns, _DOCUMENT: name}
-    return replace(problem, query=replace(problem.query, context=text), columns=columns, file=file)
-
-
-_NEARBY = 2  # levels of folders beside a dataset, which may lie in a home folder
-
-
-class Shelf:
-    """The files in a named folder, or else those near a dataset, whose own folder is `home`."""
-
-    def __init__(self, home: Path | None, named: Path | None, suffixes: Collection[str]) -> None:
-        self._roots = [folder.resolve() for folder in (named, home) if folder]
+    def __init__(self, dataset: Path, documents: str | None) -> None:
+        home = [dataset] if dataset.is_dir() else [dataset.parent] if dataset.is_file() else []
+        candidates = [base / Path(documents).expanduser() for base in (Path(), *home)] if documents else []
+        named = [folder for folder in candidates if folder.is_dir()][:1]
+        if documents and not named:
+            raise UserError(f"{dataset}: `documents` is '{documents}', and there is no such folder. Check the path.")
+        self._dataset, self._roots = dataset.resolve(), [folder.resolve() for folder in (*named, *home)]
         self._depth = None if named else _NEARBY
-        self._suffixes = suffixes
 
     def matches(self, name: str) -> Sequence[Path]:
         """The file at that relative path; or those whose paths end so, with or without their extension."""
         paths = [root / name.replace("\\", "/") for root in self._roots]
-        exact = [path.resolve() for path in paths if path.suffix.lower() in self._suffixes and os.path.isfile(path)]  # noqa: PTH113
-        return exact[:1] or self._by_name.get(_key(name), [])
+        exact = [path.resolve() for path in paths if path.suffix.lower() in DOCUMENTS and os.path.isfile(path)]  # noqa: PTH113
+        return exact[:1] or [*self._by_name.get(_key(name), ())]
 
-    def find(self, name: str) -> Path:
+    def read(self, name: str) -> tuple[Path, str]:
         if not self._roots:
             raise UserError(f"'{name}' is a file's name, and a dataset from the hub has no folder to look in.")
-        found = self.matches(name)
-        if not found:
+        if not (found := self.matches(name)):
             nearest = suggest(name, {file.name for files in self._by_name.values() for file in files} or [""])
-            hint = nearest if nearest.startswith("Did") else f"It may be of these kinds: {', '.join(self._suffixes)}."
+            hint = nearest if nearest.startswith("Did") else f"It may be of these kinds: {', '.join(DOCUMENTS)}."
             raise UserError(f"there is no file '{name}' in {self._roots[0]} or its folders. {hint}")
-        if not all(map(self._holds, found)):
+        if not all(map(self._is_allowed, found)):
             raise UserError(f"'{name}' is hidden, or lies outside {self._roots[0]}, so it is not read.")
         if len(found) > 1:
             paths = ", ".join(os.path.relpath(file, self._roots[0]) for file in found[:5])
             raise UserError(f"'{name}' could be any of {len(found)} files: {paths}. Write more of its path.")
-        return found[0]
+        file = found[0]
+        grids = read_grids(file).values() if file.suffix.lower() in TABLES and file != self._dataset else ()
+        if file == self._dataset or any(has_headings(cells, {}) for grid in grids for _, cells in grid.rows):
+            raise UserError(f"{file} holds questions with their answers, which the policy must not see.")
+        return file, report_text(file)
 
-    def _holds(self, file: Path) -> bool:
+    def _is_allowed(self, file: Path) -> bool:
         within = (file.relative_to(root) for root in self._roots if file.is_relative_to(root))
-        return any(not any(map(is_hidden, path.parts)) for path in within)
+        return any(not any(part.startswith(HIDDEN) for part in path.parts) for path in within)
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
+    def _by_name(self) -> dict[str, dict[Path, None]]:
         found: dict[str, dict[Path, None]] = defaultdict(dict)
         for root in self._roots[:1]:
-            for file in files_in(root, self._suffixes, self._depth):
+            for file in files_in(root, DOCUMENTS, self._depth):
                 for path in (file, file.with_suffix("")):
                     for start in range(len(root.parts) - 1, len(path.parts)):
                         found[_key("/".join(path.parts[start:]))][file.resolve()] = None
-        return {name: [*files] for name, files in found.items()}
+        return found
 
 
 def _key(name: str) -> str:

@@ -1,10 +1,11 @@
-"""TAT-QA, in which a record is a table with its paragraphs and several questions."""
+"""The published formats of TAT-QA, MedQA, PubMedQA, MuSiQue, HotpotQA and GSM8K."""
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from rlprm.arithmetic import THOUSANDS_COMMA
 from rlprm.errors import UserError, suggest
 from rlprm.files.records import Record
 from rlprm.knowledge.tables import format_table
@@ -15,19 +16,20 @@ from rlprm.types import GoldCall, Problem, Query, Reference
 
 _SCALE_SUFFIXES = {"": "", "percent": "%", "thousand": " thousand", "million": " million", "billion": " billion"}
 _BARE_NUMBER = re.compile(r"(?:[A-Z]{0,3}[^\w%])*(?:[A-Z]{3})?\d[\d,. ]*\)?")
+_FINAL_LINE = re.compile(r"(?:^|\s)####\s*(\S.*)\Z")
+_CALCULATOR_MARK = re.compile(r"<<([^<>]*)>>")
 
 
 def read_tatqa(record: Record, default_id: str) -> Iterator[Problem]:
+    """A record is a table with its paragraphs and several questions."""
     fields, where = record.fields, record.where
     table = as_mapping(fields.get("table"), "table", where)
     paragraphs = as_list(fields["paragraphs"], "paragraphs", where, of=dict)
     if not all(isinstance(paragraph.get("text"), str) for paragraph in paragraphs):
         raise UserError(f"{where}: a paragraph has no 'text'. Add it as a string, or remove the paragraph.")
-    lines = [
-        *(" ".join(paragraph["text"].split()) for paragraph in paragraphs),
-        format_table(as_list(table.get("table"), "table.table", where, of=list)),
-    ]
-    context = "\n".join(filter(None, lines))
+    prose = (" ".join(paragraph["text"].split()) for paragraph in paragraphs)
+    rows = as_list(table.get("table"), "table.table", where, of=list)
+    context = "\n".join(filter(None, [*prose, format_table(rows)]))
 
     questions = as_list(fields["questions"], "questions", where, of=dict)
     if not questions:
@@ -37,12 +39,12 @@ def read_tatqa(record: Record, default_id: str) -> Iterator[Problem]:
         yield Problem(
             id=as_text(question.get("uid") or f"{default_id}-{number}", "uid", question_where),
             query=Query(as_text(question.get("question"), "question", question_where), context),
-            reference=_reference(question, question_where),
+            reference=_tatqa_reference(question, question_where),
             columns={"document": table.get("uid") or default_id, "answer_type": question.get("answer_type")},
         )
 
 
-def _reference(question: Mapping[str, Any], where: str) -> Reference:
+def _tatqa_reference(question: Mapping[str, Any], where: str) -> Reference:
     scale = str(question.get("scale") or "")
     if scale not in _SCALE_SUFFIXES:
         raise UserError(f"{where}: unknown scale '{scale}'. {suggest(scale, filter(None, _SCALE_SUFFIXES))}")
@@ -52,10 +54,8 @@ def _reference(question: Mapping[str, Any], where: str) -> Reference:
     spans = [as_text(span, "answer", where) for span in written or [answer]]
     # A span such as "$3 million" or "8%" already says what it is.
     scaled = tuple(span + _SCALE_SUFFIXES[scale] if _BARE_NUMBER.fullmatch(span) else span for span in spans)
-    if len(scaled) > 1:
-        return Reference(scaled)
-    if question.get("answer_type") != "arithmetic":
-        return Reference(scaled[0])
+    if len(scaled) > 1 or question.get("answer_type") != "arithmetic":
+        return Reference(scaled if len(scaled) > 1 else scaled[0])
     steps = derivation_steps(str(question.get("derivation", "")), spans[0], is_percent=scale == "percent")
     # Golds are rounded to two decimals, which can leave little of a small one: 0.03 for 0.03158.
     unrounded = steps[-1].rpartition(" = ")[2] if steps else spans[0]
@@ -71,10 +71,6 @@ def read_medqa(record: Record, default_id: str) -> Problem:
     # Some options end in a stray line break and quote.
     options = {key: text.removesuffix('\n"').strip() for key, text in problem.query.options.items()}
     return replace(problem, query=replace(problem.query, options=options))
-
-
-def is_pubmedqa(fields: dict[str, Any]) -> bool:
-    return bool(fields) and all(isinstance(each, dict) and "CONTEXTS" in each for each in fields.values())
 
 
 def read_pubmedqa(record: Record) -> Iterator[Problem]:
@@ -126,11 +122,9 @@ def read_hotpotqa(record: Record, default_id: str) -> Problem:
         if str(number).isdecimal() and int(number) < len(articles[title]):  # a few published facts point at nothing
             facts.setdefault(title, " ".join(articles[title][int(number)].split()))
     passages = {title: _passage(title, " ".join(sentences)) for title, sentences in articles.items()}
-    reference = Reference(
-        as_text(fields.get("answer"), "answer", where),
-        steps=tuple(facts.values()),
-        calls=tuple(GoldCall("search", title, _opening(passages[title]), step) for step, title in enumerate(facts)),
-    )
+    openings = {title: " ".join(passages[title].split()[:12]) for title in facts}
+    calls = tuple(GoldCall("search", title, openings[title], step) for step, title in enumerate(facts))
+    reference = Reference(as_text(fields.get("answer"), "answer", where), steps=tuple(facts.values()), calls=calls)
     columns = {key: fields[key] for key in ("type", "level") if key in fields}
     return _problem(record, default_id, list(passages.values()), reference, columns)
 
@@ -157,10 +151,6 @@ def _passage(title: Any, text: str) -> str:
     return " ".join((f"{title}: {text}" if title else text).replace("|", "/").split())
 
 
-def _opening(passage: str) -> str:
-    return " ".join(passage.split()[:12])
-
-
 def _with_earlier_answers(question: str, calls: list[GoldCall]) -> str:
     """MuSiQue writes "#1" for the first hop's answer, and some hops as "entity >> relation"."""
     answers = {f"#{number}": call.result for number, call in enumerate(calls, start=1)}
@@ -168,17 +158,12 @@ def _with_earlier_answers(question: str, calls: list[GoldCall]) -> str:
     return " ".join(filled.replace(">>", " ").rstrip("? ").split())
 
 
-_FINAL_LINE = re.compile(r"(?:^|\s)####\s*(\S.*)\Z")
-_CALCULATOR_MARK = re.compile(r"<<([^<>]*)>>")
-_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
-
-
 def unpack_solution(problem: Problem) -> Problem:
-    """Splits such an answer into its steps, calculator marks and final value. Other problems are left as they are."""
+    """Splits a GSM8K answer, which ends in "#### 42", into steps, calls and a value. Other problems are unchanged."""
     solution = problem.reference.answer
     if not isinstance(solution, str) or not (final := _FINAL_LINE.search(solution)):
         return problem
-    reference = replace(problem.reference, answer=_THOUSANDS_COMMA.sub("", final[1]))
+    reference = replace(problem.reference, answer=THOUSANDS_COMMA.sub("", final[1]))
     if not reference.steps:
         lines = [line for line in solution[: final.start()].split("\n") if _CALCULATOR_MARK.sub("", line).strip()]
         marks = [(mark.rpartition("="), n) for n, line in enumerate(lines) for mark in _CALCULATOR_MARK.findall(line)]

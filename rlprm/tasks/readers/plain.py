@@ -1,6 +1,6 @@
 """Plain rows, with a question and an answer. This is also the format that `rlprm data convert` writes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from itertools import zip_longest
 from string import ascii_uppercase
@@ -33,31 +33,29 @@ def problem_from_row(
     """
     roles = [role for role in SYNONYMS if answer_column is not None or role != "answer"]
     keys = {role: key for role in roles if (key := find_key(fields, role, where)) is not None}
-    for role in ("question", "answer"):
+    for role, advice in {"question": "", "answer": " If there are no answers, set it to null."}.items():
         if role in roles and role not in keys:
+            has = ", ".join(map(str, fields)) or "no keys"
             raise UserError(
-                f"{where}: the {role} is missing or empty (this row has: {', '.join(map(str, fields)) or 'no keys'}). "
-                + how_to_map(role)
-                + " If there are no answers, set it to null." * (role == "answer")
+                f"{where}: the {role} is missing or empty (this row has: {has}). {how_to_map(role)}{advice}"
             )
     row = {role: fields[key] for role, key in keys.items() if not is_blank(fields[key])}
     options, asked = _options(row.get("options", {}), where), row.get("question")
     columns = {key: value for key, value in fields.items() if key not in keys.values()}
     if _is_chat(asked) and len(asked) > 1:
         columns["prompt"] = asked  # which the policy is given as it stands
-    answers: list[Answer] = [""]
-    if answer_column is not None:
-        listed = _alternatives(row.get("answer"), answer_column or keys["answer"])
-        answers = [_answer(each, options, where) for each in listed]
+    listed = _alternatives(row.get("answer"), answer_column or keys["answer"]) if "answer" in keys else []
+    answer, *alternatives = [_answer(each, options, where) for each in listed] or [""]
+    aliases = alternatives + as_list(row.get("answer_aliases", ()), "answer_aliases", where)
     return Problem(
         id=as_text(row.get("id", default_id or where), "id", where),
         query=Query(_question(asked, where), _context(row.get("context", ""), where), options),
         reference=Reference(
-            answer=answers[0],
+            answer=answer,
             steps=_steps(row.get("steps", ()), where),
             truth=as_mapping(row.get("truth", {}), "truth", where),
-            aliases=_aliases(answers[1:], where) + _aliases(row.get("answer_aliases", ()), where),
-            calls=_calls(row.get("gold_calls", ()), where),
+            aliases=tuple(as_text(alias, "answer_aliases", where) for alias in aliases),
+            calls=tuple(_calls(row.get("gold_calls", ()), where)),
         ),
         columns=columns,
     )
@@ -68,12 +66,8 @@ def problem_to_row(problem: Problem) -> dict[str, Any]:
     if clashes := [key for key in problem.columns if normalise(key) in SYNONYMS]:
         raise UserError(f"Problem {problem.id}: the column '{clashes[0]}' has a reserved name. Rename it.")
     query, reference = problem.query, problem.reference
-    optional: dict[str, Any] = {
-        "options": dict(query.options),
-        "steps": list(reference.steps),
-        "truth": dict(reference.truth),
-    }
-    optional |= {"answer_aliases": list(reference.aliases), "gold_calls": [asdict(c) for c in reference.calls]}
+    optional = {"options": dict(query.options), "steps": list(reference.steps), "truth": dict(reference.truth)}
+    optional |= {"answer_aliases": list(reference.aliases), "gold_calls": list(map(asdict, reference.calls))}
     return {
         "id": problem.id,
         "question": query.question,
@@ -145,18 +139,10 @@ def _steps(value: Any, where: str) -> tuple[str, ...]:
     return tuple(line.strip() for line in lines if line.strip())
 
 
-def _aliases(value: Any, where: str) -> tuple[str, ...]:
-    return tuple(as_text(alias, "answer_aliases", where) for alias in as_list(value, "answer_aliases", where))
-
-
-def _calls(value: Any, where: str) -> tuple[GoldCall, ...]:
-    calls = []
+def _calls(value: Any, where: str) -> Iterator[GoldCall]:
     for position, call in enumerate(as_list(value, "gold_calls", where, of=dict)):
-        tool, argument, result = (
-            as_text(call.get(k), f"gold_calls.{k}", where) for k in ("tool", "argument", "result")
-        )
+        texts = {key: as_text(call.get(key), f"gold_calls.{key}", where) for key in ("tool", "argument", "result")}
         step = position if call.get("step") is None else call["step"]
         if type(step) is not int or step < 0:
             raise UserError(f"{where}: 'gold_calls.step' is {step!r:.60}. Write the index of a step, from 0.")
-        calls.append(GoldCall(tool, argument, result, step))
-    return tuple(calls)
+        yield GoldCall(**texts, step=step)

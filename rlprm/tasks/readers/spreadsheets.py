@@ -1,17 +1,15 @@
 """From a spreadsheet's rows, in which all is text, to plain rows."""
 
 import re
-from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from rlprm.errors import UserError
 from rlprm.files.numbers import DecimalMark, with_plain_numbers
-from rlprm.files.records import Record
-from rlprm.files.tables import read_table, structure_in
-from rlprm.tasks.readers.columns import ColumnMap, has_headings, how_to_map, mapped, names_of, normalise
+from rlprm.files.records import Record, structure_in
+from rlprm.files.tables import Table
+from rlprm.tasks.readers.columns import ColumnMap, check_unambiguous, mapped, names_of, normalise
 
 _OPTION_HEADING = re.compile(r"(?:option_?|choice_?|answer_)?([a-j])")
 _LETTERED_LINE = re.compile(r"\(?([A-Za-z])[.):]\s+(.+)")
@@ -19,37 +17,37 @@ _FAILED_FORMULAS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#V
 _FOOTERS = ("total", "totals", "grand total", "sum", "average")
 
 
-def read_spreadsheet(path: Path, columns: ColumnMap, sheet: str | None, decimal: DecimalMark | None) -> list[Record]:
-    table = read_table(path, lambda cells: has_headings(cells, columns), sheet)
-    written = [Record(mapped(each.fields, columns, each.where), each.where) for each in table.records]
-    if not written:
+def plain_rows(table: Table, columns: ColumnMap, decimal: DecimalMark | None) -> list[Record]:
+    if not (written := [Record(mapped(each.fields, columns, each.where), each.where) for each in table.records]):
         return []
-    layout = _Layout(written, may_have_options="options" not in columns)
-    if any(cell.lower().rstrip(":") in _FOOTERS for cell in layout.labels(written[-1])):
-        raise UserError(f"{written[-1].where}: this looks like a row of totals, and not a question. Remove it.")
-    free = list(map(layout.without_chosen_option, written))
-    respelt = with_plain_numbers(replace(table, records=free), layout.exact, layout.words, decimal)
-    return list(map(layout.plain_row, respelt, written))
+    roles = _ColumnRoles(written, may_have_options="options" not in columns)
+    roles.refuse_totals(written[-1])
+    free = list(map(roles.without_chosen_option, written))
+    respelt = with_plain_numbers(replace(table, records=free), roles.exact, roles.words, decimal)
+    return list(map(roles.plain_row, respelt, written))
 
 
-class _Layout:
+class _ColumnRoles:
     """What each column holds, by its heading."""
 
     def __init__(self, records: list[Record], may_have_options: bool) -> None:
-        self._headings = headings = [*records[0].fields]
-        self._questions, self._answers = (self._only(role, records[0].where) for role in ("question", "answer"))
-        self._choices = self._playing("options")
+        self._headings = [*records[0].fields]
+        self._questions, self._answers, self._choices = map(self._playing, ("question", "answer", "options"))
+        for role, found in {"question": self._questions, "answer": self._answers}.items():
+            check_unambiguous(found, role, records[0].where)
         self._options = self._option_columns(records) if may_have_options and not self._choices else {}
-        self._documents = (self._playing("document") or _named(headings, ["source_document"]))[:1]
-        self._texts = [*self._questions, *self._answers, *_named(headings, ["prompt"])]
+        self._documents = (self._playing("document") or self._named("source_document"))[:1]
+        self._texts = [*self._questions, *self._answers, *self._named("prompt")]
         self._lists, self._objects = self._playing("steps", "answer_aliases"), self._playing("truth", "gold_calls")
         self.exact = [*self._answers, *self._options]
         self.words = [*self._playing("id", "question", "context", "steps"), *self._documents]
 
-    def labels(self, record: Record) -> list[str]:
-        """The cells in which a row would say what it is. Beside a question in words, "sum" is only its kind."""
+    def refuse_totals(self, record: Record) -> None:
+        """Beside a question in words, "sum" in the first column is only the question's kind."""
         asked = [record.fields.get(heading, "") for heading in self._questions]
-        return asked if any(map(str.isalpha, "".join(asked))) else [record.fields.get(self._headings[0], "")]
+        labels = asked if any(map(str.isalpha, "".join(asked))) else [record.fields.get(self._headings[0], "")]
+        if any(cell.lower().rstrip(":") in _FOOTERS for cell in labels):
+            raise UserError(f"{record.where}: this looks like a row of totals, and not a question. Remove it.")
 
     def without_chosen_option(self, record: Record) -> Record:
         """Options in one cell are not respelt, so neither is their answer."""
@@ -57,10 +55,8 @@ class _Layout:
         return Record(record.fields | dict.fromkeys(self._answers if has_options else (), ""), record.where)
 
     def plain_row(self, record: Record, written: Record) -> Record:
-        cells = record.fields | {
-            heading: record.fields[heading] or written.fields[heading] for heading in self._answers
-        }
-        where = record.where
+        answers = {heading: record.fields[heading] or written.fields[heading] for heading in self._answers}
+        cells, where = record.fields | answers, record.where
         if failed := _FAILED_FORMULAS.intersection(cells[heading] for heading in [*self.exact, *self.words]):
             raise UserError(f"{where}: a cell holds the error {failed.pop()}. Correct its formula, or remove the row.")
         row: dict[str, Any] = {"document" if k in self._documents else k: str(cell) for k, cell in cells.items()}
@@ -76,13 +72,10 @@ class _Layout:
 
     def _playing(self, *roles: str) -> list[str]:
         """A role's own name leaves its synonyms free to be other columns."""
-        named = (_named(self._headings, [role]) or _named(self._headings, names_of(role)) for role in roles)
-        return [heading for own in named for heading in own]
+        return [heading for role in roles for heading in self._named(role) or self._named(*names_of(role))]
 
-    def _only(self, role: str, where: str) -> list[str]:
-        if len(found := self._playing(role)) > 1:
-            raise UserError(f"{where}: both '{found[0]}' and '{found[1]}' could be the {role}. {how_to_map(role)}")
-        return found
+    def _named(self, *names: str) -> list[str]:
+        return [heading for heading in self._headings if normalise(heading) in names]
 
     def _option_columns(self, records: list[Record]) -> dict[str, str]:
         """Each one's letter, if there are at least two and they run on from A. A bare `a` may be a quantity."""
@@ -91,10 +84,6 @@ class _Layout:
         if "a" in letters and not all(each.fields[h].isalpha() for each in records for h in self._answers):
             return {}
         return letters if len(letters) > 1 and sorted(letters.values()) == [*ascii_uppercase[: len(letters)]] else {}
-
-
-def _named(headings: list[str], names: Collection[str]) -> list[str]:
-    return [heading for heading in headings if normalise(heading) in names]
 
 
 def _items(cell: str, where: str) -> Any:
