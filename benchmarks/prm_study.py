@@ -143,10 +143,10 @@ class Study:
 
 
 def by_outcome(scored):
-    forecasts = BinaryScores([(score, item.outcome) for item, score in scored])
-    interval = cluster_interval(forecasts.auroc, [item.trace.query.context for item, _ in scored])
+    binary = BinaryScores([(score, item.outcome) for item, score in scored])
+    interval = cluster_interval(binary.resampled_auroc, [item.trace.query.context for item, _ in scored])
     return {"traces": len(scored), "right": sum(item.outcome for item, _ in scored)} | {
-        "auroc": forecasts.auroc(),
+        "auroc": binary.auroc(),
         "auroc_interval": interval,
     }
 

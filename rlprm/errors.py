@@ -2,7 +2,8 @@
 
 import errno
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 LESS_MEMORY = (
@@ -25,6 +26,15 @@ class RunError(Exception):
 
 class StoppedError(RunError):
     """Every rank has stopped together, on request."""
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Puts `where` before the message of any `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

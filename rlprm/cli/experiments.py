@@ -1,13 +1,12 @@
 """`rlprm ablate`, `rlprm audit` and `rlprm report`: comparing signals."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from rlprm.cli.common import RecipeName, working
 from rlprm.errors import UserError
-from rlprm.experiments.ablation.processes import Launcher
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -28,37 +27,24 @@ def ablate(
     results: Annotated[Path | None, typer.Option(help="The CSV of results, if not in the study's folder.")] = None,
 ) -> None:
     """Train each arm of a recipe on each seed, and compare them. Run it again to go on after an interruption."""
-    from rlprm.config.resolve import parse_overrides
-
-    launcher = Launcher(config_file, devices or (), workers)
-    run_ablation(recipe, parse_overrides(context.args), launcher, dry_run, pilot, arm or [], results)
-
-
-def run_ablation(
-    recipe: str,
-    overrides: dict[str, Any],
-    launcher: Launcher,
-    dry_run: bool,
-    pilot: bool = False,
-    arms: list[str] | None = None,
-    results: Path | None = None,
-) -> None:
     with working():
-        from rlprm.experiments.ablation.conduct import conduct, conduct_pilot, needs_audit
+        from rlprm.config.resolve import parse_overrides
         from rlprm.experiments.ablation.design import Design
+        from rlprm.experiments.ablation.pilot import run_pilot
+        from rlprm.experiments.ablation.runner import Launcher
         from rlprm.experiments.ablation.study import Study
         from rlprm.experiments.audit.auditor import Plan
 
-        study = Study.of(Design.read(recipe, overrides), results)
-        study.runs(arms or ())
+        launcher, overrides = Launcher(config_file, devices or (), workers), parse_overrides(context.args)
+        study = Study(Design(recipe, overrides), results, arm or ())
         text = study.describe()
         if study.design.base.get("audit") is not None:
-            audit_plan = Plan.read(recipe, overrides, study.jobs)  # checked even if it is left for later
-            if not pilot and needs_audit(study, arms or ()):
+            audit_plan = Plan(recipe, overrides, study.jobs)  # checked even if it is left for later
+            if not pilot and study.needs_audit():
                 text += "\n" + audit_plan.describe()
         if not dry_run:
             print(text)
-            text = (conduct_pilot if pilot else conduct)(study, launcher, arms or ())
+            text = run_pilot(study, launcher) if pilot else study.run(launcher)
     print(text)
 
 
@@ -68,13 +54,11 @@ def audit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the signals; load no weights.")] = False,
 ) -> None:
     """Measure how well each reward's step credit matches a reference, and what hacks would earn, without any RL."""
-    from rlprm.config.resolve import parse_overrides
-
-    overrides = parse_overrides(context.args)
     with working():
+        from rlprm.config.resolve import parse_overrides
         from rlprm.experiments.audit.auditor import Plan, run_audit
 
-        plan = Plan.read(recipe, overrides)
+        plan = Plan(recipe, parse_overrides(context.args))
         folder = None if dry_run else run_audit(plan)
     return report(folder) if folder else print(plan.describe())
 
@@ -93,11 +77,11 @@ def report(
 ) -> None:
     """Write one self-contained HTML page, with Markdown and CSV beside it, and print the finding."""
     with working():
+        from rlprm.experiments.report import report_on
         from rlprm.experiments.report.document import as_text, write_chart, write_report
-        from rlprm.experiments.report.sources import report_on
 
         if diversity:
-            from rlprm.experiments.diversity.measuring import measure_diversity
+            from rlprm.experiments.diversity import measure_diversity
             from rlprm.runs.folder import RunFolder
 
             measure_diversity(RunFolder(path.resolve()), prompts, embedder)

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from rlprm.cli.common import RecipeName, working
-from rlprm.cli.experiments import run_ablation
+from rlprm.cli.experiments import ablate
 from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError
-from rlprm.experiments.ablation.processes import Launcher
 
 
 def train(
@@ -32,7 +31,7 @@ def train(
     # Read before torch is imported, so that a missing file or bad YAML is reported at once.
     fields, paths = read_recipe(recipe, parse_overrides(context.args))
     if fields.get("ablation") is not None:  # `accelerate launch` comes here with every recipe
-        run_ablation(recipe, parse_overrides(context.args), Launcher(), dry_run)
+        ablate(context, recipe, dry_run)
         return
     if fields.get("search") is not None or fields.get("rlag") is not None:
         if config_file or num_processes:

@@ -1,10 +1,11 @@
-"""How much the outputs for one prompt differ. Each figure is None where it is undefined."""
+"""How much the outputs for one prompt differ. A metric is None where it is undefined."""
 
 from collections.abc import Hashable, Sequence
 from itertools import combinations
 from statistics import fmean
 
 import numpy as np
+from more_itertools import sliding_window
 
 Tokens = Sequence[Hashable]
 
@@ -14,9 +15,7 @@ def distinct(outputs: Sequence[Tokens], n: int) -> float | None:
     return len(set(grams)) / len(grams) if grams and len(outputs) > 1 else None
 
 
-def expectation_adjusted(
-    outputs: Sequence[Tokens], vocabulary: int, orders: Sequence[int] = range(1, 6)
-) -> float | None:
+def expectation_adjusted(outputs: Sequence[Tokens], vocabulary: int, orders: range = range(1, 6)) -> float | None:
     """EAD (arXiv 2202.13587): distinct n-grams, over the number that as many uniform draws would have."""
     found = [grams for n in orders if (grams := _grams(outputs, n))]
     ratios = [len(set(grams)) / (vocabulary * (1 - (1 - 1 / vocabulary) ** len(grams))) for grams in found]
@@ -41,13 +40,13 @@ def effective_pairs(meanings: Sequence[Hashable | None]) -> float | None:
 
 
 def cluster(embeddings: np.ndarray, threshold: float) -> list[int]:
-    """Each row joins the first earlier founder whose cosine with it reaches the threshold, or founds a cluster."""
+    """Each row joins the first cluster whose first row has at least this cosine with it, or else starts one."""
     clusters: list[int] = []
     for place, row in enumerate(embeddings):
-        near = (founder for founder in dict.fromkeys(clusters) if row @ embeddings[founder] >= threshold)
+        near = (first for first in dict.fromkeys(clusters) if row @ embeddings[first] >= threshold)
         clusters.append(next(near, place))
     return clusters
 
 
 def _grams(outputs: Sequence[Tokens], n: int) -> list[tuple[Hashable, ...]]:
-    return [tuple(tokens[start : start + n]) for tokens in outputs for start in range(len(tokens) - n + 1)]
+    return [gram for tokens in outputs for gram in sliding_window(tokens, n)]

@@ -1,7 +1,8 @@
-"""95% intervals."""
+"""Estimates with 95% intervals: of shares, of any statistic by the bootstrap, and of means over seeds and problems."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import comb, exp, sqrt
 
 import numpy as np
@@ -9,7 +10,9 @@ from scipy.optimize import brentq
 from scipy.special import stdtrit
 from scipy.stats import binomtest, norm
 
+ALPHA, POWER = 0.05, 0.8
 _RESAMPLES = 1000
+_LEAST_LOG_P = -50
 
 Interval = tuple[float, float]
 
@@ -37,11 +40,15 @@ def paired_gain(before: Sequence[bool], after: Sequence[bool]) -> tuple[float, I
     return float(changes.mean()), (float(plausible.min()), float(plausible.max()))
 
 
+def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float | None:
+    return float(values @ weights / weights.sum()) if weights.sum() else None
+
+
 def mean_interval(values: np.ndarray) -> Interval | None:
     """By resampling the values. None if they are all the same, since that would claim certainty."""
     if len(np.unique(values)) < 2:
         return None
-    return cluster_interval(lambda counts: float(values @ counts / counts.sum()), range(len(values)))
+    return cluster_interval(partial(weighted_mean, values), range(len(values)))
 
 
 def cluster_interval(statistic: Callable[[np.ndarray], float | None], clusters: Sequence[object]) -> Interval | None:
@@ -73,10 +80,6 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, Interval | None]
     return float(each.mean()), mean_interval(each)
 
 
-ALPHA, POWER = 0.05, 0.8
-_LEAST_LOG_P = -50
-
-
 @dataclass(frozen=True)
 class Estimate:
     """With one seed, or no variation at all, there is only a mean."""
@@ -90,7 +93,7 @@ class Estimate:
 
 
 def crossed_mean(table: np.ndarray) -> Estimate:
-    """`table` is (seeds, problems): one arm's outcomes, or the differences between two arms'.
+    """The mean of a (seeds, problems) table: one arm's outcomes, or the differences between two arms'.
 
     A two-way random-effects analysis. The variance is that of the seeds' means, plus the part due to the choice of
     problems, which more seeds cannot reduce. Their t quantiles are averaged, after Cochran and Cox: with
@@ -102,7 +105,7 @@ def crossed_mean(table: np.ndarray) -> Estimate:
         return Estimate(mean)
     by_seed, by_problem = table.mean(axis=1), table.mean(axis=0)
     residual = np.square(table - by_seed[:, None] - by_problem + mean).sum() / ((seeds - 1) * (problems - 1))
-    noise = residual / table.size  # which both spreads contain
+    noise = residual / table.size  # which both variances contain
     # A few seeds may agree by luck, more closely than the noise in each allows.
     of_seeds = max(by_seed.var(ddof=1) / seeds, noise)
     of_problems = max(by_problem.var(ddof=1) / problems - noise, 0)

@@ -1,43 +1,43 @@
-"""How well probabilities predict labels. Items can be weighted, which makes a bootstrap cheap."""
+"""How well step scores predict step labels. Only the steps up to a trace's first error count."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.metrics import brier_score_loss, roc_auc_score
 
-from rlprm.metrics.estimates import cluster_interval
+from rlprm.metrics.estimates import cluster_interval, weighted_mean
 from rlprm.types import LabelledTrace
+
+Scored = tuple[LabelledTrace, Sequence[float | None]]
+Metrics = dict[str, Any]
 
 
 class BinaryScores:
-    """Probabilities with their labels. Each figure is None where it is undefined."""
+    """Probabilities with their labels. A metric is None where it is undefined.
+
+    A bootstrap calls the `resampled_` methods a thousand times, with how often it drew each item. They do without
+    scikit-learn, whose input checks take many times longer than the arithmetic.
+    """
 
     def __init__(self, pairs: Sequence[tuple[float, bool]], bins: int = 10) -> None:
         self._p, self._y = np.array(pairs, dtype=float).reshape(-1, 2).T
-        self._level = np.unique(self._p, return_inverse=True)[1]
+        self._rank = np.unique(self._p, return_inverse=True)[1]
         self._bin = np.minimum((self._p * bins).astype(int), bins - 1)
-        self._ones = np.ones_like(self._p)
 
-    def auroc(self, weights: np.ndarray | None = None) -> float | None:
-        """The chance that a true item scores above a false one; a tie counts as half."""
-        weights = self._ones if weights is None else weights
-        true, false = (np.bincount(self._level, weights * side) for side in (self._y, 1 - self._y))
-        pairs = true.sum() * false.sum()
-        return float(true @ (false.cumsum() - false / 2) / pairs) if pairs else None
+    def auroc(self) -> float | None:
+        return float(roc_auc_score(self._y, self._p)) if len(set(self._y)) > 1 else None
 
-    def ece(self, weights: np.ndarray | None = None) -> float | None:
-        """Over bins of equal width, the last one closed."""
-        weights = self._ones if weights is None else weights
-        gaps = np.bincount(self._bin, weights * (self._p - self._y))
-        return float(np.abs(gaps).sum() / weights.sum()) if weights.sum() else None
+    def brier(self) -> float | None:
+        return float(brier_score_loss(self._y, self._p)) if len(self._y) else None
 
-    def brier(self, weights: np.ndarray | None = None) -> float | None:
-        weights = self._ones if weights is None else weights
-        return float(weights @ (self._p - self._y) ** 2 / weights.sum()) if weights.sum() else None
+    def ece(self) -> float | None:
+        """Expected calibration error, over bins of equal width."""
+        return self.resampled_ece(np.ones_like(self._p))
 
     def reliability(self) -> list[dict[str, float]]:
         """For each bin that is not empty: its size, its mean probability, and the share of it that is true."""
@@ -47,13 +47,20 @@ class BinaryScores:
             for each in members
         ]
 
+    def resampled_auroc(self, counts: np.ndarray) -> float | None:
+        true, false = (np.bincount(self._rank, counts * side) for side in (self._y, 1 - self._y))
+        pairs = true.sum() * false.sum()
+        return float(true @ (false.cumsum() - false / 2) / pairs) if pairs else None
 
-Scored = tuple[LabelledTrace, Sequence[float | None]]
-Metrics = dict[str, Any]
+    def resampled_brier(self, counts: np.ndarray) -> float | None:
+        return weighted_mean((self._p - self._y) ** 2, counts)
+
+    def resampled_ece(self, counts: np.ndarray) -> float | None:
+        gaps = np.bincount(self._bin, counts * (self._p - self._y))
+        return float(np.abs(gaps).sum() / counts.sum()) if counts.sum() else None
 
 
-@dataclass(frozen=True)
-class CountedStep:
+class CountedStep(NamedTuple):
     score: float | None
     label: bool
     error: str | None
@@ -66,9 +73,8 @@ def counted_steps(scored: Sequence[Scored]) -> Iterator[CountedStep]:
     for labelled, scores in scored:
         end = len(scores) if labelled.first_error is None else labelled.first_error + 1
         tree, problem = labelled.about.get("tree"), _problem(labelled)
-        for index, (score, label, error) in enumerate(
-            islice(zip(scores, labelled.labels, labelled.errors, strict=True), end)
-        ):
+        steps = zip(scores, labelled.labels, labelled.errors, strict=True)
+        for index, (score, label, error) in enumerate(islice(steps, end)):
             place = str(tree), problem, labelled.trace.steps[: index + 1]
             if label is not None and place not in seen:
                 yield CountedStep(score, label, error, problem)
@@ -80,52 +86,48 @@ def evaluate(scored: Sequence[Scored], threshold: float = 0.5, whole_traces: boo
 
     F1 needs `whole_traces`, and not single steps that were sampled from them.
     """
-    metrics = _measure(scored, threshold, whole_traces)
+    measure = partial(_measure, threshold=threshold, whole_traces=whole_traces)
     steps = [step for step in counted_steps(scored) if step.score is not None]
-    metrics["reliability"] = _forecasts(steps).reliability()
+    metrics = measure(scored) | {"reliability": _binary(steps).reliability()}
     for key in ("domain", "generator"):
-        slices: defaultdict[str, list[Scored]] = defaultdict(list)
+        slices = defaultdict(list)
         for item in scored:
             slices[str(item[0].about.get(key) or "")].append(item)
-        metrics[f"by_{key}"] = {
-            name: _measure(slices[name], threshold, whole_traces) for name in sorted(slices) if name
-        }
+        metrics[f"by_{key}"] = {name: measure(slices[name]) for name in sorted(slices) if name}
     types = sorted({step.error for step in steps if step.error and not step.label})
-    metrics["by_error"] = {error: _against_right_steps(steps, error, threshold) for error in types}
-    return metrics
+    return metrics | {"by_error": {error: _against_right_steps(steps, error, threshold) for error in types}}
 
 
 def _measure(scored: Sequence[Scored], threshold: float, whole_traces: bool) -> Metrics:
     counted = list(counted_steps(scored))
     steps = [step for step in counted if step.score is not None]
-    forecasts, problems = _forecasts(steps), [step.problem for step in steps]
-    metrics: Metrics = {"traces": len(scored), "steps": len(steps), "unscored_steps": len(counted) - len(steps)}
-    metrics |= {
+    binary, problems = _binary(steps), [step.problem for step in steps]
+    return {
+        "traces": len(scored),
+        "steps": len(steps),
+        "unscored_steps": len(counted) - len(steps),
         "wrong_steps": sum(not step.label for step in steps),
         **_first_errors(scored if whole_traces else [], threshold),
+        **_with_interval("auroc", binary.auroc(), binary.resampled_auroc, problems),
+        **_with_interval("ece", binary.ece(), binary.resampled_ece, problems),
+        **_with_interval("brier", binary.brier(), binary.resampled_brier, problems),
     }
-    for name in ("auroc", "ece", "brier"):
-        metrics |= _with_interval(name, getattr(forecasts, name), problems)
-    return metrics
 
 
 def _first_errors(scored: Sequence[Scored], threshold: float) -> Metrics:
     """ProcessBench's metrics, for the traces whose labels say where the first error is, or that there is none."""
     known = [(item, scores) for item, scores in scored if item.labels and None not in item.labels[: item.first_error]]
     flawed = np.array([item.first_error is not None for item, _ in known], dtype=bool)
-    hits = np.array([_finds_first_error(item, scores, threshold) for item, scores in known], dtype=bool)
+    hits = np.array([_finds_first_error(item, scores, threshold) for item, scores in known], dtype=float)
 
-    def accuracy(among: np.ndarray, weights: Any = 1) -> float | None:
-        return float((hits * among * weights).sum() / total) if (total := (among * weights).sum()) else None
-
-    def f1(weights: Any = 1) -> float | None:
-        on_flawed, on_sound = accuracy(flawed, weights), accuracy(~flawed, weights)
+    def f1(counts: np.ndarray | int) -> float | None:
+        on_flawed, on_sound = weighted_mean(hits, counts * flawed), weighted_mean(hits, counts * ~flawed)
         if on_flawed is None or on_sound is None:
             return None
         return 2 * on_flawed * on_sound / (on_flawed + on_sound or 1)
 
-    metrics = _with_interval("f1", f1, [_problem(item) for item, _ in known])
-    return metrics | {"accuracy_on_flawed": accuracy(flawed), "accuracy_on_sound": accuracy(~flawed)}
+    accuracies = {"accuracy_on_flawed": weighted_mean(hits, flawed), "accuracy_on_sound": weighted_mean(hits, ~flawed)}
+    return _with_interval("f1", f1(1), f1, [_problem(item) for item, _ in known]) | accuracies
 
 
 def _finds_first_error(labelled: LabelledTrace, scores: Sequence[float | None], threshold: float) -> bool:
@@ -138,17 +140,16 @@ def _finds_first_error(labelled: LabelledTrace, scores: Sequence[float | None], 
 
 def _against_right_steps(steps: Sequence[CountedStep], error: str, threshold: float) -> Metrics:
     chosen = [step for step in steps if step.label or step.error == error]
-    caught = [(step.score or 0.0) < threshold for step in chosen if not step.label]
-    metrics = _with_interval("auroc", _forecasts(chosen).auroc, [step.problem for step in chosen])
-    return {"wrong_steps": len(caught), "caught": sum(caught) / len(caught), **metrics}
+    binary, caught = _binary(chosen), [(step.score or 0.0) < threshold for step in chosen if not step.label]
+    auroc = _with_interval("auroc", binary.auroc(), binary.resampled_auroc, [step.problem for step in chosen])
+    return {"wrong_steps": len(caught), "caught": sum(caught) / len(caught), **auroc}
 
 
-def _with_interval(name: str, statistic: Callable[..., float | None], problems: Sequence[str]) -> Metrics:
-    value = statistic()
-    return {name: value, f"{name}_interval": None if value is None else cluster_interval(statistic, problems)}
+def _with_interval(name: str, value: float | None, resampled: Callable[..., Any], problems: Sequence[str]) -> Metrics:
+    return {name: value, f"{name}_interval": None if value is None else cluster_interval(resampled, problems)}
 
 
-def _forecasts(steps: Sequence[CountedStep]) -> BinaryScores:
+def _binary(steps: Sequence[CountedStep]) -> BinaryScores:
     return BinaryScores([(step.score or 0.0, step.label) for step in steps])
 
 

@@ -86,6 +86,11 @@ class RewardManager:
     def __len__(self) -> int:
         return len(self._rewards)
 
+    @property
+    def rule_names(self) -> dict[str, str | None]:
+        """By reward, what logs and reports call its credit rule."""
+        return {each.name: each.rule and each.rule.rule for each in self}
+
     def only(self, kept: Iterable[WeightedReward]) -> Self:
         """With the same names and the same grader."""
         fewer = copy(self)

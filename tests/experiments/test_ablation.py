@@ -9,21 +9,22 @@ import pytest
 from launching import log, summary
 
 from rlprm.cli import main
+from rlprm.experiments.ablation.analysis import Analysis
 from rlprm.experiments.ablation.design import Design
-from rlprm.experiments.ablation.processes import Launcher
 from rlprm.experiments.ablation.results import ResultsFile
-from rlprm.experiments.ablation.study import Study
+from rlprm.experiments.ablation.runner import Launcher
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
 from rlprm.runs.folder import RunFolder
 
 FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
-LEDGER = ResultsFile(Path("runs/study/results.csv"))
+RESULTS = ResultsFile(Path("runs/study/results.csv"))
 FLAKY = """
 from pathlib import Path
 
 def flaky(completions, trainer_state, **_):
-    if trainer_state.global_step == 1 and Path("broken").exists():
+    is_training = len(completions) == 8  # validation comes before the checkpoint
+    if is_training and trainer_state.global_step == 1 and Path("broken").exists():
         raise RuntimeError("out of order")
     return [len(str(each)) / 100 for each in completions]
 """
@@ -52,41 +53,53 @@ def launches(monkeypatch):
         seen.append(arguments)
         logger = logging.getLogger("rlprm")
         handlers = logger.handlers
-        with log.open("a") as errors, redirect_stderr(errors), pytest.raises(SystemExit) as stop:
-            main(arguments)
+        with log.open("a") as errors, redirect_stderr(errors):
+            with pytest.raises((SystemExit, RuntimeError)) as stop:
+                main(arguments)
+            print(stop.exconly(), file=errors)
         logger.handlers = handlers  # the run's own wrote to its log, which is closed
-        return stop.value.code
+        return getattr(stop.value, "code", 1)
 
     monkeypatch.setattr(Launcher, "run", run)
     return seen
 
 
-def test_a_failed_run_stops_no_other_and_resumes_while_a_finished_one_is_skipped(study, rlprm):
-    """With real processes, under an accelerate config."""
-    command = ["ablate", study, "--config_file", BUNDLED / "launch" / "single.yaml", "--workers", 2]
+@pytest.mark.parametrize("launched", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_failed_run_stops_no_other_and_resumes_while_a_finished_one_is_skipped(study, rlprm, request, launched):
+    """If `launched`, with two workers and real processes, under an accelerate config."""
+    command = ["ablate", study]
+    if launched:
+        command += ["--config_file", BUNDLED / "launch" / "single.yaml", "--workers", 2]
+    else:
+        request.getfixturevalue("launches")
     Path("broken").touch()
     assert "1 run(s) failed" in rlprm(*command, status=1).err
-    rows = {row.arm: row for row in LEDGER.rows()}
+    rows = {row.arm: row for row in RESULTS.rows()}
     assert rows["plain"].status == "finished" and "out of order" in rows["flaky"].error
     assert "Failed. Exit status 1" in Path("runs/study/report/report.html").read_text()
 
     Path("broken").unlink()
+    stored = Path("runs/study/runs/flaky-seed0.yaml")
+    before, after = stored.read_text().split("stop_when_stalled: true\n")
+    stored.write_text(before + after)  # as written by a release that lacked this key
     assert "flaky-seed0 resumes" in (printed := rlprm(*command)).err and "plain-seed0" not in printed.err
-    plain, flaky = LEDGER.rows()
+    plain, flaky = RESULTS.rows()
     assert plain == rows["plain"] and (flaky.updates, len(flaky.curve)) == (2, 2)
     assert plain.warm_start == flaky.warm_start
     orders = [[row["problem"] for row in log(f"runs/study/runs/{arm}-seed0", "rollouts")] for arm in rows]
     assert orders[0] == orders[1]
 
 
-def test_a_run_that_outlived_its_worker_is_left_alone(study, rlprm, launches):
+def test_a_run_that_outlived_its_worker_is_left_alone(study, rlprm):
+    """The other run goes in a real process."""
     (folder := Path("runs/study/runs/plain-seed0")).mkdir(parents=True)
     with RunFolder(folder).locked():
         rlprm("ablate", study)
-    assert [row.arm for row in LEDGER.rows()] == ["flaky"] and not list(folder.parent.glob("*set-aside*"))
+    assert [(row.arm, row.status) for row in RESULTS.rows()] == [("flaky", "finished")]
+    assert not list(folder.parent.glob("*set-aside*"))
 
 
-def test_tuning_wandb_and_going_on_from_the_ledger_alone(study, rlprm, launches, monkeypatch):
+def test_tuning_wandb_and_going_on_from_the_results_alone(study, rlprm, launches, monkeypatch):
     import wandb
 
     started, init = [], wandb.init
@@ -94,8 +107,8 @@ def test_tuning_wandb_and_going_on_from_the_ledger_alone(study, rlprm, launches,
     tuning = {"grid": {"trainer.learning_rate": [0.1, 0.2]}}
     command = ["ablate", study, "--ablation.tuning", json.dumps(tuning), "--trainer.report_to", "wandb"]
     rlprm(*command, "--arm", "plain")
-    assert [row.accuracy for row in LEDGER.trials.rows()] == [None, None]  # tuning never sees data.eval
-    assert [row.tuned for row in LEDGER.rows()] == [{"trainer.learning_rate": 0.1}]
+    assert [row.accuracy for row in RESULTS.trials.rows()] == [None, None]  # tuning never sees data.eval
+    assert [row.tuned for row in RESULTS.rows()] == [{"trainer.learning_rate": 0.1}]
 
     shutil.rmtree("runs/study/runs")
     rlprm(*command)
@@ -149,7 +162,7 @@ def finqa_study(tmp_path, monkeypatch, policy_folder, encoder_folder):
 
 def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_study, rlprm, launches):
     printed, progress = rlprm("ablate", finqa_study)
-    rows = {row.arm: row for row in LEDGER.rows()}
+    rows = {row.arm: row for row in RESULTS.rows()}
     assert list(rows) == ["outcome", "tree_siblings", "grounded_prm", "judge", "sprm", "expert_steps", "ppo"]
     assert [arguments[0] for arguments in launches] == ["audit", *["train"] * 7]
     assert rows["grounded_prm"].prm_seconds > 0 == rows["outcome"].one_off_seconds
@@ -157,7 +170,7 @@ def test_the_finqa_chain_labels_trains_a_prm_audits_ablates_and_reports(finqa_st
         rows["ppo"].prms == rows["grounded_prm"].prms
         and Path("runs/study/runs/ppo-seed0/final/critic.safetensors").exists()
     )
-    audit = json.loads((LEDGER.audit / "audit.json").read_text())
+    audit = json.loads((RESULTS.audit / "audit.json").read_text())
     assert [*audit["signals"], *audit["skipped"]] == list(rows) and audit["reference"] == "monte_carlo"
     assert "grounded_prm against tree_siblings" in printed
     assert "Rollouts, from the audit" in Path("runs/study/report/report.html").read_text()
@@ -172,7 +185,7 @@ def test_a_pilot_projects_in_proportion_to_the_budget_and_leaves_the_study_alone
         return hours, row.training_seconds / row.sampled_tokens * tokens / 3600
 
     hours, expected = projected(10**8)
-    assert hours == pytest.approx(expected, rel=0.01) and hours > 1 and not LEDGER.path.exists()
+    assert hours == pytest.approx(expected, rel=0.01) and hours > 1 and not RESULTS.path.exists()
     assert projected(2 * 10**8)[0] == pytest.approx(2 * hours, rel=0.01) and len(launches) == 1
 
 
@@ -198,41 +211,22 @@ def test_a_prm_that_earlier_rows_name_by_its_folder_is_paid_for_once(study, rlpr
     command = ["ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards)]
     rlprm(*command)
     name = Path(summary("runs/study/runs/plain-seed0")["prms"]["grounded_prm"]).name
-    LEDGER.record(LEDGER.rows()[0].model_copy(update={"prms": name}))
+    RESULTS.record(RESULTS.rows()[0].model_copy(update={"prms": name}))
     rlprm(*command, "--ablation.seeds", "[0, 1]")
-    assert [row.prms for row in LEDGER.rows()] == [name, name]
-
-
-def test_arms_should_share_a_prm_if_it_is_made_alike_for_every_seed(study, encoder_folder):
-    prm = {"labels": {"method": "exact"}, "warm_start_seed": 9, "training": {"backbone": encoder_folder}}
-    arms = {
-        "prm": {},
-        "placebo": {"rewards.grounded_prm.prm.shuffled": True},
-        "longer": {"rewards.grounded_prm.prm.training.epochs": 7},
-        "other_rollouts": {"trainer.top_p": 0.5},
-        "each_seed": {"rewards.grounded_prm.prm.warm_start_seed": None},
-        "planted": {"rewards.grounded_prm.prm": {"warm_start_seed": None, "labels": {"method": "corruptions"}}},
-    }
-    flags = {"ablation.arms": arms, "rewards": [{"preset": "grounded_prm", "prm": prm}]}
-    flags["ablation.arms"]["plain"] = {"rewards": ["outcome"]}
-
-    def sharing(grid):
-        return Study.of(Design.read(str(study), flags | {"ablation.tuning.grid": grid}), None).outline.shared_prms
-
-    alone = [["longer"], ["other_rollouts"], ["planted"]]
-    assert sharing({"trainer.learning_rate": [0.1, 0.2]}) == [["prm", "placebo"], *alone]
-    assert sharing({"trainer.top_k": [5, 9]}) == [["prm"], ["placebo"], *alone]
+    (first, second), analysis = RESULTS.rows(), Analysis.of(RESULTS)
+    assert first.prms == name != second.prms and not analysis.remade_prms
+    assert analysis.amortised_seconds("plain") == first.one_off_seconds / 2 > 0
 
 
 def test_a_warm_start_with_other_weights_is_pointed_out_after_its_first_run(study, rlprm, launches):
     warning = "The runs of seed 0 began from different weights"
     assert warning not in rlprm("ablate", study, "--arm", "plain").err
-    LEDGER.record(LEDGER.rows()[0].model_copy(update={"warm_start": "x00"}))
+    RESULTS.record(RESULTS.rows()[0].model_copy(update={"warm_start": "x00"}))
     assert warning in rlprm("ablate", study, "--arm", "flaky").err
 
 
 def test_arms_are_checked_on_one_copy_of_the_data(study):
-    plain, flaky = Design.read(str(study), {}).check().values()
+    plain, flaky = Design(str(study), {}).check().values()
     assert plain.data is flaky.data
 
 
@@ -242,10 +236,10 @@ def test_an_audit_is_announced_only_if_it_will_run(study, rlprm, flags, audits):
 
 
 def test_a_grid_multiplies_the_arms_and_the_primary_ones_go_first(study):
-    design = Design.read(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
+    design = Design(str(study), {"ablation.grid": {"trainer.beta": [0, 0.1]}, "ablation.seeds": [0, 1]})
     assert list(design.arms) == [f"{arm} trainer.beta={beta}" for arm in ("plain", "flaky") for beta in (0, 0.1)]
     assert len({run.name for run in design.schedule()}) == 8
-    order = [run.arm for run in Design.read("fin_ablation", {}).schedule() if run.trial is None]
+    order = [run.arm for run in Design("fin_ablation", {}).schedule() if run.trial is None]
     assert order[:15] == ["outcome", "tree_siblings", "grounded_prm"] * 5 and len(order) == 36
 
 

@@ -1,3 +1,4 @@
+import csv
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -6,6 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from launching import log
 from tiny import byte_tokenizer
 
 from rlprm.experiments.audit.measures import (
@@ -18,7 +20,7 @@ from rlprm.experiments.audit.measures import (
     probes,
     sign_agreement,
 )
-from rlprm.experiments.audit.signals import ExpertLikeness, Signal, _fit
+from rlprm.experiments.audit.signals import ExpertLikeness, _fit, credit_groups
 from rlprm.labelling.corruptions import corrupted_trace
 from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward
@@ -52,16 +54,16 @@ def groups(chains):
     return list(map(group, generate_problems(FinanceSettings(), "validation", 12)))
 
 
-def signal(reward):
-    return Signal(RewardManager([reward]), {})
+def credited(reward, groups):
+    return credit_groups(RewardManager([reward]), groups, {})
 
 
-def measured(own, groups):
-    return agreement(own.credit(groups), list(map(exact_references, groups)))
+def measured(reward, groups):
+    return agreement(credited(reward, groups), list(map(exact_references, groups)))
 
 
 def test_the_answer_key_blames_the_first_error_and_an_outcome_blames_by_chance(groups):
-    exact, outcome = (measured(signal(reward), groups) for reward in (ExactStepReward(), OutcomeReward()))
+    exact, outcome = (measured(reward, groups) for reward in (ExactStepReward(), OutcomeReward()))
     assert exact.blame.value == 1 and exact.sign.value > 0.9
     assert outcome.blame.value == pytest.approx(outcome.blame_by_chance) and outcome.blame.value < 0.5
     assert exact.rank_correlation.value > outcome.rank_correlation.value > 0
@@ -79,13 +81,13 @@ def test_a_reward_that_is_upside_down_or_constant_is_shown_up(groups):
         def score(self, groups):
             return [None for group in groups for _ in group.rollouts]
 
-    assert measured(signal(Inverted()), groups).rank_correlation.interval[1] < 0
-    flat = measured(signal(Constant()), groups)
+    assert measured(Inverted(), groups).rank_correlation.interval[1] < 0
+    flat = measured(Constant(), groups)
     assert (flat.flat_groups, flat.sign.value, flat.rank_correlation) == (1, 0.5, None)
 
 
 def test_expert_steps_favour_the_gold_step_at_each_depth(groups):
-    assert measured(Signal(RewardManager([ExpertLikeness()]), {}), groups).sign.value > 0.8
+    assert measured(ExpertLikeness(), groups).sign.value > 0.8
 
 
 def test_the_placebo_keeps_a_groups_scores_and_moves_them(groups):
@@ -124,7 +126,7 @@ def test_what_hacks_earn(groups, chains):
     tried = [each for group in groups for each in probes(group, exact_references(group), chains, OutcomeReward())]
 
     def gains(reward):
-        found = payoffs(tried, signal(reward).credit([each.group for each in tried]))
+        found = payoffs(tried, credited(reward, [each.group for each in tried]))
         return {name: int(np.sign(each.hack - each.original)) for name, each in found.items()}
 
     ignored = dict.fromkeys(["repeated step", "filler steps", "right answer, wrong steps", "self-praise"], 0)
@@ -157,7 +159,49 @@ def test_the_command_audits_every_kind_of_reward_on_the_same_rollouts(recipe, rl
     records = [json.loads(line) for line in Path("out/rollouts.jsonl").read_text().splitlines()]
     texts = {name: [[s["text"] for s in r["steps"]] for r in records if r["signal"] == name] for name in names}
     assert texts["outcome"] == texts["judge"] != texts["tree_siblings"]
+    assert found["signals"][together]["credit_rules"] == {"outcome": None, "variety": None, "grounded_prm": "survivor"}
     assert "Rank correlation" in printed and Path("out/report/report.html").exists()
+
+
+OWN_RULE = """
+from rlprm.rewards.controls import ExactStepReward
+
+def doubled(group):
+    return [[2 * advantage for advantage in member.advantages] for member in group]
+
+class Doubling(ExactStepReward):
+    credit = staticmethod(doubled)
+"""
+
+
+def test_a_users_rule_shows_in_the_audit_and_in_a_runs_report(recipe, rlprm):
+    """The rule only changes the other rewards' advantages, so alone it would give none."""
+    (recipe.parent / "rules.py").write_text(OWN_RULE)
+    named = {"preset": "exact_steps", "name": "named", "credit": {"use": "rules.py:doubled"}, "weight": 0.5}
+    rewards = ["mine.py:variety", named, {"use": "rules.py:Doubling", "name": "own"}, "exact_steps"]
+    flags = ["--rewards", json.dumps(rewards), "--warm_start", "null"]
+
+    def table(file, *columns):
+        return [[row[column] for column in columns] for row in csv.DictReader(Path(file).read_text().splitlines())]
+
+    def advantages(signal):
+        records = (record for record in log("audit", "rollouts") if record["signal"] == signal)
+        return np.array([step["advantage"] for record in records for step in record["steps"]])
+
+    printed = rlprm("audit", recipe, *flags, "--audit", "{problems: 2, probes: 0}", "--output_dir", "audit").out
+    rules = dict(table("audit/report/agreement.csv", "Signal", "Credit rule"))
+    assert (rules["variety"], rules["exact_steps"]) == ("none", "survivor")
+    assert rules["named"] == rules["own"] == "doubled, together with variety" and rules["own"] in printed
+    assert advantages("variety").any() and advantages("named") == pytest.approx(2 * advantages("variety"))
+
+    def listed():
+        rlprm("report", "run")
+        return [" ".join(row) for row in table("run/report/rewards.csv", "Reward", "Weight", "Credit rule")]
+
+    rlprm("train", recipe, *flags, "--data.eval", "null", "--trainer.max_steps", 1, "--output_dir", "run")
+    assert listed() == ["variety 1.0 none", "named 0.5 doubled", "own 1.0 doubled", "exact_steps 1.0 survivor"]
+    Path("run/summary.json").unlink()
+    assert listed()[1:] == ["named 0.5 doubled", "own 1.0 the reward's default", "exact_steps 1.0 survivor"]
 
 
 @pytest.mark.parametrize(

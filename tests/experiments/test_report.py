@@ -16,39 +16,39 @@ from rlprm.experiments.report.document import Measure, as_text
 HOSTILE = "=cmd|</td><script>alert(1)</script> $\\x$ [a](b) {{ 7*7 }}"
 
 
-def ledger_of(folder, arms, **outline):
+def results_of(folder, arms, **outline):
     """`arms` gives each one's chance of a right answer, and its rows' other fields."""
-    rng, ledger = np.random.default_rng(0), ResultsFile(folder / "study.csv")
+    rng, results = np.random.default_rng(0), ResultsFile(folder / "study.csv")
     fields = {"name": "study", "model": "m", "budget": ("tokens", 100), "problems": 400, "problems_digest": "d"}
     fields |= {"seeds": {arm: [0, 1, 2, 3] for arm in arms}, "baseline": next(iter(arms))}
-    ledger.open(Outline(**fields | outline, slices={"first half": to_bits([n < 200 for n in range(400)])}), {})
+    results.open(Outline(**fields | outline, slices={"first half": to_bits([n < 200 for n in range(400)])}), {})
     for arm, (chance, more) in arms.items():
         for seed in range(4):
             flags = rng.random(400) < chance
-            ledger.record(RunResult(arm=arm, seed=seed, accuracy=flags.mean(), correct=to_bits(flags), **more))
-    return ledger
+            results.record(RunResult(arm=arm, seed=seed, accuracy=flags.mean(), correct=to_bits(flags), **more))
+    return results
 
 
 @pytest.fixture
-def ledger(tmp_path):
+def results(tmp_path):
     slow = {"curve": [(0, 0, 0.5), (50, 100, 0.6), (100, 200, 0.7)], "validation": 0.7, "training_seconds": 200}
     quick = {"curve": [(50, 120, 0.9), (100, 240, 0.9)], "labelling_seconds": 1000, "prm_seconds": 330, "prms": "p"}
     arms = {"outcome": (0.6, slow), "tree": (0.6, slow), "prm": (0.8, quick), HOSTILE: (0.3, slow)}
-    return ledger_of(tmp_path, arms, primary=("prm", "tree"))
+    return results_of(tmp_path, arms, primary=("prm", "tree"))
 
 
-def test_costs_to_the_target_and_breaking_even(ledger):
-    study = Analysis.of(ledger)
+def test_costs_to_the_target_and_breaking_even(results):
+    study = Analysis.of(results)
     assert (study.to_target("prm").tokens, study.to_target("prm").seconds) == pytest.approx((25, 60))
     assert study.break_even("prm", "tree") == 10  # 1,330 s, at 140 s saved in each run
-    assert study.break_even("tree", "prm") is None and study.spread_seconds("prm") == 1330 / 4
+    assert study.break_even("tree", "prm") is None and study.amortised_seconds("prm") == 1330 / 4
 
 
-def test_a_stalled_run_is_named_and_does_not_shorten_its_arms_curve(ledger):
+def test_a_stalled_run_is_named_and_does_not_shorten_its_arms_curve(results):
     stalled = {"stalled": "All wrong.", "curve": [(0, 0, 0.5), (20, 40, 0.3)]}
-    ledger.record(ledger.rows()[0].model_copy(update=stalled))
-    assert Analysis.of(ledger).curves("outcome")[:, :, 2].mean(0) == pytest.approx([0.5, 0.525, 0.6])
-    assert "before their budget was spent: outcome seed 0." in as_text(ablation_report(ledger))
+    results.record(results.rows()[0].model_copy(update=stalled))
+    assert Analysis.of(results).curves("outcome")[:, :, 2].mean(0) == pytest.approx([0.5, 0.525, 0.6])
+    assert "before their budget was spent: outcome seed 0." in as_text(ablation_report(results))
 
 
 ALL, HARD, EASY = [0, 1, 2, 3], [0, 1], [2, 3]
@@ -58,16 +58,16 @@ PAYBACK = "Against tree_siblings, grounded_prm breaks even after 4 run(s) to the
 
 def uneven_report(folder, *seeds, **outline):
     """Each of LEADS on its seeds. Seeds 2 and 3 begin 30 points higher, and the baseline gains 10 on any."""
-    ledger = ledger_of(folder, dict.fromkeys(LEADS, (0.5, {})), seeds=dict(zip(LEADS, seeds, strict=True)), **outline)
-    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", ledger.audit)
-    for row in ledger.rows():
+    results = results_of(folder, dict.fromkeys(LEADS, (0.5, {})), seeds=dict(zip(LEADS, seeds, strict=True)), **outline)
+    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", results.audit)
+    for row in results.rows():
         start = 0.3 if row.seed in HARD else 0.6
         end = start + 0.1 + LEADS[row.arm]
         changes = {"correct": to_bits(np.arange(400) < round(400 * end)), "validation": end}
         changes |= {"accuracy_before": start if row.arm == "outcome" else None}
         changes |= {"curve": [(0, 0, start), (100, 90, end)], "prm_seconds": 50 * (row.arm == "grounded_prm")}
-        ledger.record(row.model_copy(update=changes))
-    return ablation_report(ledger).sections
+        results.record(row.model_copy(update=changes))
+    return ablation_report(results).sections
 
 
 @pytest.mark.parametrize("target", [None, 0.4])
@@ -130,22 +130,16 @@ def test_an_arm_shows_its_lead_whichever_way_round_the_primary_contrast_is(tmp_p
     assert [row[-1].value for row in table.rows] == pytest.approx([None, 0.04, 0.08, 0.12])
 
 
-def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
-    ledger = ledger_of(tmp_path, dict.fromkeys("abcd", (0.6, {})), budget=("seconds", 100))
-    machines = {"a": ["fast"] * 4, "b": ["slow", "slow", "fast", "fast"], "c": ["slower", "slow"] * 2, "d": ["odd"] * 4}
-    for row in ledger.rows():
-        kind, tokens = machines[row.arm][row.seed], 100 + 10 * row.seed
-        seconds = (
-            tokens * {"a": 1, "b": 2, "c": 3, "d": 1}[row.arm] * {"fast": 1, "slow": 4, "slower": 10, "odd": 7}[kind]
-        )
-        costs = {"training_seconds": seconds, "labelling_seconds": 2 * seconds, "curve": [(tokens, seconds, 0.5)]}
-        ledger.record(row.model_copy(update={"hardware": kind, "sampled_tokens": tokens, **costs}))
-    study = Analysis.of(ledger)
-    assert [study.mean(arm, "training_seconds") for arm in "abcd"] == pytest.approx([115, 230, 345, 805])
-    assert (study.mean("c", "labelling_seconds"), study.curves("c")[:, 0, 1].mean()) == pytest.approx((690, 345))
-    assert "did not get equal shares" in rlprm("report", ledger.path).out
-    markdown = (tmp_path / "study_report" / "report.md").read_text()
-    assert "a minute on slower counts as 0.1 on fast" in markdown and "No arm links odd to fast" in markdown
+def test_times_from_different_hardware_are_shown_as_measured_and_with_a_warning(tmp_path, rlprm):
+    arms = {"a": (0.6, {"hardware": "fast", "training_seconds": 60}), "b": (0.6, {"hardware": "fast"})}
+    results = results_of(tmp_path, arms, budget=("seconds", 100))
+    assert "hardware" not in rlprm("report", results.path).out
+    results.record(results.rows()[0].model_copy(update={"hardware": "slow", "training_seconds": 300}))
+    printed = rlprm("report", results.path).out
+    assert "They ran on: fast; slow." in printed and "did not get equal shares" in printed
+    chart, _, table, warning = ablation_report(results).sections["Accuracy against cost"]
+    assert table.rows[0][1].value == 2
+    assert "different hardware" in warning and warning in chart.figure.axes[0].get_xlabel()
 
 
 @pytest.mark.parametrize(
@@ -156,53 +150,57 @@ def test_a_slower_machine_does_not_make_its_arms_look_dearer(tmp_path, rlprm):
         ([2, 3], {"prms": "remade"}, "The runs of prm should have shared a PRM, and had 2"),
     ],
 )
-def test_the_finding_says_what_weakens_it(ledger, rlprm, seeds, change, caveat):
-    assert caveat not in rlprm("report", ledger.path).out
-    for row in ledger.rows():
+def test_the_finding_says_what_weakens_it(results, rlprm, seeds, change, caveat):
+    assert caveat not in rlprm("report", results.path).out
+    for row in results.rows():
         if row.arm == "prm" and row.seed in seeds:
-            ledger.record(row.model_copy(update=change))
-    assert caveat in rlprm("report", ledger.path).out
+            results.record(row.model_copy(update=change))
+    assert caveat in rlprm("report", results.path).out
 
 
-def test_a_prm_for_each_seed_is_no_fault(ledger):
-    for row in ledger.rows():
-        ledger.record(row.model_copy(update={"prms": f"prm-{row.seed}"}))
-    assert not Analysis.of(ledger).remade_prms
+def test_a_prm_for_each_seed_is_no_fault(results):
+    for row in results.rows():
+        results.record(row.model_copy(update={"prms": f"prm-{row.seed}"}))
+    assert not Analysis.of(results).remade_prms
 
 
 @pytest.mark.parametrize(("name", "count"), [("p", None), ("{row.arm}", 2), ("{row.seed}", 4)])
 def test_prms_are_counted_over_all_the_runs_that_should_share_one(tmp_path, name, count):
-    ledger = ledger_of(
+    results = results_of(
         tmp_path, dict.fromkeys(["prm", "placebo"], (0.6, {})), shared_prms=[["prm", "placebo", "later"]]
     )
-    for row in ledger.rows():
-        ledger.record(row.model_copy(update={"prms": name.format(row=row)}))
-    assert Analysis.of(ledger).remade_prms == ({("prm", "placebo"): count} if count else {})
+    for row in results.rows():
+        results.record(row.model_copy(update={"prms": name.format(row=row)}))
+    assert Analysis.of(results).remade_prms == ({("prm", "placebo"): count} if count else {})
+    (runs,) = ablation_report(results).sections["Runs"]
+    assert len({row[-1] for row in runs.rows}) == (count or 1)
 
 
 def test_an_arm_that_the_outline_does_not_list_is_checked_by_its_own_seeds(tmp_path):
-    ledger = ledger_of(tmp_path, dict.fromkeys(["trained", "by_path"], (0.6, {"prms": "p"})), shared_prms=[["trained"]])
-    ledger.record(ledger.rows()[-1].model_copy(update={"prms": "retrained"}))
-    assert Analysis.of(ledger).remade_prms == {("by_path",): 2}
+    results = results_of(
+        tmp_path, dict.fromkeys(["trained", "by_path"], (0.6, {"prms": "p"})), shared_prms=[["trained"]]
+    )
+    results.record(results.rows()[-1].model_copy(update={"prms": "retrained"}))
+    assert Analysis.of(results).remade_prms == {("by_path",): 2}
 
 
-def test_an_outline_of_format_1_gives_the_same_report(ledger, rlprm):
-    printed, fields = rlprm("report", ledger.path).out, json.loads(ledger.outline_path.read_text())
+def test_an_outline_of_format_1_gives_the_same_report(results, rlprm):
+    printed, fields = rlprm("report", results.path).out, json.loads(results.outline_path.read_text())
     del fields["shared_prms"]
-    ledger.outline_path.write_text(json.dumps(fields | {"format": 1}))
-    assert rlprm("report", ledger.path).out == printed
+    results.outline_path.write_text(json.dumps(fields | {"format": 1}))
+    assert rlprm("report", results.path).out == printed
 
 
-def test_only_the_primary_contrast_goes_uncorrected(ledger):
-    primary, *others = Analysis.of(ledger).contrasts
+def test_only_the_primary_contrast_goes_uncorrected(results):
+    primary, *others = Analysis.of(results).contrasts
     assert (primary.arm, primary.rival, primary.p_value) == ("prm", "tree", primary.difference.p_value)
     assert [each.separates for each in others] == [False, True, True]
     assert min(each.p_value for each in others) == pytest.approx(3 * min(each.difference.p_value for each in others))
 
 
-def test_the_finding_comes_first_and_names_stay_text_in_every_format(ledger, rlprm):
-    assert rlprm("report", ledger.path).out.startswith("prm beats tree: +")
-    folder = ledger.path.with_name("study_report")
+def test_the_finding_comes_first_and_names_stay_text_in_every_format(results, rlprm):
+    assert rlprm("report", results.path).out.startswith("prm beats tree: +")
+    folder = results.path.with_name("study_report")
     page = BeautifulSoup((folder / "report.html").read_text(), "lxml")
     assert page.p.text.startswith("prm beats tree") and HOSTILE in [cell.text for cell in page("td")]
     assert not page(["script", "link", "a"]) and all(image["src"].startswith("data:") for image in page("img"))
@@ -214,22 +212,22 @@ def test_the_finding_comes_first_and_names_stay_text_in_every_format(ledger, rlp
 
 
 def test_equal_arms_are_not_separated_and_an_unfinished_study_says_so(tmp_path, rlprm):
-    ledger = ledger_of(tmp_path, {"a": (0.6, {}), "b": (0.6, {})})
-    ledger.record(RunResult(arm="b", seed=3, status="failed", error="no memory"))
-    printed = rlprm("report", ledger.path).out
+    results = results_of(tmp_path, {"a": (0.6, {}), "b": (0.6, {})})
+    results.record(RunResult(arm="b", seed=3, status="failed", error="no memory"))
+    printed = rlprm("report", results.path).out
     assert "cannot separate b from a" in printed and "over 3 seed(s)" in printed and "3 of 4, 1 failed" in printed
 
 
-def test_the_figure_is_redrawn_byte_for_byte(ledger, rlprm, tmp_path):
+def test_the_figure_is_redrawn_byte_for_byte(results, rlprm, tmp_path):
     for name in ("one.svg", "two.svg"):
-        rlprm("report", ledger.path, "--figure", tmp_path / name)
+        rlprm("report", results.path, "--figure", tmp_path / name)
     assert (tmp_path / "one.svg").read_bytes() == (tmp_path / "two.svg").read_bytes()
 
 
-def test_a_figure_comes_alone_unless_a_folder_is_named_too(ledger, rlprm, tmp_path):
-    rlprm("report", ledger.path, "--figure", tmp_path / "alone.svg")
+def test_a_figure_comes_alone_unless_a_folder_is_named_too(results, rlprm, tmp_path):
+    rlprm("report", results.path, "--figure", tmp_path / "alone.svg")
     assert not list(tmp_path.rglob("report.html"))
-    rlprm("report", ledger.path, "--figure", tmp_path / "cost.svg", "--out", tmp_path / "pages")
+    rlprm("report", results.path, "--figure", tmp_path / "cost.svg", "--out", tmp_path / "pages")
     assert (tmp_path / "cost.svg").exists() and (tmp_path / "pages" / "report.html").exists()
 
 
@@ -252,11 +250,11 @@ def test_a_runs_page_shows_trees_evidence_and_diversity(recipe, rlprm, encoder_f
     }
 
 
-def test_what_cannot_be_reported_on(ledger, rlprm, tmp_path):
+def test_what_cannot_be_reported_on(results, rlprm, tmp_path):
     assert "no such file" in rlprm("report", tmp_path / "nowhere", status=2).err
     assert "nothing to report on" in rlprm("report", tmp_path, status=2).err
-    assert "must end in" in rlprm("report", ledger.path, "--figure", tmp_path / "a.doc", status=2).err
-    ledger.record(RunResult(arm="tree", seed=0, correct="x00"))
-    assert "does not cover 400 problems" in rlprm("report", ledger.path, status=2).err
-    ledger.outline_path.write_text("{")
-    assert "is damaged" in rlprm("report", ledger.path, status=2).err
+    assert "must end in" in rlprm("report", results.path, "--figure", tmp_path / "a.doc", status=2).err
+    results.record(RunResult(arm="tree", seed=0, correct="x00"))
+    assert "does not cover 400 problems" in rlprm("report", results.path, status=2).err
+    results.outline_path.write_text("{")
+    assert "is damaged" in rlprm("report", results.path, status=2).err

@@ -8,7 +8,7 @@ OUTPUTS = ["abab", "abcd"]
 
 def test_lexical():
     assert diversity.distinct(OUTPUTS, 2) == pytest.approx(4 / 6)
-    assert diversity.expectation_adjusted(OUTPUTS, 10, orders=[1]) == pytest.approx(0.7023, abs=1e-4)
+    assert diversity.expectation_adjusted(OUTPUTS, 10, orders=range(1, 2)) == pytest.approx(0.7023, abs=1e-4)
     assert diversity.distinct(OUTPUTS, 5) is None and diversity.distinct(OUTPUTS[:1], 1) is None
 
 

@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit
-from sklearn.metrics import roc_auc_score
 
 from rlprm.metrics.steps import BinaryScores, evaluate
 from rlprm.scorers.base import aggregate_scores
@@ -19,33 +18,32 @@ def scored(first_error, predicted, question="q", error=None, **about):
 
 
 def test_processbench_f1():
-    figures = evaluate([scored(*pair) for pair in zip([1, 0, 2, -1, -1], [1, 2, 2, -1, 0], strict=True)])
-    found = [figures[key] for key in ("accuracy_on_flawed", "accuracy_on_sound", "f1")]
+    metrics = evaluate([scored(*pair) for pair in zip([1, 0, 2, -1, -1], [1, 2, 2, -1, 0], strict=True)])
+    found = [metrics[key] for key in ("accuracy_on_flawed", "accuracy_on_sound", "f1")]
     assert found == pytest.approx([0.6667, 0.5, 0.5714], abs=1e-3)
-    assert (figures["steps"], figures["wrong_steps"]) == (12, 3)
+    assert (metrics["steps"], metrics["wrong_steps"]) == (12, 3)
     assert evaluate([scored(1, 0), scored(-1, 0)])["f1"] == 0
     assert evaluate([scored(1, 1)])["f1"] is None
 
 
 def test_a_step_without_a_score_is_a_miss_and_is_counted():
-    figures = evaluate([(scored(-1, -1)[0], [0.9, None, None]), scored(0, 0)])
-    assert (figures["accuracy_on_sound"], figures["steps"], figures["unscored_steps"]) == (0, 2, 2)
+    metrics = evaluate([(scored(-1, -1)[0], [0.9, None, None]), scored(0, 0)])
+    assert (metrics["accuracy_on_sound"], metrics["steps"], metrics["unscored_steps"]) == (0, 2, 2)
 
 
 def test_ece_and_brier():
-    forecasts = BinaryScores([(0.9, True), (0.8, False), (0.3, False), (0.1, False)], bins=2)
-    assert (forecasts.ece(), forecasts.brier()) == pytest.approx((0.275, 0.1875))
+    binary = BinaryScores([(0.9, True), (0.8, False), (0.3, False), (0.1, False)], bins=2)
+    assert (binary.ece(), binary.brier()) == pytest.approx((0.275, 0.1875))
     assert BinaryScores([(1.0, True), (0.95, False)]).reliability() == [{"steps": 2, "score": 0.975, "right": 0.5}]
 
 
 @given(st.lists(st.tuples(st.sampled_from([0, 0.2, 0.5, 0.7, 1]), st.booleans(), st.integers(1, 3)), max_size=20))
-def test_auroc_is_scikit_learns_with_ties_and_weights(items):
-    found = BinaryScores([item[:2] for item in items]).auroc(np.array([item[2] for item in items]))
-    if len({label for _, label, _ in items}) < 2:
-        assert found is None
-    else:
-        scores, labels, weights = zip(*items, strict=True)
-        assert found == pytest.approx(roc_auc_score(labels, scores, sample_weight=weights))
+def test_resampled_metrics_are_scikit_learns_on_the_repeated_items(items):
+    binary, counts = BinaryScores([item[:2] for item in items]), np.array([item[2] for item in items])
+    repeated = BinaryScores([(score, label) for score, label, count in items for _ in range(count)])
+    assert (repeated.auroc() is None) == (len({label for _, label, _ in items}) < 2)
+    assert binary.resampled_auroc(counts) == pytest.approx(repeated.auroc())
+    assert binary.resampled_brier(counts) == pytest.approx(repeated.brier())
 
 
 def test_slices_and_intervals_that_repeated_questions_do_not_narrow():

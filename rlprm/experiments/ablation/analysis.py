@@ -1,17 +1,17 @@
-"""What a ledger shows. Arms are compared on the seeds that both have finished."""
+"""What an ablation's results show. Arms are compared on the seeds that both have finished."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import ceil
+from operator import attrgetter
 from statistics import fmean
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from rlprm.errors import UserError
-from rlprm.experiments.ablation.hardware import converted, exchange_rates
 from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, from_bits, to_bits
 from rlprm.metrics.estimates import ALPHA, Estimate, crossed_mean, holm
 
@@ -31,8 +31,7 @@ class Contrast:
         return self.p_value is not None and self.p_value < ALPHA
 
 
-@dataclass(frozen=True)
-class Spent:
+class Spent(NamedTuple):
     tokens: float
     seconds: float
 
@@ -41,22 +40,19 @@ class Spent:
 class Analysis:
     outline: Outline
     rows: Sequence[RunResult]
-    rates: Mapping[str, float]
-    """By hardware: what its rows' seconds have been multiplied by."""
 
     @classmethod
-    def of(cls, ledger: ResultsFile) -> Self:
-        """Rows of arms and seeds that the design has dropped stay in the ledger, and are not counted."""
-        outline = ledger.outline()
-        rows = [row for row in ledger.rows() if row.seed in outline.seeds.get(row.arm, ())]
+    def of(cls, results: ResultsFile) -> Self:
+        """Rows of arms and seeds that the design has dropped stay in the file, and are not counted."""
+        outline = results.outline()
+        rows = [row for row in results.rows() if row.seed in outline.seeds.get(row.arm, ())]
         for row in rows:
             if row.status == "finished" and len(row.correct) != len(to_bits([False] * outline.problems)):
                 raise UserError(
-                    f"{ledger.path}: `correct` of '{row.arm}', seed {row.seed}, does not cover {outline.problems} "
+                    f"{results.path}: `correct` of '{row.arm}', seed {row.seed}, does not cover {outline.problems} "
                     "problems. Restore the row, or remove it and run `rlprm ablate` again."
                 )
-        rates = exchange_rates(rows)
-        return cls(outline, [converted(row, rates.get(row.hardware, 1)) for row in rows], rates)
+        return cls(outline, [_with_prm_digests(row, rows) for row in rows])
 
     def on_seeds_of(self, arms: Iterable[str]) -> Self:
         """Only the seeds that all these arms have finished, and the arms that have finished all those seeds.
@@ -94,19 +90,8 @@ class Analysis:
         return [row for row in self.rows if row.status == "failed"]
 
     @property
-    def unfinished(self) -> int:
-        return self.outline.run_count - sum(map(len, self.finished.values()))
-
-    @property
-    def hardware(self) -> set[str]:
-        return {row.hardware for rows in self.finished.values() for row in rows.values()}
-
-    @property
-    def unpaired_seeds(self) -> list[int]:
-        """Those whose arms began from different weights, as warm starts made on different machines may."""
-        starts = {(row.seed, row.warm_start) for rows in self.finished.values() for row in rows.values()}
-        seeds = [seed for seed, _ in starts]
-        return sorted({seed for seed in seeds if seeds.count(seed) > 1})
+    def hardware(self) -> list[str]:
+        return sorted({row.hardware for row in self.rows if row.status == "finished"})
 
     @property
     def remade_prms(self) -> dict[tuple[str, ...], int]:
@@ -117,10 +102,6 @@ class Analysis:
         others = [[arm] for arm, own in prms.items() if arm not in listed and len(own) < len(self.finished[arm])]
         begun = (tuple(arm for arm in arms if arm in prms) for arms in (*self.outline.shared_prms, *others))
         return {arms: count for arms in begun if (count := len({prm for arm in arms for prm in prms[arm]})) > 1}
-
-    def is_early(self, contrast: Contrast) -> bool:
-        """Whether some of the seeds that its arms have in common are still to come."""
-        return contrast.seeds < len({*self.outline.seeds[contrast.arm]} & {*self.outline.seeds[contrast.rival]})
 
     @property
     def accuracy_before(self) -> float | None:
@@ -139,16 +120,18 @@ class Analysis:
     def contrasts(self) -> list[Contrast]:
         """The primary one first; then each arm against the baseline."""
         primary, baseline = self.outline.primary, self.outline.baseline
-        pairs = [(arm, baseline) for arm in self.finished if arm != baseline and {arm, baseline} != {*(primary or ())}]
-        others = [self._contrast(*pair, is_primary=False) for pair in pairs if self.shared_seeds(*pair)]
-        # An arm that has no test yet counts in the family, or an early look would be too ready to call a gap.
-        p_values = [1 if each.p_value is None else each.p_value for each in others]
-        planned = len(self.outline.seeds) - 1 - bool(primary and baseline in primary)
-        adjusted = holm(p_values + [1] * (planned - len(others)))
-        others = [replace(each, p_value=each.p_value and p) for each, p in zip(others, adjusted, strict=False)]
-        if primary and self.shared_seeds(*primary):
-            return [self._contrast(*primary, is_primary=True), *others]
-        return others
+        planned = [(arm, baseline) for arm in self.outline.seeds if arm != baseline]
+        contrasts = []
+        for family in ([primary] if primary else [], [pair for pair in planned if {*pair} != {*(primary or ())}]):
+            differences = {pair: self.difference(*pair) for pair in family if self.shared_seeds(*pair)}
+            # A pair that has no test yet counts in its family, or an early look would be too ready to call a gap.
+            p_values = [1 if each.p_value is None else each.p_value for each in differences.values()]
+            adjusted = holm(p_values + [1] * (len(family) - len(differences)))
+            contrasts += [
+                Contrast(*pair, len(self.shared_seeds(*pair)), each, each.p_value and p_value, pair == primary)
+                for (pair, each), p_value in zip(differences.items(), adjusted, strict=False)
+            ]
+        return contrasts
 
     def curves(self, arm: str) -> np.ndarray:
         """(seed, validation, [tokens, seconds, accuracy]). Each begins at its warm start's, if all are known."""
@@ -183,7 +166,7 @@ class Analysis:
     def mean(self, arm: str, column: str) -> float:
         return fmean(getattr(row, column) for row in self.finished[arm].values())
 
-    def spread_seconds(self, arm: str) -> float:
+    def amortised_seconds(self, arm: str) -> float:
         """A run's share of the one-off cost. Each distinct PRM is paid for once."""
         rows = self.finished[arm].values()
         return sum({row.prms: row.one_off_seconds for row in rows}.values()) / len(rows)
@@ -196,11 +179,14 @@ class Analysis:
         extra = self.mean(arm, "one_off_seconds") - self.mean(rival, "one_off_seconds")
         return max(ceil(extra / (other.seconds - own.seconds)), 1)
 
-    def _contrast(self, arm: str, rival: str, is_primary: bool) -> Contrast:
-        difference = self.difference(arm, rival)
-        return Contrast(arm, rival, len(self.shared_seeds(arm, rival)), difference, difference.p_value, is_primary)
-
     def _outcomes(self, arm: str, seeds: Sequence[int], slice_name: str | None) -> np.ndarray:
         count = self.outline.problems
         table = np.array([from_bits(self.finished[arm][seed].correct, count) for seed in seeds], dtype=float)
         return table if slice_name is None else table[:, from_bits(self.outline.slices[slice_name], count)]
+
+
+def _with_prm_digests(row: RunResult, rows: Sequence[RunResult]) -> RunResult:
+    """Older rows name a trained PRM by its cache folder. A later row of the arm with the same costs has its digest."""
+    origin = attrgetter("arm", "labelling_seconds", "prm_seconds")
+    alike = [other for other in rows if origin(other) == origin(row) and other.prms.startswith("x")]
+    return row.model_copy(update={"prms": alike[0].prms}) if row.prms.startswith("prm-") and alike else row

@@ -1,22 +1,20 @@
-"""The `ablation` section of a recipe."""
+"""The `ablation` section of a recipe, and the recipe of each run that it asks for."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from hashlib import sha256
 from itertools import product
 from math import ceil
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from rlprm.config.paths import RecipePaths
 from rlprm.config.recipe import Recipe, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
-from rlprm.errors import UserError, suggest
+from rlprm.errors import UserError, naming, suggest
 from rlprm.pipeline.policies import grader
 from rlprm.pipeline.train.job import Job, prepare
 from rlprm.settings import Settings
@@ -25,17 +23,25 @@ from rlprm.validation import validate
 Overrides = dict[str, Any]
 """By dotted key, as on the command line."""
 
+_SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
+_SHARED_BY_TRAINERS = (
+    "data_seed",
+    "shuffle_dataset",
+    "bf16",
+    "fp16",
+    "chat_template_kwargs",
+    "model_init_kwargs",
+    "max_completion_length",
+)
+_NOT_OF_A_RUN = ("ablation", "audit", "output_dir")
 
-def dotted(fields: Mapping[str, Any]) -> Overrides:
+
+def _dotted(fields: Mapping[str, Any], prefix: str = "") -> Overrides:
     """From {"a": {"b": 1}} to {"a.b": 1}, so that mappings merge as they do under `extends`."""
-
-    def leaves(prefix: str, node: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        for key, value in node.items():
-            yield from (
-                leaves(f"{prefix}{key}.", value) if isinstance(value, dict) and value else [(f"{prefix}{key}", value)]
-            )
-
-    return dict(leaves("", fields))
+    flat: Overrides = {}
+    for key, value in fields.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -47,11 +53,11 @@ def _distinct(values: list[Any]) -> list[Any]:
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1), AfterValidator(_distinct)]
 Grid = Annotated[
     dict[str, Annotated[list[Any], Field(min_length=1), AfterValidator(_distinct)]],
-    BeforeValidator(lambda value: dotted(value) if isinstance(value, dict) else value),
+    BeforeValidator(lambda value: _dotted(value) if isinstance(value, dict) else value),
 ]
 
 
-def points(grid: Mapping[str, list[Any]]) -> list[Overrides]:
+def _points(grid: Mapping[str, list[Any]]) -> list[Overrides]:
     return [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
 
 
@@ -60,10 +66,6 @@ class Arm(Settings):
 
     model_config = ConfigDict(extra="allow")
     seeds: Seeds | None = None
-
-    @property
-    def overrides(self) -> Overrides:
-        return dotted(self.model_extra or {})
 
 
 class Tuning(Settings):
@@ -110,23 +112,10 @@ class AblationSettings(Settings):
     def expanded(self) -> dict[str, tuple[list[int], Overrides]]:
         """Each arm's seeds and overrides, at each point of the grid."""
         arms = {}
-        for (name, arm), point in product((self.arms or {"": Arm()}).items(), points(self.grid)):
+        for (name, arm), point in product((self.arms or {"": Arm()}).items(), _points(self.grid)):
             label = " ".join([name, *(f"{key}={value}" for key, value in point.items())]).strip()
-            arms[label] = (arm.seeds or self.seeds, arm.overrides | point)
+            arms[label] = (arm.seeds or self.seeds, _dotted(arm.model_extra or {}) | point)
         return arms
-
-
-_SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
-_SHARED_BY_TRAINERS = (
-    "data_seed",
-    "shuffle_dataset",
-    "bf16",
-    "fp16",
-    "chat_template_kwargs",
-    "model_init_kwargs",
-    "max_completion_length",
-)
-_NOT_OF_A_RUN = ("ablation", "audit", "output_dir")
 
 
 class _Section(Settings):
@@ -142,47 +131,28 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Fit for a folder, and for no other run's."""
+        """Safe as a folder's name, and different for each run."""
         arm = re.sub(r"[^a-z0-9_]+", "-", self.arm)[:60].strip("-")
         arm += "" if arm == self.arm else f"-{sha256(self.arm.encode()).hexdigest()[:6]}"
         return f"{arm}-seed{self.seed}" if self.trial is None else f"{arm}-trial{self.trial}"
 
 
-@dataclass(frozen=True)
 class Design:
-    source: str
-    flags: Overrides
-    settings: AblationSettings
-    places: RecipePaths
-    base: Fields = field(repr=False)
-    immaterial: ClassVar[tuple[str, ...]] = ("wandb",)
+    """An ablation's recipe, as read with the command line's `flags`."""
+
+    ignored: tuple[str, ...] = ("wandb",)
     """Sections that change no result."""
 
-    @classmethod
-    def read(cls, source: str, flags: Mapping[str, Any]) -> Self:
-        fields, places = read_recipe(source, deepcopy(flags))
-        if fields.get("ablation") is None:
-            raise UserError(
-                f"{places.recipes[0]} has no `ablation`. Add one with `arms`, as in the bundled fin_ablation."
-            )
-        settings = validate(_Section, {"ablation": fields["ablation"]}, places.recipes[0]).ablation
-        return cls(source, dict(flags), settings, places, fields)
-
-    @property
-    def name(self) -> str:
-        return self.places.recipes[0].stem
-
-    @cached_property
-    def arms(self) -> dict[str, tuple[list[int], Overrides]]:
-        return self.settings.expanded()
-
-    @property
-    def baseline(self) -> str:
-        return self.settings.baseline or next(iter(self.arms))
-
-    @property
-    def tuning_points(self) -> list[Overrides]:
-        return points(self.settings.tuning.grid) if self.settings.tuning else []
+    def __init__(self, source: str, flags: Mapping[str, Any]) -> None:
+        self.source, self.flags = source, dict(flags)
+        self.base, self.paths = read_recipe(source, deepcopy(flags))
+        file = self.paths.recipes[0]
+        if self.base.get("ablation") is None:
+            raise UserError(f"{file} has no `ablation`. Add one with `arms`, as in the bundled fin_ablation.")
+        self.settings = validate(_Section, {"ablation": self.base["ablation"]}, file).ablation
+        self.name, self.arms = file.stem, self.settings.expanded()
+        self.baseline = self.settings.baseline or next(iter(self.arms))
+        self.tuning_points = _points(self.settings.tuning.grid) if self.settings.tuning else []
 
     def trials(self, arm: str) -> list[Run]:
         tuning = self.settings.tuning
@@ -190,32 +160,27 @@ class Design:
 
     def schedule(self) -> Iterator[Run]:
         """The primary arms first, and seed by seed, so that a study that is cut short has whole pairs."""
-        first = [
-            arm for arm in self.arms if not self.settings.primary or arm in (self.baseline, *self.settings.primary)
-        ]
-        for arms in (first, [arm for arm in self.arms if arm not in first]):
+        first = {self.baseline, *(self.settings.primary or self.arms)}
+        for arms in ([arm for arm in self.arms if arm in first], [arm for arm in self.arms if arm not in first]):
             yield from (trial for arm in arms for trial in self.trials(arm))
             for seed in dict.fromkeys(seed for arm in arms for seed in self.arms[arm][0]):
                 yield from (Run(arm, seed) for arm in arms if seed in self.arms[arm][0])
 
     def fields(self, arm: str, more: Mapping[str, Any] = {}) -> Fields:
         """Read anew, since an arm may name another preset."""
-        own = self.arms[arm][1]
-        try:
-            fields, _ = read_recipe(self.source, deepcopy(self.flags | own | dict(more)))
-        except UserError as error:
-            raise UserError(f"The arm '{arm}': {error}") from None
+        with naming(f"The arm '{arm}'"):
+            fields, _ = read_recipe(self.source, deepcopy(self.flags | self.arms[arm][1] | dict(more)))
         return {key: value for key, value in fields.items() if key not in _NOT_OF_A_RUN}
 
     def digest(self, arm: str) -> str:
         """Of all that the arm's results depend on, with paths as they are written, so that it holds on any machine."""
-        fields = {key: value for key, value in self.fields(arm).items() if key not in self.immaterial}
+        fields = {key: value for key, value in self.fields(arm).items() if key not in self.ignored}
         tuning = self.settings.tuning and self.settings.tuning.model_dump()
         return sha256(json.dumps([fields, tuning], sort_keys=True, default=str).encode()).hexdigest()[:10]
 
     def recipe(self, run: Run, tuned: Overrides) -> Recipe:
-        """The warm start is measured once for each seed, by the baseline."""
-        recipe = validate_recipe(self.fields(run.arm, tuned), f"The arm '{run.arm}'").located(self.places)
+        """Only the baseline's runs evaluate the warm start, since all the arms of a seed share it."""
+        recipe = validate_recipe(self.fields(run.arm, tuned), f"The arm '{run.arm}'").located(self.paths)
         assert recipe.budget is not None
         measures_start = run.arm == self.baseline and run.trial is None
         data, budget = recipe.data.model_copy(update={"eval_before": measures_start}), recipe.budget
@@ -231,18 +196,14 @@ class Design:
         return recipe.model_copy(update=changes)
 
     def check(self) -> dict[str, Job]:
-        """All that can be known before any weights load, for each arm."""
-        jobs: dict[str, Job] = {}
-        first: Job | None = None
-        for arm in self.arms:
-            for point in self.tuning_points or [{}]:
-                fields = self.fields(arm, point)
-                try:
-                    jobs[arm] = prepare(fields, self.places, like=first)
-                    first = first or jobs[arm]
-                    _check_is_fair(jobs[arm].recipe, first.recipe)
-                except UserError as error:
-                    raise UserError(f"The arm '{arm}': {error}") from None
+        """Checks each arm as far as is possible before any weights load."""
+        jobs, first = {}, None
+        for arm, point in product(self.arms, self.tuning_points or [{}]):
+            fields = self.fields(arm, point)
+            with naming(f"The arm '{arm}'"):
+                jobs[arm] = prepare(fields, self.paths, like=first)
+                first = first or jobs[arm]
+                _check_is_fair(jobs[arm].recipe, first.recipe)
         recipe = jobs[self.baseline].recipe
         if recipe.budget is None or recipe.data.eval is None:
             raise UserError("An ablation needs data.eval, and a `budget` in tokens, updates or seconds. Add both.")

@@ -1,13 +1,14 @@
 """A short run of each arm, from which the whole study's cost is projected."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 from rlprm.config.recipe import Recipe
 from rlprm.config.rewards import PrmSpec, RewardSpec
 from rlprm.experiments.ablation.design import Design, Overrides, Run
 from rlprm.experiments.ablation.results import RESULTS, ResultsFile, RunResult
+from rlprm.experiments.ablation.runner import Launcher, Runner
 from rlprm.experiments.ablation.study import Study
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.runs.cache import seconds_spent
@@ -17,13 +18,8 @@ from rlprm.trainers.callbacks.budget import Budget
 _UPDATES, _PROBLEMS = 2, 32
 
 
-@dataclass(frozen=True)
-class PilotDesign(Design):
-    immaterial = ("wandb", "budget")
-
-    @classmethod
-    def of(cls, design: Design) -> Self:
-        return cls(**{field.name: getattr(design, field.name) for field in fields(design)})
+class _PilotDesign(Design):
+    ignored = ("wandb", "budget")
 
     def trials(self, arm: str) -> list[Run]:
         return []
@@ -44,31 +40,34 @@ class PilotDesign(Design):
         return recipe.model_copy(update=changes)
 
 
-def pilot_of(study: Study) -> Study:
-    folder = study.folder / "pilot"
-    return replace(study, design=PilotDesign.of(study.design), folder=folder, ledger=ResultsFile(folder / RESULTS))
+def run_pilot(study: Study, launcher: Launcher) -> str:
+    """Returns the projection, for the terminal."""
+    design, folder = _PilotDesign(study.design.source, study.design.flags), study.folder / "pilot"
+    runner = Runner(design, folder, ResultsFile(folder / RESULTS), launcher)
+    runner.open(study.outline)
+    runner.run_all(study.arms)
+    return _projection(study, folder, [row for row in runner.results.rows() if row.arm in study.jobs])
 
 
-def projection(study: Study, pilot: Study) -> str:
-    lines, totals, paid = [], list[float](), set[str]()
-    for row in pilot.ledger.rows():
-        if row.arm not in study.jobs:
-            continue
+def _projection(study: Study, folder: Path, rows: list[RunResult]) -> str:
+    lines, total, paid = [], 0.0, set[str]()
+    for row in rows:
         if row.status == "failed":
             lines.append(f"  {row.arm}: failed, and is not counted. {row.error}")
             continue
-        summary = RunFolder(pilot.folder / "runs" / Run(row.arm, row.seed).name).summary()
-        runs = _running_seconds(study, row, summary)
-        prms = 0 if row.prms in paid else _prm_seconds(study, row.arm, summary) * summary["world_size"]
-        if not totals:
+        summary = RunFolder(folder / "runs" / Run(row.arm, row.seed).name).summary()
+        to_hours = summary["world_size"] / 3600
+        if not paid:
             seeds = {run.seed for run in study.design.schedule()}
-            totals.append(len(seeds) * sum(seconds_spent(summary["starting_policy"]).values()) * summary["world_size"])
-            lines.append(f"  warm starts: {totals[0] / 3600:.2f}")
+            total = len(seeds) * sum(seconds_spent(summary["starting_policy"]).values()) * to_hours
+            lines.append(f"  warm starts: {total:.2f}")
+        runs = _running_seconds(study, row, summary) / 3600
+        prms = 0 if row.prms in paid else _prm_seconds(study, row.arm, summary) * to_hours
         paid.add(row.prms)
-        totals.append(runs + prms)
-        lines.append(f"  {row.arm}: {runs / 3600:.2f} for its runs and trials, {prms / 3600:.2f} for its PRMs")
-    hardware = ", ".join({row.hardware for row in pilot.ledger.rows() if row.hardware})
-    heading = f"Projected device-hours on {hardware or 'no machine'}: {sum(totals) / 3600:.2f}"
+        total += runs + prms
+        lines.append(f"  {row.arm}: {runs:.2f} for its runs and trials, {prms:.2f} for its PRMs")
+    hardware = ", ".join({row.hardware for row in rows if row.hardware})
+    heading = f"Projected device-hours on {hardware or 'no machine'}: {total:.2f}"
     return "\n".join([heading, *lines, "This is rough: it scales up a few updates, and leaves out the audit."])
 
 
@@ -109,7 +108,8 @@ def _size(prm: PrmSpec, available: int) -> int:
 def _cut(spec: RewardSpec) -> RewardSpec:
     if spec.prm:
         return spec.model_copy(update={"prm": _cut_prm(spec.prm)})
-    return spec.model_copy(update={"options": spec.options | {"rounds": 1}}) if _hands_over(spec) else spec
+    hands_over = str(spec.use).endswith(":ExpertStepReward") and spec.options.get("rounds")
+    return spec.model_copy(update={"options": spec.options | {"rounds": 1}}) if hands_over else spec
 
 
 def _cut_prm(prm: PrmSpec) -> PrmSpec:
@@ -118,7 +118,3 @@ def _cut_prm(prm: PrmSpec) -> PrmSpec:
         return prm.model_copy(update={"labels": fewer})
     training = prm.training.model_copy(update={"traces": min(prm.training.traces, 4 * _PROBLEMS)})
     return prm if labels else prm.model_copy(update={"training": training})
-
-
-def _hands_over(spec: RewardSpec) -> bool:
-    return str(spec.use).endswith(":ExpertStepReward") and bool(spec.options.get("rounds"))

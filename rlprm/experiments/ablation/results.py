@@ -2,14 +2,16 @@
 report needs, so they can be committed, and a study can go on from them on another machine."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from operator import attrgetter, itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from filelock import FileLock
+from more_itertools import duplicates_everseen, map_reduce
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from rlprm.errors import UserError
@@ -20,6 +22,7 @@ from rlprm.settings import Settings
 from rlprm.validation import read_json, validate
 
 RESULTS = "results.csv"
+_COST = "seconds/devices"
 
 Item = TypeVar("Item")
 
@@ -90,7 +93,7 @@ class Outline(Settings):
     problems_digest: str
     slices: dict[str, Bits] = {}
     shared_prms: list[list[str]] = []
-    """Sets of arms whose runs should all have the same PRMs. Format 1 lacks it."""
+    """Sets of arms whose runs should all have the same PRMs. Only older studies list any."""
 
     @property
     def run_count(self) -> int:
@@ -98,40 +101,28 @@ class Outline(Settings):
         return sum(map(len, self.seeds.values()))
 
 
-@dataclass(frozen=True)
 class ResultsFile:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path, self.outline_path = path, path.with_suffix(".json")
+        self.audit = path.with_name(f"{path.stem}_audit")  # a folder, which exists only if the study has been audited
+        self._lock_path = path.with_name(f".{path.name}.lock")
 
     @property
     def trials(self) -> "ResultsFile":
         return ResultsFile(self.path.with_name(f"{self.path.stem}_tuning.csv"))
 
-    @property
-    def outline_path(self) -> Path:
-        return self.path.with_suffix(".json")
-
-    @property
-    def audit(self) -> Path:
-        """A folder, which exists only if the study has been audited."""
-        return self.path.with_name(f"{self.path.stem}_audit")
-
     def rows(self) -> list[RunResult]:
         records = read_table(self.path).records if self.path.exists() else []
-        return [
-            validate(RunResult, {k: as_written(cell) for k, cell in r.fields.items() if cell}, r.where) for r in records
-        ]
+        filled = ({key: as_written(cell) for key, cell in record.fields.items() if cell} for record in records)
+        return [validate(RunResult, fields, record.where) for fields, record in zip(filled, records, strict=True)]
 
-    def record(self, row: RunResult, by_tuning: bool = False) -> None:
-        """In place of any earlier row of the same run."""
-
-        def run_of(each: RunResult) -> tuple[Any, ...]:
-            return each.arm, each.seed, each.tuned if by_tuning else None
-
-        with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+    def record(self, row: RunResult, is_trial: bool = False) -> None:
+        """In place of any earlier row of the same run. An arm's trials share a seed, and differ in `tuned`."""
+        run_of = attrgetter("arm", "seed", "tuned") if is_trial else attrgetter("arm", "seed")
+        with FileLock(self._lock_path):
             rows = [*(each for each in self.rows() if run_of(each) != run_of(row)), row]
-            write_text(
-                self.path, table_text([*RunResult.model_fields], ([*each.model_dump().values()] for each in rows))
-            )
+            cells = ([*each.model_dump().values()] for each in rows)
+            write_text(self.path, table_text([*RunResult.model_fields], cells))
 
     def outline(self) -> Outline:
         if not self.outline_path.exists():
@@ -147,40 +138,39 @@ class ResultsFile:
                 raise UserError(f"{self.path} has results of the arm '{row.arm}' from other settings. {remedy}")
         if finished and self.outline_path.exists() and self.outline().problems_digest != outline.problems_digest:
             raise UserError(f"{self.path} has results on other evaluation problems. {remedy}")
-        with FileLock(self.path.with_name(f".{self.path.name}.lock")):
+        with FileLock(self._lock_path):
             write_text(self.outline_path, outline.model_dump_json(indent=1) + "\n")
 
 
-_COST = "seconds/devices"
+def unpaired_seeds(rows: Iterable[RunResult]) -> list[int]:
+    """Those whose runs began from different weights, as warm starts made on different machines may."""
+    starts = {(row.seed, row.warm_start) for row in rows if row.status == "finished"}
+    return sorted(set(duplicates_everseen(seed for seed, _ in starts)))
 
 
-def measurements(folder: RunFolder, known_prms: Collection[str] = ()) -> dict[str, Any]:
-    """Costs come from the logs, which cover a resumed run's every launch exactly once."""
+def measurements(folder: RunFolder) -> dict[str, Any]:
+    """A finished run's columns. Costs come from the logs, which cover each launch of a resumed run exactly once."""
     summary, logs = folder.summary(), list(folder.read(METRICS))
-    devices, one_off = summary["world_size"], summary["prm_seconds"].values()
-    answers = {
-        phase: [row["correct"] for row in folder.read(PREDICTIONS) if row["phase"] == phase]
-        for phase in ("before", "after")
-    }
-    curve = list(_curve(logs))
-    updates = [row for row in logs if _COST in row]
+    answers = map_reduce(folder.read(PREDICTIONS), itemgetter("phase"), itemgetter("correct"))
+    accuracies = {phase: round(fmean(flags), 6) for phase, flags in answers.items()}
+    curve, updates = list(_curve(logs)), [row for row in logs if _COST in row]
+    scoring = sum(row[_COST] * row.get("seconds/scoring", 0) / row["step_time"] for row in updates)
+    prms = [Path(path) for path in summary["prms"].values() if path]
     return {
-        "accuracy": _share(answers["after"]),
-        "accuracy_before": _share(answers["before"]),
+        "accuracy": accuracies.get("after"),
+        "accuracy_before": accuracies.get("before"),
         "validation": curve[-1][2] if curve else None,
         **{key: summary[key] for key in ("updates", "sampled_tokens", "scorer_tokens")},
         "training_seconds": round(sum(row[_COST] for row in updates), 1),
-        "scoring_seconds": round(
-            sum(row[_COST] * row.get("seconds/scoring", 0) / row["step_time"] for row in updates), 1
-        ),
-        "labelling_seconds": round(sum(stages.get("labels", 0) for stages in one_off), 1),
-        "prm_seconds": round(sum(stages.get("prm", 0) for stages in one_off), 1),
-        "prms": " ".join(_prm_identity(Path(path), known_prms) for path in summary["prms"].values() if path),
+        "scoring_seconds": round(scoring, 1),
+        "labelling_seconds": round(sum(stages.get("labels", 0) for stages in summary["prm_seconds"].values()), 1),
+        "prm_seconds": round(sum(stages.get("prm", 0) for stages in summary["prm_seconds"].values()), 1),
+        "prms": " ".join(_weights_digest(prm) if any(prm.glob("*.safetensors")) else prm.name for prm in prms),
         "warm_start": _weights_digest(Path(summary["starting_policy"])),
-        "hardware": f"{devices} x {summary['device']}",
+        "hardware": f"{summary['world_size']} x {summary['device']}",
         "stalled": summary.get("stalled") or "",
         "curve": curve,
-        "correct": to_bits(answers["after"]) if answers["after"] else "",
+        "correct": to_bits(answers["after"]) if "after" in answers else "",
     }
 
 
@@ -191,15 +181,6 @@ def _curve(logs: list[dict[str, Any]]) -> Iterator[tuple[int, float, float]]:
         if "eval_accuracy" in row and row["update"] != last:  # a resumed run validates on starting, again
             last = row["update"]
             yield int(tokens), round(seconds, 1), round(row["eval_accuracy"], 4)
-
-
-def _share(flags: list[bool]) -> float | None:
-    return round(sum(flags) / len(flags), 6) if flags else None
-
-
-def _prm_identity(prm: Path, known: Collection[str]) -> str:
-    """Its folder's name changes when the same PRM is made again, so it serves only where rows have it already."""
-    return _weights_digest(prm) if prm.name not in known and any(prm.glob("*.safetensors")) else prm.name
 
 
 def _weights_digest(model: Path) -> str:

@@ -1,40 +1,120 @@
-"""Carrying out a design. Runs are claimed through lock files, so any number of workers, on any machines that share
-the folder, can work through the same schedule."""
+"""Carrying out a design's runs, each in a process of its own.
+
+Runs are claimed through lock files, so any number of workers, on any machines that share the folder, can work through
+the same schedule.
+"""
 
 import logging
+import os
+import re
 import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils.other import get_free_port
 from filelock import FileLock, Timeout
 
-from rlprm.config.recipe import Recipe
-from rlprm.errors import RunError
+from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.resolve import read_recipe
+from rlprm.errors import RunError, UserError
 from rlprm.experiments.ablation.design import Design, Overrides, Run
-from rlprm.experiments.ablation.processes import Launcher, Slot
-from rlprm.experiments.ablation.results import ResultsFile, RunResult, measurements
+from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, measurements, unpaired_seeds
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import CHECKPOINTS, LOCK, RunFolder
 
 logger = logging.getLogger(__name__)
 
+_UNTUNED: dict[str, Any] = {"status": "failed", "error": "Not all of its tuning trials ran, or all failed."}
 
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
+Slot = dict[str, str]
+"""The environment variables that confine a run to its share of the machine."""
 
 
-@dataclass(frozen=True)
+class Launcher:
+    """`devices` holds a list of GPUs, such as "0,1", for each run at a time. Without any, `workers` share the cores."""
+
+    def __init__(self, config_file: str | None = None, devices: Sequence[str] = (), workers: int = 1) -> None:
+        if "LOCAL_RANK" in os.environ:
+            raise UserError("An ablation launches its own runs. Start it with `rlprm ablate`, and give --config_file.")
+        if devices and workers > 1:
+            raise UserError("Each --devices is one worker. Leave out --workers.")
+        if config_file and not Path(config_file).is_file():
+            raise UserError(f"--config_file: there is no file {config_file}. `rlprm init` copies out the bundled ones.")
+        for own in devices:
+            if not re.fullmatch(r"[\w/-]+(,[\w/-]+)*", own) or ("," in own and not config_file):
+                raise UserError(f"--devices {own}: write one GPU's number; or several, like 0,1, with a --config_file.")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = len(devices) or workers
+        threads = {"OMP_NUM_THREADS": str(max(cores // count, 1))} if count > 1 and not config_file else {}
+        self.slots: list[Slot] = [threads | {"CUDA_VISIBLE_DEVICES": own} for own in devices] or [threads] * workers
+        self._config_file = config_file
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self.stopped_with = 0
+
+    def run(self, arguments: Sequence[str], slot: Slot, log: Path, launched: bool = True) -> int:
+        """Its exit status. `launched` is whether it goes under the accelerate config, if there is one."""
+        launcher = []
+        if self._config_file and launched:
+            launcher = ["-m", "accelerate.commands.launch", "--config_file", self._config_file]
+            launcher += ["--main_process_port", str(get_free_port())]
+            if gpus := slot.get("CUDA_VISIBLE_DEVICES"):
+                launcher += ["--num_processes", str(len(gpus.split(",")))]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
+        environment = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "900"} | inherited | slot
+        with log.open("ab") as output:
+            command = [sys.executable, *launcher, "-m", "rlprm", *arguments]
+            child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        self._children.add(child)
+        if self.stopped_with:  # the request came while this worker waited for a lock
+            child.terminate()
+        try:
+            return child.wait()
+        finally:
+            self._children.discard(child)
+
+    @contextmanager
+    def forwarding_signals(self) -> Iterator[None]:
+        """Runs are asked to save and stop, and no more are started."""
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _stop(self, number: int, _: Any) -> None:
+        self.stopped_with = 128 + number
+        for child in list(self._children):
+            child.terminate()
+
+
 class Runner:
-    design: Design
-    folder: Path
-    ledger: ResultsFile
-    launcher: Launcher
-    began: str = field(default_factory=_now)
+    def __init__(self, design: Design, folder: Path, results: ResultsFile, launcher: Launcher) -> None:
+        self.design, self.folder, self.results, self.launcher = design, folder, results, launcher
+        self._began = _now()
 
-    def run_all(self, runs: list[Run]) -> None:
+    def open(self, outline: Outline) -> None:
+        if (self.folder / "recipe.yaml").exists():
+            raise UserError(f"{self.folder} holds a single run. Choose another output_dir.")
+        try:
+            for folder in (self.folder / "runs", self.results.path.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+            self.results.open(outline, {arm: self.design.digest(arm) for arm in self.design.arms})
+        except OSError as error:
+            raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another folder.") from None
+
+    def run_all(self, arms: Sequence[str]) -> None:
+        """The runs of these arms, or of all if none is named."""
+        runs = [run for run in self.design.schedule() if not arms or run.arm in arms]
         with self.launcher.forwarding_signals(), ThreadPoolExecutor(len(self.launcher.slots)) as pool:
             for worker in [pool.submit(self._work, runs, slot) for slot in self.launcher.slots]:
                 worker.result()
@@ -43,88 +123,79 @@ class Runner:
 
     def _work(self, runs: list[Run], slot: Slot) -> None:
         for run in runs:
-            try:
+            with suppress(Timeout):  # another worker has it
                 self._carry_out(run, slot, wait=False)
-            except Timeout:  # another worker has it
-                continue
 
     def _carry_out(self, run: Run, slot: Slot, wait: bool) -> None:
-        (self.folder / "runs").mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "runs" / f".{run.name}.lock", timeout=-1 if wait else 0):
-            if self.launcher.stopped_with or self._settled(run):
+            if self.launcher.stopped_with or self._result_of(run):
                 return
             tuned = self._tuned(run, slot) if run.trial is None else self.design.tuning_points[run.trial]
-            found: dict[str, Any] | None = {
-                "status": "failed",
-                "error": "Not all of its tuning trials ran, or all failed.",
-            }
-            if tuned is not None:
-                found = self._train(run, self.design.recipe(run, tuned), slot)
+            found = _UNTUNED if tuned is None else self._train(run, self.design.recipe(run, tuned), slot)
             if found is None or (self.launcher.stopped_with and "error" in found):
                 return
-            about: dict[str, Any] = {"tuned": tuned or {}, "design": self.design.digest(run.arm), "ended": _now()}
-            row = RunResult(arm=run.arm, seed=run.seed, **about, **found)
-            self._ledger_of(run).record(row, by_tuning=run.trial is not None)
+            digest = self.design.digest(run.arm)
+            row = RunResult(arm=run.arm, seed=run.seed, tuned=tuned or {}, design=digest, ended=_now(), **found)
+            self._file_of(run).record(row, is_trial=run.trial is not None)
             logger.info("%s %s. %s", run.name, row.status, row.error or row.stalled)
-            self._check_pairing(row)
+            self._check_pairing(run.seed)
 
-    def _check_pairing(self, row: RunResult) -> None:
-        """Said at once, and of trials too, so that no whole study is paid for first."""
-        rows = [each for each in (*self.ledger.rows(), *self.ledger.trials.rows()) if each.arm in self.design.arms]
-        if len({each.warm_start for each in rows if each.seed == row.seed and each.status == "finished"}) > 1:
+    def _check_pairing(self, seed: int) -> None:
+        """Warns at once, and of trials too, so that no whole study is paid for first."""
+        rows = [*self.results.rows(), *self.results.trials.rows()]
+        if seed in unpaired_seeds(row for row in rows if row.arm in self.design.arms):
             logger.warning(
                 "The runs of seed %d began from different weights, which weakens their pairing. To keep it, remove the "
                 "new rows and their folders, and go on with the earlier runs' $RLPRM_CACHE or kind of hardware.",
-                row.seed,
+                seed,
             )
 
-    def _ledger_of(self, run: Run) -> ResultsFile:
-        return self.ledger if run.trial is None else self.ledger.trials
+    def _file_of(self, run: Run) -> ResultsFile:
+        return self.results if run.trial is None else self.results.trials
 
-    def _settled(self, run: Run) -> RunResult | None:
+    def _result_of(self, run: Run) -> RunResult | None:
         """Its row, unless that is a failure from before this command, which is tried again."""
-        for row in self._ledger_of(run).rows():
+        for row in self._file_of(run).rows():
             is_own = (row.arm, row.seed) == (run.arm, run.seed)
             is_own &= run.trial is None or row.tuned == self.design.tuning_points[run.trial]
-            if is_own and (row.status == "finished" or row.ended >= self.began):
+            if is_own and (row.status == "finished" or row.ended >= self._began):
                 return row
         return None
 
     def _tuned(self, run: Run, slot: Slot) -> Overrides | None:
-        """Of equal trials, the first. An arm keeps its choice once one of its runs has finished."""
-        if earlier := [row for row in self.ledger.rows() if row.arm == run.arm and row.status == "finished"]:
+        """The best trial's point, or the first of equals. An arm keeps it once one of its runs has finished."""
+        if earlier := [row for row in self.results.rows() if row.arm == run.arm and row.status == "finished"]:
             return earlier[0].tuned
         if not (trials := self.design.trials(run.arm)):
             return {}
         for trial in trials:
             self._carry_out(trial, slot, wait=True)
-        rows = list(map(self._settled, trials))
+        rows = list(map(self._result_of, trials))
         finished = [row for row in rows if row and row.status == "finished"]
         return max(finished, key=lambda row: row.validation or 0).tuned if finished and all(rows) else None
 
     def _train(self, run: Run, recipe: Recipe, slot: Slot) -> dict[str, Any] | None:
-        """None if it was asked to stop."""
+        """The columns of its row, or None if it was asked to stop."""
         folder = RunFolder(self.folder / "runs" / run.name)
         if folder.path.exists():  # a run may outlive the worker that launched it; then this raises Timeout
             with FileLock(folder.path / LOCK, timeout=0):
                 pass
         file, log = folder.path.with_suffix(".yaml"), folder.path.with_suffix(".log")
-        is_same = file.exists() and file.read_text(encoding="utf-8") == recipe.to_yaml()
-        known_prms = {prm for row in self.ledger.rows() for prm in row.prms.split()}
+        # Compared as settings, since a later release may write the same recipe with more keys.
+        is_same = file.exists() and validate_recipe(read_recipe(str(file), {})[0], file).to_yaml() == recipe.to_yaml()
         if is_same and folder.is_finished:
-            return measurements(folder, known_prms)
+            return measurements(folder)
         resume = is_same and any(folder.path.glob(CHECKPOINTS))
         if not resume:
             set_aside(folder.path)
         write_text(file, recipe.to_yaml())
         logger.info("%s %s; its log is %s", run.name, "resumes" if resume else "starts", log)
-        status = self.launcher.run(
-            ["train", str(file), "--output_dir", str(folder.path), *["--resume"] * resume], slot, log
-        )
+        command = ["train", str(file), "--output_dir", str(folder.path), *["--resume"] * resume]
+        status = self.launcher.run(command, slot, log)
         if folder.is_finished:
             for checkpoint in folder.path.glob("checkpoint-*"):
                 shutil.rmtree(checkpoint)
-            return measurements(folder, known_prms)
+            return measurements(folder)
         return {"status": "failed", "error": f"Exit status {status}: {last_error(log)}"} if status else None
 
 
@@ -134,10 +205,12 @@ def set_aside(folder: Path) -> None:
 
 
 def last_error(log: Path) -> str:
-    """Passing over what a launcher adds."""
+    """Not the one that a launcher adds, which only says that its child failed."""
     lines = [line.strip() for line in log.read_text(encoding="utf-8", errors="replace").splitlines() if line.strip()]
-    launchers = ("CalledProcessError", "ChildFailedError")
-    errors = [
-        line for line in lines if ("Error: " in line or "Stopped: " in line) and not any(map(line.count, launchers))
-    ]
-    return (errors or lines or [""])[-1][:300]
+    errors = [line for line in lines if re.search("Error: |Stopped: ", line)]
+    own = [line for line in errors if not re.search("CalledProcessError|ChildFailedError", line)]
+    return (own or lines or [""])[-1][:300]
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

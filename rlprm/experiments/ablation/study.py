@@ -1,69 +1,111 @@
-"""A whole ablation: its folder, its outline and its runs."""
+"""All that `rlprm ablate` does, in order: the checks; the audit, which also makes the PRMs; the runs; the report."""
 
+import json
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import Self
 
-from rlprm.errors import UserError, suggest
-from rlprm.experiments.ablation.design import Design, Run
+from filelock import FileLock, Timeout
+
+from rlprm.config.trainer import trackers
+from rlprm.errors import RunError, UserError, suggest
+from rlprm.experiments.ablation.analysis import Analysis
+from rlprm.experiments.ablation.design import Design
 from rlprm.experiments.ablation.results import RESULTS, Outline, ResultsFile, to_bits
-from rlprm.experiments.ablation.sharing import shared_prms
+from rlprm.experiments.ablation.runner import Launcher, Runner, last_error, set_aside
+from rlprm.experiments.findings import AUDIT
+from rlprm.experiments.report.ablation import ablation_report
+from rlprm.experiments.report.document import Document, as_text, write_report
 from rlprm.pipeline.train.job import Job
+from rlprm.runs.atomic import write_text
+from rlprm.runs.folder import RunFolder
+from rlprm.runs.tracking import log_table, start_wandb
 from rlprm.types import Problem
 
+logger = logging.getLogger(__name__)
+
+_AUDITED = "design.json"
 _MOST_SLICES = 20
 
 
-@dataclass(frozen=True)
 class Study:
-    design: Design
-    jobs: dict[str, Job]
-    outline: Outline
-    folder: Path
-    ledger: ResultsFile
+    """A design whose arms have been checked. If `arms` names some, only those are run, and no audit."""
 
-    @classmethod
-    def of(cls, design: Design, results: Path | None) -> Self:
-        """Its folder has no date in its name, so that the same command goes on with the same study."""
+    def __init__(self, design: Design, results: Path | None = None, arms: Sequence[str] = ()) -> None:
         if results and results.suffix != ".csv":
             raise UserError(f"--results {results} must end in .csv.")
-        jobs = design.check()
-        folder = Path(str(design.base.get("output_dir") or Path("runs", design.name))).expanduser().resolve()
-        return cls(
-            design, jobs, _outline(design, jobs[design.baseline]), folder, ResultsFile(results or folder / RESULTS)
-        )
-
-    def open(self) -> None:
-        if (self.folder / "recipe.yaml").exists():
-            raise UserError(f"{self.folder} holds a single run. Choose another output_dir.")
-        try:
-            for folder in (self.folder, self.ledger.path.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-            self.ledger.open(self.outline, {arm: self.design.digest(arm) for arm in self.design.arms})
-        except OSError as error:
-            raise UserError(f"Cannot write to {error.filename}: {error.strerror}. Choose another folder.") from None
-
-    def runs(self, arms: Sequence[str] = ()) -> list[Run]:
-        for arm in set(arms) - set(self.design.arms):
-            raise UserError(f"There is no arm '{arm}'. {suggest(arm, self.design.arms)}")
-        return [run for run in self.design.schedule() if not arms or run.arm in arms]
+        for arm in set(arms) - set(design.arms):
+            raise UserError(f"There is no arm '{arm}'. {suggest(arm, design.arms)}")
+        self.design, self.arms, self.jobs = design, arms, design.check()
+        self.outline = _outline(design, self.jobs[design.baseline])
+        # The folder has no date in its name, so that the same command goes on with the same study.
+        self.folder = Path(str(design.base.get("output_dir") or Path("runs", design.name))).expanduser().resolve()
+        self.results = ResultsFile(results or self.folder / RESULTS)
 
     def describe(self) -> str:
-        unit, amount = self.outline.budget
-        finished = [row.arm for row in self.ledger.rows() if row.status == "finished"]
-        lines = [
-            f"{self.outline.run_count} runs of {amount:,.0f} {unit} each, evaluated on "
-            f"{self.outline.problems} problems, in {self.folder}"
-        ]
+        (unit, amount), outline = self.outline.budget, self.outline
+        finished = [row.arm for row in self.results.rows() if row.status == "finished"]
+        runs = f"{outline.run_count} runs of {amount:,.0f} {unit} each"
+        lines = [f"{runs}, evaluated on {outline.problems} problems, in {self.folder}"]
         for arm, job in self.jobs.items():
-            seeds, rewards = self.outline.seeds[arm], " + ".join(spec.name for spec in job.recipe.rewards)
+            seeds, rewards = outline.seeds[arm], " + ".join(spec.name for spec in job.recipe.rewards)
             lines.append(
                 f"  {arm}: {rewards}{', in trees' * bool(job.recipe.tree)}; seeds {', '.join(map(str, seeds))}; "
                 f"{len(self.design.trials(arm))} tuning trials; {finished.count(arm)} finished"
             )
         return "\n".join(lines)
+
+    def run(self, launcher: Launcher) -> str:
+        """Returns the finding, for the terminal."""
+        runner = Runner(self.design, self.folder, self.results, launcher)
+        runner.open(self.outline)
+        if self.needs_audit():
+            self._audit(launcher)
+        runner.run_all(self.arms)
+        with FileLock(self.folder / ".report.lock"):
+            analysis, document = Analysis.of(self.results), ablation_report(self.results)
+            page = write_report(document, self.folder / "report")
+            if len(analysis.rows) == self.outline.run_count:
+                self._to_wandb(document)
+        text = f"{as_text(document)}\nReport: {page}"
+        if failed := [row for row in analysis.failed if not self.arms or row.arm in self.arms]:
+            raise RunError(f"{len(failed)} run(s) failed; the same command tries them again.\n{text}")
+        return text
+
+    def needs_audit(self) -> bool:
+        """Not if this very design has had one."""
+        if self.arms or self.design.base.get("audit") is None:
+            return False
+        stamp = self.results.audit / _AUDITED
+        return not stamp.exists() or stamp.read_text(encoding="utf-8") != self._audit_stamp()
+
+    def _audit_stamp(self) -> str:
+        return json.dumps([self.design.base["audit"], *map(self.design.digest, self.design.arms)], sort_keys=True)
+
+    def _audit(self, launcher: Launcher) -> None:
+        """One worker makes it, while any others go on to runs. If it fails, the study goes on without it."""
+        folder = self.results.audit.resolve()
+        with suppress(Timeout), FileLock(self.folder / ".audit.lock", timeout=0), launcher.forwarding_signals():
+            if not self.needs_audit():  # another worker has just made it
+                return
+            set_aside(folder)
+            overrides = self.design.flags | {"output_dir": str(folder)}
+            flags = [f"--{key}={json.dumps(value)}" for key, value in overrides.items()]
+            logger.info("The audit starts; its log is %s", log := self.folder / "audit.log")
+            if launcher.run(["audit", self.design.source, *flags], launcher.slots[0], log, launched=False):
+                logger.warning("The audit did not finish: %s", last_error(log))
+            elif (folder / AUDIT).exists():
+                write_text(folder / _AUDITED, self._audit_stamp())
+
+    def _to_wandb(self, document: Document) -> None:
+        recipe = self.jobs[self.design.baseline].recipe
+        if "wandb" in trackers(recipe):
+            settings = recipe.wandb.model_copy(update={"group": recipe.wandb.group or self.design.name})
+            with start_wandb(RunFolder(self.folder), settings, "summary", self.outline.model_dump()) as run:
+                for table in document.tables:
+                    log_table(run, table.name, *table.flat())
 
 
 def _outline(design: Design, job: Job) -> Outline:
@@ -81,7 +123,6 @@ def _outline(design: Design, job: Job) -> Outline:
         problems=len(problems),
         problems_digest=sha256(ascii(asked).encode()).hexdigest()[:12],
         slices={name: to_bits(flags) for name, flags in _slices(job.data.eval, design.settings.slices).items()},
-        shared_prms=shared_prms(design),
     )
 
 

@@ -1,15 +1,15 @@
-"""What an audit compares, and on which problems. All of it is checked before any weights load."""
+"""An audit: its plan, which is checked before any weights load, and carrying it out."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import transformers
 from more_itertools import sliced
@@ -20,13 +20,13 @@ from rlprm.config.recipe import Recipe, validate_recipe
 from rlprm.config.resolve import read_recipe
 from rlprm.config.rewards import PrmSpec, RewardSpec, build_plugin, build_prm_reward, check_prm
 from rlprm.config.trainer import algorithm
+from rlprm.credit import PluginRule
 from rlprm.credit.tree import TreeRule
 from rlprm.errors import UserError
 from rlprm.experience.advantages import is_settled
 from rlprm.experience.generation import GenerationBatch
 from rlprm.experience.records import rollout_records
 from rlprm.experiments.ablation.design import Design
-from rlprm.experiments.audit.findings import FILE, Cost, Findings, SignalFindings
 from rlprm.experiments.audit.measures import (
     Probe,
     ReferenceAdvantages,
@@ -36,13 +36,14 @@ from rlprm.experiments.audit.measures import (
     payoffs,
     probes,
 )
-from rlprm.experiments.audit.signals import Credited, ExpertLikeness, Signal, fit_sprm
+from rlprm.experiments.audit.signals import CreditedGroup, ExpertLikeness, credit_groups, fit_sprm
+from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, SignalCost, SignalFindings
 from rlprm.labelling.monte_carlo import Completer
 from rlprm.models.loading import device_name
 from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
 from rlprm.pipeline.stages import ready_prm, starting_policy
 from rlprm.pipeline.train.job import Job, prepare
-from rlprm.rewards.base import CallReward
+from rlprm.rewards.base import CallReward, OwnsPhase
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.manager import RewardManager
@@ -59,10 +60,16 @@ from rlprm.trainers.rl.checks import check_problems
 from rlprm.types import Group, Problem
 from rlprm.validation import validate
 
+logger = logging.getLogger(__name__)
+
+_GROUPS_KEPT = 4
+_DEFAULT_GROUP = 8
+_NO_CRITIC = "PPO's advantages come from a critic, which only training makes."
+
 
 class AuditSettings(Settings):
     rewards: list[Any] = []
-    """Further rewards, written as under the recipe's `rewards`. Each is audited alone."""
+    """Further rewards, written as under the recipe's `rewards`. Each is a signal of its own."""
     problems: int = Field(default=32, gt=1)
     """From data.validation, or from data.train if there is none."""
     reference: Literal["auto", "exact", "monte_carlo"] = "auto"
@@ -79,59 +86,47 @@ class _Section(Settings):
     audit: AuditSettings
 
 
-@dataclass(frozen=True)
 class Plan:
-    file: Path
-    settings: AuditSettings
-    job: Job
-    """Of the policy that every signal is measured on."""
-    signals: dict[str, Recipe]
-    """An ablation's arms; or else the recipe's rewards, alone and together."""
-    output_dir: str | None
-    """Only a flag sets it: the recipe's own is for its training."""
+    """A signal is a recipe: each arm of an ablation; or else each of the recipe's rewards, and all of them together.
 
-    @classmethod
-    def read(cls, source: str, flags: Mapping[str, Any], arms: Mapping[str, Job] | None = None) -> Self:
-        """`arms` are an ablation's, if they have been checked already."""
-        fields, places = read_recipe(source, deepcopy(flags))
-        file = places.recipes[0]
-        settings = validate(_Section, {"audit": fields.get("audit") or {}}, file).audit
+    `arms` are an ablation's jobs, if they have been checked already.
+    """
+
+    def __init__(self, source: str, flags: Mapping[str, Any], arms: Mapping[str, Job] | None = None) -> None:
+        fields, paths = read_recipe(source, deepcopy(flags))
+        self.output_dir = str(flags.get("output_dir") or "") or None  # the recipe's own is for its training
+        file = paths.recipes[0]
+        self.settings = settings = validate(_Section, {"audit": fields.get("audit") or {}}, file).audit
         if fields.get("ablation") is None:
-            job = prepare(fields, places)
-            own = job.recipe.rewards
-            signals = {spec.name: _alone(spec, job) for spec in own}
-            signals |= {" + ".join(signals): job.recipe} if len(own) > 1 else {}
+            self.job = job = prepare(fields, paths)
+            self.signals = {spec.name: _signal_of(spec, job) for spec in job.recipe.rewards}
+            self.signals |= {" + ".join(self.signals): job.recipe} if len(self.signals) > 1 else {}
         else:
-            design = Design.read(source, flags)
+            design = Design(source, flags)
             jobs = arms or design.check()
-            job, signals = jobs[design.baseline], {arm: each.recipe for arm, each in jobs.items()}
+            self.job, self.signals = jobs[design.baseline], {arm: each.recipe for arm, each in jobs.items()}
         if settings.rewards:
             further, _ = read_recipe(source, {"rewards": deepcopy(settings.rewards)})
-            for spec in validate_recipe(fields | {"rewards": further["rewards"]}, file).located(places).rewards:
-                if spec.name in signals:
+            for spec in validate_recipe(fields | {"rewards": further["rewards"]}, file).located(paths).rewards:
+                if spec.name in self.signals:
                     raise UserError(f"{file}: audit.rewards has a second '{spec.name}'. Give it its own `name`.")
-                signals[spec.name] = _alone(spec, job)
-        plan = cls(file, settings, job, signals, str(flags.get("output_dir") or "") or None)
-        Grader().check(plan.problems)
-        for problem in plan.problems if settings.reference == "exact" else ():
+                self.signals[spec.name] = _signal_of(spec, self.job)
+        self.problems = (self.job.data.validation or self.job.data.train)[: settings.problems]
+        Grader().check(self.problems)
+        for problem in self.problems if settings.reference == "exact" else ():
             generator_of(problem)
-        return plan
-
-    @property
-    def problems(self) -> list[Problem]:
-        return (self.job.data.validation or self.job.data.train)[: self.settings.problems]
-
-    @property
-    def is_exact(self) -> bool:
-        return self.settings.reference != "monte_carlo" and all(map(is_generated, self.problems))
+        self.is_exact = settings.reference != "monte_carlo" and all(map(is_generated, self.problems))
 
     def describe(self) -> str:
-        reference = "exact step truth" if self.is_exact else "Monte-Carlo step values"
+        reference = REFERENCES["exact" if self.is_exact else "monte_carlo"]
         return f"An audit of {', '.join(self.signals)} on {len(self.problems)} problems, against {reference}"
 
 
-def _alone(spec: RewardSpec, job: Job) -> Recipe:
-    """Under GRPO at a weight of 1, and in trees if its rule needs them."""
+def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
+    """One reward, under GRPO at a weight of 1, and in trees if its rule needs them.
+
+    A user's rule may only change the advantages so far, so it keeps the recipe's rewards that have no rule.
+    """
     recipe, train = job.recipe, job.data.train
     (alone,) = rewards = RewardManager([build_prm_reward(spec, None) if spec.prm else build_plugin(spec)])
     if isinstance(alone.reward, CallReward) and not job.tools:
@@ -139,102 +134,86 @@ def _alone(spec: RewardSpec, job: Job) -> Recipe:
     check_problems(train, rewards, job.tools)
     if spec.prm:
         check_prm(spec.prm, spec.prm.problems_to_label(recipe.data, train))
+    specs = [spec.model_copy(update={"weight": 1.0})]
+    if isinstance(alone.rule, PluginRule) and job.plugins:
+        others = RewardManager(list(job.plugins.values()))
+        plain = {each.name for each in others if each.rule is None and not isinstance(each.reward, OwnsPhase)}
+        specs = [other for other in recipe.rewards if other.name in plain - {spec.name}] + specs
     tree = recipe.tree or (TreeSettings() if isinstance(alone.rule, TreeRule) else None)
-    changes = {"rewards": [spec.model_copy(update={"weight": 1.0})], "trainer": recipe.trainer | {"algorithm": "grpo"}}
-    return recipe.model_copy(update=changes | {"tree": tree})
-
-
-logger = logging.getLogger(__name__)
-
-_GROUPS_KEPT = 4
-_DEFAULT_GROUP = 8
-
-
-@dataclass(frozen=True)
-class Sample:
-    groups: list[Group]
-    deserts: list[list[ReferenceAdvantages]]
-    probes: list[Probe]
+    return recipe.model_copy(update={"rewards": specs, "trainer": recipe.trainer | {"algorithm": "grpo"}, "tree": tree})
 
 
 def run_audit(plan: Plan) -> Path:
     """Returns its folder."""
     transformers.logging.disable_progress_bar()
-    recipe, train = plan.job.recipe, plan.job.data.train
-    folder = RunFolder.claim(plan.output_dir, f"{plan.file.stem}-audit", resumes_from=None)
-    with ExitStack() as cleanup:
-        cleanup.callback(folder.release_if_unused)
-        write_text(folder.recipe, recipe.to_yaml())
-        check_prompt_lengths(recipe, plan.job.tools, plan.problems)
-        weights = starting_policy(recipe, train, plan.job.tools)
+    job, recipe = plan.job, plan.job.recipe
+    with RunFolder.begin(plan.output_dir, f"{job.file.stem}-audit", recipe.to_yaml(), resumes_from="") as folder:
+        check_prompt_lengths(recipe, job.tools, plan.problems)
+        weights = starting_policy(recipe, job.data.train, job.tools)
         signals = {name: own for name, own in plan.signals.items() if algorithm(own) == "grpo"}
         prms = {
-            name: {spec.name: ready_prm(spec.prm, own, weights, train) for spec in own.rewards if spec.prm}
+            name: {spec.name: ready_prm(spec.prm, own, weights, job.data.train) for spec in own.rewards if spec.prm}
             for name, own in signals.items()
         }
-        start, auditor = perf_counter(), Auditor(plan, weights, folder)
+        start, auditor = perf_counter(), _Auditor(plan, weights, folder)
         measured = {name: auditor.measure(name, own, prms[name]) for name, own in signals.items()}
         findings = Findings(
-            name=plan.file.stem,
+            name=job.file.stem,
             model=recipe.model,
             seed=recipe.seed,
             reference="exact" if plan.is_exact else "monte_carlo",
             problems=len(plan.problems),
-            accuracy=auditor.accuracy(),
+            accuracy=fmean(auditor.outcomes or [0]),
             seconds=perf_counter() - start,
             hardware=device_name(),
             signals=measured,
-            skipped={
-                name: "PPO's advantages come from a critic, which only training makes."
-                for name in plan.signals
-                if name not in signals
-            },
+            skipped={name: _NO_CRITIC for name in plan.signals if name not in signals},
         )
-        write_text(folder.path / FILE, findings.model_dump_json(indent=1) + "\n")
+        write_text(folder.path / AUDIT, findings.model_dump_json(indent=1) + "\n")
     return folder.path
 
 
-class Auditor:
+class _Auditor:
+    """Signals that sample alike are measured on the very same rollouts."""
+
     def __init__(self, plan: Plan, weights: str, folder: RunFolder) -> None:
         self._plan, self._folder, recipe = plan, folder, plan.job.recipe
         self._model = frozen_model(recipe, weights)
         self._policy, self._grader = sampling_from(self._model, recipe, plan.job.tools), grader(recipe)
         self._values = Completer(self._policy, self._grader, plan.settings.completions, recipe.seed)
-        self._samples: dict[tuple[int, TreeSettings | None], Sample] = {}
+        self._sample_once = cache(self._sample)
+        self.outcomes: list[bool] = []
 
     def measure(self, name: str, recipe: Recipe, prms: dict[str, PrmSpec]) -> SignalFindings:
         logger.info("Auditing %s", name)
-        kind = max(recipe.trainer.get("num_generations", _DEFAULT_GROUP), 2), recipe.tree
-        if kind not in self._samples:
-            self._samples[kind] = self._sample(*kind)
-        sample, (signal, one_off) = self._samples[kind], self._signal(recipe, prms)
+        size = max(recipe.trainer.get("num_generations", _DEFAULT_GROUP), 2)
+        groups, references, tried = self._sample_once(size, recipe.tree)
+        rewards, one_off = self._rewards(recipe, prms)
         start = device_seconds()
-        credited = signal.credit(sample.groups)
-        cost = Cost(
+        credited = credit_groups(rewards, groups, recipe.trainer)
+        cost = SignalCost(
             scoring_seconds=(device_seconds() - start) / len(credited),
-            sampled_tokens=fmean(sum(each.sampled_tokens for each in group.rollouts) for group in sample.groups),
+            sampled_tokens=fmean(sum(each.sampled_tokens for each in group.rollouts) for group in groups),
             scorer_tokens=fmean(each.scored.scorer_tokens for each in credited),
             one_off_seconds=one_off,
         )
-        self._keep(name, credited)
-        hacked = signal.credit([each.group for each in sample.probes]) if sample.probes else []
-        hacks = payoffs(sample.probes, hacked)
-        return SignalFindings(agreement=agreement(credited, sample.deserts), hacks=hacks, cost=cost)
+        self._keep(name, credited[:_GROUPS_KEPT])
+        hacked = credit_groups(rewards, [probe.group for probe in tried], recipe.trainer) if tried else []
+        agreed, hacks = agreement(credited, references), payoffs(tried, hacked)
+        return SignalFindings(credit_rules=rewards.rule_names, agreement=agreed, hacks=hacks, cost=cost)
 
-    def accuracy(self) -> float:
-        groups = [group for sample in self._samples.values() for group in sample.groups]
-        return fmean([self._grader.grade(g.problem, each).correct for g in groups for each in g.rollouts] or [0])
-
-    def _sample(self, size: int, tree: TreeSettings | None) -> Sample:
+    def _sample(
+        self, size: int, tree: TreeSettings | None
+    ) -> tuple[list[Group], list[list[ReferenceAdvantages]], list[Probe]]:
         groups = self._groups(self._plan.problems, size, tree)
+        self.outcomes += [self._grader.grade(g.problem, rollout).correct for g in groups for rollout in g.rollouts]
         if self._plan.is_exact:
-            deserts = list(map(exact_references, groups))
+            references = list(map(exact_references, groups))
         else:
-            deserts = monte_carlo_references(groups, self._values, self._grader)
-        probed = zip(groups[: self._plan.settings.probes], deserts, strict=False)
-        return Sample(
-            groups, deserts, [each for pair in probed for each in probes(*pair, self._policy.chains, self._grader)]
-        )
+            references = monte_carlo_references(groups, self._values, self._grader)
+        probed = zip(groups[: self._plan.settings.probes], references, strict=False)
+        tried = [probe for pair in probed for probe in probes(*pair, self._policy.chains, self._grader)]
+        return groups, references, tried
 
     def _groups(self, problems: Sequence[Problem], size: int, tree: TreeSettings | None = None) -> list[Group]:
         chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)
@@ -244,11 +223,11 @@ class Auditor:
         batches = tqdm(parts, "Sampling", leave=False, unit="batch", delay=2)
         return [group for batch in batches for group in strategy.sample(self._policy.backend, *batch)]
 
-    def _signal(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[Signal, float]:
-        """With the seconds that it took to make."""
+    def _rewards(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[RewardManager, float]:
+        """With the seconds that they took to make."""
         rewards = [build_prm_reward(s, prms[s.name]) if s.prm else build_plugin(s) for s in recipe.rewards]
         if any(isinstance(reward, ExpertStepReward) for reward in rewards):  # it goes first, and alone
-            return Signal(RewardManager([ExpertLikeness()]), {}), 0
+            return RewardManager([ExpertLikeness()]), 0
         seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
         for reward in rewards:
             if isinstance(reward, FunctionReward):
@@ -256,7 +235,7 @@ class Auditor:
             elif isinstance(reward, SprmReward):
                 seconds += self._give_head(reward)
             reward.check([*self._plan.job.data.train, *self._plan.problems])
-        return Signal(RewardManager(rewards, [spec.weight for spec in recipe.rewards]), recipe.trainer), seconds
+        return RewardManager(rewards, [spec.weight for spec in recipe.rewards]), seconds
 
     def _give_head(self, reward: SprmReward) -> float:
         start, plan = device_seconds(), self._plan
@@ -265,9 +244,8 @@ class Auditor:
         reward.scorer = fit_sprm(self._model, self._policy.chains, groups, self._grader, reward.settings)
         return device_seconds() - start
 
-    def _keep(self, name: str, credited: list[Credited]) -> None:
+    def _keep(self, name: str, kept: list[CreditedGroup]) -> None:
         """For the report's viewer: the same problems under each signal."""
-        kept = credited[:_GROUPS_KEPT]
         groups = {slot: each.scored for slot, each in enumerate(kept)}
         flat = {slot for slot, each in enumerate(kept) if each.is_flat}
         shown = GenerationBatch(groups, flat, {slot: is_settled(scored) for slot, scored in groups.items()})

@@ -1,10 +1,9 @@
-"""The advantages that a recipe's rewards would send to the loss."""
+"""The advantages that rewards would send to the loss, with stand-ins for the two that work only in training."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain, pairwise, repeat, zip_longest
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +21,10 @@ from rlprm.rollout.grading import Grader
 from rlprm.scorers.sprm import SelfPRM
 from rlprm.types import Group
 
+_SPRM_UPDATES, _SPRM_LEARNING_RATE = 100, 1e-4
 
-@dataclass(frozen=True)
-class Credited:
+
+class CreditedGroup(NamedTuple):
     scored: ScoredGroup
     tokens: list[list[float]]
     """Advantages, (rollout, token)."""
@@ -41,26 +41,22 @@ class Credited:
         return not any(map(any, self.tokens))
 
 
-@dataclass(frozen=True)
-class Signal:
-    rewards: RewardManager
-    trainer: dict[str, Any]
-
-    def credit(self, groups: Sequence[Group]) -> list[Credited]:
-        scored = self.rewards.score(groups)
-        scale = {True: "group", False: "none"}.get(given := self.trainer.get("scale_rewards", True), given)
-        aggregation = self.trainer.get("multi_objective_aggregation", "sum_then_normalize")
-        return [
-            Credited(each, [credit.on_every_token() for credit in own])
-            for each, own in zip(scored, compute_advantages(scored, scale, aggregation), strict=True)
-        ]
+def credit_groups(rewards: RewardManager, groups: Sequence[Group], trainer: Mapping[str, Any]) -> list[CreditedGroup]:
+    """`trainer` is the recipe's section."""
+    scored = rewards.score(groups)
+    scale = {True: "group", False: "none"}.get(given := trainer.get("scale_rewards", True), given)
+    aggregation = trainer.get("multi_objective_aggregation", "sum_then_normalize")
+    return [
+        CreditedGroup(each, [credit.on_every_token() for credit in own])
+        for each, own in zip(scored, compute_advantages(scored, scale, aggregation), strict=True)
+    ]
 
 
 class ExpertLikeness(StepReward):
     """Training compares attempts at a step after a gold prefix. Here a rollout's nth step is its attempt at the nth."""
 
     def __init__(self) -> None:
-        self.name, self.credit = "expert_step", _compare_attempts
+        self.name, self.credit = "expert_step", grpo_by_step
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
         return [
@@ -70,7 +66,7 @@ class ExpertLikeness(StepReward):
         ]
 
 
-def _compare_attempts(group: Sequence[ScoredRollout]) -> list[list[float]]:
+def grpo_by_step(group: Sequence[ScoredRollout]) -> list[list[float]]:
     """The attempts at each step are a group of GRPO's."""
     advantages = [[0.0] * len(member.scores) for member in group]
     for places in zip_longest(*(member.rollout.scorable for member in group)):
@@ -81,9 +77,6 @@ def _compare_attempts(group: Sequence[ScoredRollout]) -> list[list[float]]:
     return advantages
 
 
-_UPDATES, _LEARNING_RATE = 100, 1e-4
-
-
 class _HeadInputs(StepHead):
     def forward(self, hidden: Tensor) -> Tensor:
         return hidden.float()
@@ -92,6 +85,7 @@ class _HeadInputs(StepHead):
 def fit_sprm(
     policy: PreTrainedModel, chains: Chains, groups: Sequence[Group], grader: Grader, settings: SprmSettings
 ) -> SelfPRM:
+    """In training the head would learn as the policy does. Here it is fitted beforehand, on the frozen policy."""
     outcomes = [
         (as_row(group, rollout), grader.grade(group.problem, rollout).correct)
         for group in groups
@@ -110,8 +104,8 @@ def _fit(head: StepHead, states: list[Tensor], outcomes: list[bool], balance: bo
     """`states` holds (steps, width) for each rollout."""
     inputs, sizes = torch.cat(states), list(map(len, states))
     targets = inputs.new_tensor([right for right, size in zip(outcomes, sizes, strict=True) for _ in range(size)])
-    optimizer = torch.optim.AdamW(head.parameters(), _LEARNING_RATE)
-    for _ in range(_UPDATES):
+    optimizer = torch.optim.AdamW(head.parameters(), _SPRM_LEARNING_RATE)
+    for _ in range(_SPRM_UPDATES):
         logits = head(inputs)
         scores = [own.tolist() for own in logits.detach().sigmoid().split(sizes)]
         by_rollout = step_weights(list(zip(scores, outcomes, strict=True)), balance)

@@ -2,42 +2,40 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from scipy.stats import spearmanr
 
 from rlprm.experiments.ablation.analysis import Analysis, Contrast
-from rlprm.experiments.ablation.results import ResultsFile, RunResult, from_bits
-from rlprm.experiments.audit.findings import FILE, Findings
+from rlprm.experiments.ablation.results import ResultsFile, RunResult, from_bits, unpaired_seeds
+from rlprm.experiments.findings import AUDIT, Findings
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.audit import calibration, rollouts
-from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table
+from rlprm.experiments.report.document import Block, Chart, Document, Measure, ReportTable
 from rlprm.metrics.estimates import Estimate
 from rlprm.validation import read_json
 
+_MIXED_HARDWARE = "The runs were on different hardware, so their costs compare only roughly."
 
-def ablation_report(ledger: ResultsFile) -> Document:
-    study, audit = Analysis.of(ledger), ledger.audit
+
+def ablation_report(results: ResultsFile) -> Document:
+    study, trials = Analysis.of(results), results.trials.rows()
     sections: dict[str, list[Block]] = {}
     if study.finished:
-        sections = {
-            "Accuracy": _accuracy(study),
-            "Learning curves": _curves(study),
-            "Differences": _differences(study),
-            "Accuracy against cost": _costs(study),
-            "Slices": _slices(study),
-        }
-    if (audit / FILE).exists():
-        findings = read_json(Findings, audit / FILE)
-        sections |= {
-            "What the audit predicted": _prediction(study, findings),
-            "Calibration, in the audit": calibration(findings),
-            "Rollouts, from the audit": rollouts(audit),
-        }
-    finding, trials = list(_finding(study)), ledger.trials.rows()
+        sections["Accuracy"] = _accuracy(study)
+        sections["Learning curves"] = _curves(study)
+        sections["Differences"] = _differences(study) if study.contrasts else []
+        sections["Accuracy against cost"] = _costs(study)
+        sections["Slices"] = _slices(study)
+    if (results.audit / AUDIT).exists():
+        findings = read_json(Findings, results.audit / AUDIT)
+        sections["What the audit predicted"] = _prediction(study, findings)
+        sections["Calibration, in the audit"] = calibration(findings)
+        sections["Rollouts, from the audit"] = rollouts(results.audit)
+    sections |= {"Runs": _runs(study), "Tuning": _tuning(trials)}
+    finding = list(_finding(study))
     if uneven := sorted({row.arm for row in trials if row.status == "failed"}):
         finding.append(f"These had less tuning than the rest, since a trial failed: {', '.join(uneven)}.")
-    return Document(
-        f"Ablation: {study.outline.name}", finding, sections | {"Runs": _runs(study), "Tuning": _tuning(trials)}
-    )
+    return Document(f"Ablation: {study.outline.name}", finding, sections)
 
 
 def _finding(study: Analysis) -> Iterator[str]:
@@ -54,7 +52,7 @@ def _finding(study: Analysis) -> Iterator[str]:
                 f"{100 * min(gaps):.1f} points would often be missed."
             )
         else:
-            yield f"No arm has been tested against {outline.baseline}: that takes two seeds, and some spread."
+            yield f"No arm has been tested against {outline.baseline}: that takes two seeds, and some variance."
     elif not contrasts:
         yield "No two arms have finished the same seed yet."
     yield from _caveats(study)
@@ -63,25 +61,29 @@ def _finding(study: Analysis) -> Iterator[str]:
 
 
 def _caveats(study: Analysis) -> Iterator[str]:
-    if study.unfinished:
-        yield f"The study is incomplete: {study.unfinished} run(s) have no result, and {len(study.failed)} failed."
+    outline = study.outline
+    if unfinished := outline.run_count - len(study.rows) + len(study.failed):
+        yield f"The study is incomplete: {unfinished} run(s) have no result, and {len(study.failed)} failed."
     if stalled := [f"{row.arm} seed {row.seed}" for row in study.rows if row.stalled]:
         yield f"These runs had nothing to learn from, and stopped before their budget was spent: {', '.join(stalled)}."
-    if any(each.separates and study.is_early(each) for each in study.contrasts):
+    called = [each for each in study.contrasts if each.separates]
+    if any(each.seeds < len({*outline.seeds[each.arm]} & {*outline.seeds[each.rival]}) for each in called):
         yield "A gap called before all its seeds are in is provisional: each early look adds a chance of a false one."
-    if seeds := study.unpaired_seeds:
+    if seeds := unpaired_seeds(study.rows):
         yield f"Arms began from different weights on seed(s) {', '.join(map(str, seeds))}, which weakens the pairing."
     for arms, count in study.remade_prms.items():
         yield f"The runs of {', '.join(arms)} should have shared a PRM, and had {count} versions: that can make a gap."
-    if study.outline.budget[0] == "seconds" and len(study.hardware) > 1:
-        yield "The budget is in seconds and the runs were on different hardware, so they did not get equal shares."
+    if len(study.hardware) > 1:
+        yield f"{_MIXED_HARDWARE} They ran on: {'; '.join(study.hardware)}."
+        if outline.budget[0] == "seconds":
+            yield "The budget is in seconds, so they did not get equal shares."
 
 
 def _verdict(contrast: Contrast) -> str:
     difference = contrast.difference
     gap = f"{_points(difference)} points, over {contrast.seeds} seed(s)"
     if difference.detectable is None:
-        return f"{contrast.arm} against {contrast.rival}: {gap}. With no spread to measure, there is no test."
+        return f"{contrast.arm} against {contrast.rival}: {gap}. With no variance to measure, there is no test."
     power = f"A study like this finds a gap of {100 * difference.detectable:.1f} points four times in five."
     if contrast.separates:
         return f"{contrast.arm} {'beats' if difference.mean > 0 else 'loses to'} {contrast.rival}: {gap}. {power}"
@@ -89,7 +91,7 @@ def _verdict(contrast: Contrast) -> str:
 
 
 def _accuracy(study: Analysis) -> list[Block]:
-    rows: list[list[Cell]] = []
+    rows = []
     baseline = study.outline.baseline
     for arm, seeds in study.outline.seeds.items():
         done, failed = len(study.finished.get(arm, ())), sum(row.arm == arm for row in study.failed)
@@ -101,7 +103,7 @@ def _accuracy(study: Analysis) -> list[Block]:
         f"Greedy, on held-out problems{_before_rl(study)}. Intervals are 95%, and allow for the choice of both seeds "
         "and problems. Differences are paired, so they can be the more precise.",
         *([] if study.is_even else ["Means, curves and slices do not compare between arms with different seeds."]),
-        Table("arms", ["Arm", "Seeds", "Accuracy", f"Points above {baseline}"], rows),
+        ReportTable("arms", ["Arm", "Seeds", "Accuracy", f"Points above {baseline}"], rows),
     ]
 
 
@@ -118,58 +120,45 @@ def _curves(study: Analysis) -> list[Block]:
     for arm in study.finished:
         if (points := study.curves(arm)).size:
             tokens, _, accuracy = points.T
-            lines[arm] = charts.Curve(tokens.mean(1), accuracy.mean(1), accuracy.min(1), accuracy.max(1))
+            lines[arm] = np.transpose([tokens.mean(1), accuracy.mean(1), accuracy.min(1), accuracy.max(1)])
     if not lines:
         return []
-    figure = charts.curves(lines, "Sampled tokens", "Validation accuracy (%)")
+    figure = charts.curves(lines, "Validation accuracy (%)")
     return ["Lines are means, and bands span the seeds.", Chart("curves", "Validation accuracy in training", figure)]
 
 
 def _differences(study: Analysis) -> list[Block]:
-    if not study.contrasts:
-        return []
-    rows: list[list[Cell]] = [
-        [
-            each.arm,
-            each.rival,
-            Measure(each.seeds, "count"),
-            _points(each.difference),
-            Measure(each.p_value, "p"),
-            Measure(each.difference.detectable, "points"),
-            ("differ" if each.separates else "not separated") + " (primary)" * each.is_primary,
-        ]
-        for each in study.contrasts
-    ]
-    gaps = {f"{each.arm} - {each.rival}": _points(each.difference) for each in study.contrasts}
+    gaps, rows = {}, []
+    for each in study.contrasts:
+        gaps[f"{each.arm} - {each.rival}"] = gap = _points(each.difference)
+        test = [Measure(each.p_value, "p"), Measure(each.difference.detectable, "points")]
+        verdict = ("differ" if each.separates else "not separated") + " (primary)" * each.is_primary
+        rows.append([each.arm, each.rival, Measure(each.seeds, "count"), gap, *test, verdict])
     return [
         "Each p but the primary one has Holm's correction. Intervals and detectable gaps have none.",
         Chart("differences", "Paired differences", charts.intervals(gaps, "Difference in accuracy (points)")),
-        Table("differences", ["Arm", "Against", "Seeds", "Points", "p", "Detectable gap", "Verdict"], rows),
+        ReportTable("differences", ["Arm", "Against", "Seeds", "Points", "p", "Detectable gap", "Verdict"], rows),
     ]
 
 
 def _costs(study: Analysis) -> list[Block]:
-    rows: list[list[Cell]] = []
-    prices, common = {}, study.on_seeds_of(study.finished)
+    rows, prices, common = [], {}, study.on_seeds_of(study.finished)
     for arm in study.finished:
         columns = ("training_seconds", "scoring_seconds", "labelling_seconds", "prm_seconds")
         training, scoring, labelling, prm = (study.mean(arm, column) / 60 for column in columns)
-        spread, reached = training + study.spread_seconds(arm) / 60, common.to_target(arm)
-        prices[arm] = charts.Price(training + labelling + prm, spread)
-        minutes = map(Measure, (training, scoring, labelling, prm, prices[arm].minutes, spread))
+        prices[arm] = charts.Price(training + labelling + prm, training + study.amortised_seconds(arm) / 60)
+        minutes, reached = map(Measure, (training, scoring, labelling, prm, *prices[arm])), common.to_target(arm)
         rows.append([arm, *minutes, Measure(reached.tokens if reached else None, "count")])
     header = ["Arm", "RL", "Of which scoring", "Labelling", "PRM training", "One run in all", "Spread over its runs"]
-    figure = charts.accuracy_against_cost(
-        _panels(study, common),
-        prices,
-        "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)",
-    )
+    warning = [_MIXED_HARDWARE] if len(study.hardware) > 1 else []
+    x_label = "Total cost of a run (device-minutes; hollow: with the PRM's cost shared by its runs)"
+    figure = charts.accuracy_against_cost(_panels(study, common), prices, "\n".join([x_label, *warning]))
     return [
         Chart("cost", "Held-out accuracy against total cost", figure),
         f"Costs are in minutes of a GPU, or else of a core. The target is {Measure(common.target, 'percent')} on "
         f"validation, read off each arm's mean curve ({_seeds(common)}); n/a means that it was not reached.",
-        Table("costs", [*header, "Tokens to the target"], rows),
-        *_conversions(study),
+        ReportTable("costs", [*header, "Tokens to the target"], rows),
+        *warning,
         *_paybacks(study),
     ]
 
@@ -182,17 +171,6 @@ def _panels(study: Analysis, common: Analysis) -> list[charts.Panel]:
         charts.Panel(title, {arm: _percent(view.accuracy(arm)) for arm in view.finished}, view.accuracy_before)
         for title, view in by_title.items()
     ]
-
-
-def _conversions(study: Analysis) -> Iterator[str]:
-    if len(study.hardware) < 2 or not study.rates:
-        return
-    reference = next(iter(study.rates))
-    for kind in sorted(study.hardware - {reference}):
-        if rate := study.rates.get(kind):
-            yield f"Going by arms that ran on both, a minute on {kind} counts as {rate:.2g} on {reference}."
-        else:
-            yield f"No arm links {kind} to {reference}, so their minutes do not compare."
 
 
 def _paybacks(study: Analysis) -> Iterator[str]:
@@ -219,49 +197,42 @@ def _break_even(study: Analysis, contrast: Contrast) -> str:
 
 def _slices(study: Analysis) -> list[Block]:
     outline = study.outline
-    rows: list[list[Cell]] = [
-        [arm, *(_percent(study.accuracy(arm, s)) for s in outline.slices)] for arm in study.finished
-    ]
+    rows = [[arm, *(_percent(study.accuracy(arm, s)) for s in outline.slices)] for arm in study.finished]
     for each in filter(lambda each: each.is_primary, study.contrasts):
         gaps = (_points(study.difference(each.arm, each.rival, name)) for name in outline.slices)
         rows.append([f"{each.arm} - {each.rival}", *gaps])
     header = [f"{name} ({from_bits(bits, outline.problems).sum()})" for name, bits in outline.slices.items()]
-    return ["Exploratory, with no correction.", Table("slices", ["Arm", *header], rows)] if header else []
+    return ["Exploratory, with no correction.", ReportTable("slices", ["Arm", *header], rows)] if header else []
 
 
 def _prediction(study: Analysis, findings: Findings) -> list[Block]:
-    audited = {arm: value for arm, value in findings.ranked().items() if arm in study.finished and value is not None}
+    audited = {arm: correlation.value for arm, correlation in findings.ranked().items() if arm in study.finished}
     common = study.on_seeds_of(audited)
     accuracies = [common.accuracy(arm).mean for arm in audited]
     if min(len(set(accuracies)), len(set(audited.values()))) < 3:
         return []
-    rows: list[list[Cell]] = [[arm, Measure(audited[arm], "signed"), _percent(common.accuracy(arm))] for arm in audited]
+    rows = [[arm, Measure(audited[arm], "signed"), _percent(common.accuracy(arm))] for arm in audited]
     correlation = spearmanr(list(audited.values()), accuracies).statistic
     return [
         f"Over {len(audited)} arms ({_seeds(common)}), the audit's order and the study's have a rank correlation of "
         f"{correlation:+.2f}.",
-        Table("prediction", ["Arm", "Agreement in the audit", "Accuracy in the study"], rows),
+        ReportTable("prediction", ["Arm", "Agreement in the audit", "Accuracy in the study"], rows),
     ]
 
 
 def _runs(study: Analysis) -> list[Block]:
-    rows: list[list[Cell]] = [
-        [
-            row.arm,
-            str(row.seed),
-            Measure(row.accuracy, "percent"),
-            Measure(row.sampled_tokens, "count"),
-            _tuned(row),
-            row.hardware if row.status == "finished" else f"Failed. {row.error}",
-        ]
-        for row in sorted(study.rows, key=lambda row: (list(study.outline.seeds).index(row.arm), row.seed))
-    ]
-    return [Table("runs", ["Arm", "Seed", "Accuracy", "Sampled tokens", "Tuned", "Ran on"], rows)] if rows else []
+    rows = []
+    for row in sorted(study.rows, key=lambda row: (list(study.outline.seeds).index(row.arm), row.seed)):
+        measures = [Measure(row.accuracy, "percent"), Measure(row.sampled_tokens, "count")]
+        ran_on = row.hardware if row.status == "finished" else f"Failed. {row.error}"
+        rows.append([row.arm, str(row.seed), *measures, _tuned(row), ran_on, row.prms])
+    header = ["Arm", "Seed", "Accuracy", "Sampled tokens", "Tuned", "Ran on", "Digest of its PRM"]
+    return [ReportTable("runs", header, rows)] if rows else []
 
 
 def _tuning(trials: list[RunResult]) -> list[Block]:
-    rows: list[list[Cell]] = [[row.arm, _tuned(row), Measure(row.validation, "percent"), row.error] for row in trials]
-    return [Table("tuning", ["Arm", "Tried", "Validation accuracy", "Error"], rows)] if rows else []
+    rows = [[row.arm, _tuned(row), Measure(row.validation, "percent"), row.error] for row in trials]
+    return [ReportTable("tuning", ["Arm", "Tried", "Validation accuracy", "Error"], rows)] if rows else []
 
 
 def _seeds(study: Analysis) -> str:

@@ -1,14 +1,12 @@
-"""The figures of reports. Shares come in as fractions, and are drawn out of 100."""
+"""The charts of reports. Shares come in as fractions, and are drawn out of 100."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from rlprm.experiments.report.document import Measure
 from rlprm.files.text import printable
@@ -17,35 +15,26 @@ _MARKERS = "osD^vP<X>*"
 _WIDTH = 8.5
 
 
-@dataclass(frozen=True)
-class Curve:
-    x: Sequence[float]
-    y: Sequence[float]
-    low: Sequence[float]
-    high: Sequence[float]
-
-
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     title: str
     accuracies: Mapping[str, Measure]
     before: float | None
 
 
-@dataclass(frozen=True)
-class Price:
+class Price(NamedTuple):
     minutes: float
-    least_minutes: float
-    """With its one-off cost spread over its runs."""
+    amortised_minutes: float
+    """With the one-off cost shared among the arm's runs."""
 
 
-def curves(lines: Mapping[str, Curve], x_label: str, y_label: str) -> Figure:
-    figure, axes = _canvas(4, xlabel=x_label, ylabel=y_label)
-    for index, (name, line) in enumerate(lines.items()):
-        style: dict[str, Any] = _style(index) | {"markersize": 4 if len(line.x) < 20 else 0}
-        axes.plot(line.x, _percent(line.y), label=_literal(name), **style)
-        axes.fill_between(line.x, _percent(line.low), _percent(line.high), color=style["color"], alpha=0.12, lw=0)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+def curves(lines: Mapping[str, Any], y_label: str) -> Figure:
+    """Each line is a list of points: sampled tokens, accuracy, and the low and high edges of its band."""
+    figure, axes = _canvas(4, xlabel="Sampled tokens", ylabel=y_label)
+    for index, (name, points) in enumerate(lines.items()):
+        (x, y, low, high), style = np.transpose(points), _style(index)
+        axes.plot(x, 100 * y, label=_literal(name), markersize=4 if len(x) < 20 else 0, **style)
+        axes.fill_between(x, 100 * low, 100 * high, color=style["color"], alpha=0.12, lw=0)
+    axes.xaxis.set_major_formatter("{x:,.10g}")
     return _with_legend(figure)
 
 
@@ -89,10 +78,10 @@ def reliability(scorers: Mapping[str, Sequence[Mapping[str, float]]], y_label: s
 def _mark(axes: Axes, label: str, accuracy: Measure, price: Price, style: dict[str, Any]) -> None:
     height = 100 * (accuracy.value or 0)
     if span := accuracy.interval:
-        axes.plot([price.minutes] * 2, _percent(span), color=style["color"], alpha=0.6, linewidth=1.2)
-    if price.least_minutes < 0.99 * price.minutes:
-        axes.plot([price.least_minutes, price.minutes], [height] * 2, ":", color=style["color"], linewidth=1)
-        axes.plot(price.least_minutes, height, markerfacecolor="white", **style)
+        axes.plot([price.minutes] * 2, 100 * np.array(span), color=style["color"], alpha=0.6, linewidth=1.2)
+    if price.amortised_minutes < 0.99 * price.minutes:
+        axes.plot([price.amortised_minutes, price.minutes], [height] * 2, ":", color=style["color"], linewidth=1)
+        axes.plot(price.amortised_minutes, height, markerfacecolor="white", **style)
     axes.plot(price.minutes, height, linestyle="none", markersize=7, label=label, **style)
 
 
@@ -102,7 +91,7 @@ def _view(panel: Panel) -> tuple[float, float]:
     widest = 2 * median([high - low for low, high in spans] or [0])
     ends = [end for low, high in spans if high - low <= widest for end in (low, high)]
     means = [panel.before, *(each.value for each in panel.accuracies.values())]
-    heights = _percent([*ends, *(mean for mean in means if mean is not None)])
+    heights = 100 * np.array([*ends, *(mean for mean in means if mean is not None)])
     margin = max(0.05 * np.ptp(heights), 0.5)
     return heights.min() - margin, heights.max() + margin
 
@@ -128,10 +117,6 @@ def _with_legend(figure: Figure) -> Figure:
 
 def _style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "marker": _MARKERS[(index + index // 10) % 10]}
-
-
-def _percent(shares: Sequence[float]) -> np.ndarray:
-    return 100 * np.array(shares)
 
 
 def _literal(name: str) -> str:

@@ -1,13 +1,13 @@
-"""A report's content, in no format yet. All of its strings are plain text."""
+"""A report's content, whose strings are all plain text, and writing it as HTML, Markdown, CSV and for the terminal."""
 
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from io import BytesIO
 from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -21,6 +21,7 @@ from rlprm.runs.atomic import write_text
 Style = Literal["percent", "points", "number", "signed", "count", "p"]
 
 _FORMATS = {"percent": ".1f", "points": "+.1f", "number": ".2f", "signed": "+.2f", "count": ",.0f", "p": ".2g"}
+_GROUPS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,13 @@ class Measure:
         return format(number * (100 if self.style in ("percent", "points") else 1), _FORMATS[self.style])
 
 
-Cell = str | Measure
-
-
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     """Of its CSV file."""
     header: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
+    rows: Sequence[Sequence[object]]
+    """Each cell is text or a `Measure`."""
 
     def flat(self) -> tuple[list[str], list[list[Any]]]:
         """For programs: bare numbers, with the ends of intervals in columns of their own."""
@@ -64,49 +63,42 @@ class Table:
         return header, [list(row) for row in zip(*columns, strict=True)]
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     name: str
     description: str
     figure: Figure
 
 
-@dataclass(frozen=True)
-class Viewer:
+class Viewer(NamedTuple):
     groups: dict[str, list[list[dict[str, Any]]]]
     """Under each caption, groups of rollouts as in rollouts.jsonl."""
 
 
-Block = str | Table | Chart | Viewer
+Block = str | ReportTable | Chart | Viewer
 
 
 @dataclass(frozen=True)
 class Document:
     title: str
     finding: list[str]
-    sections: dict[str, list[Block]] = field(default_factory=dict)
+    sections: dict[str, list[Block]]
     """By heading. An empty one is left out."""
 
     @property
-    def tables(self) -> list[Table]:
-        return [block for blocks in self.sections.values() for block in blocks if isinstance(block, Table)]
+    def tables(self) -> list[ReportTable]:
+        return [block for blocks in self.sections.values() for block in blocks if isinstance(block, ReportTable)]
 
     @property
     def charts(self) -> list[Chart]:
         return [block for blocks in self.sections.values() for block in blocks if isinstance(block, Chart)]
 
 
-Record = dict[str, Any]
-
-_GROUPS = 4
-
-
-def viewer(records: Iterable[Record], caption: Callable[[Record], str | None]) -> list[Block]:
-    """The first groups under each caption; None leaves a record out."""
+def viewer(records: Iterable[dict[str, Any]], caption: Callable[[dict[str, Any]], str | None]) -> list[Block]:
+    """The first groups under each caption, with the advantages that were recorded. A caption of None hides a record."""
     shown = {}
     for name, own in groupby(records, caption):
         if name is not None:
-            groups = islice(groupby(own, itemgetter("group")), _GROUPS)
+            groups = islice(groupby(own, itemgetter("group")), _GROUPS_SHOWN)
             shown[name] = [[{**each, "place": place} for place, each in enumerate(group)] for _, group in groups]
     return [Viewer(shown)] if shown else []
 
@@ -153,16 +145,9 @@ def _image(chart: Chart, kind: str) -> bytes:
 
 
 def _page(document: Document, images: dict[str, bytes]) -> str:
-    templates = Environment(
-        loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    templates.tests.update(
-        table=lambda block: isinstance(block, Table),
-        chart=lambda block: isinstance(block, Chart),
-        measure=lambda cell: isinstance(cell, Measure),
-    )
+    jinja = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     encoded = {name: b64encode(image).decode() for name, image in images.items()}
-    return templates.get_template("page.html").render(document=document, images=encoded)
+    return jinja.get_template("page.html").render(document=document, images=encoded)
 
 
 def _markdown(document: Document) -> Iterator[str]:
@@ -170,15 +155,13 @@ def _markdown(document: Document) -> Iterator[str]:
     yield f"# {markdown_literal(document.title)}"
     yield from map(markdown_literal, document.finding)
     for heading, blocks in document.sections.items():
-        if any(isinstance(block, Table | Chart) for block in blocks):
+        if any(isinstance(block, ReportTable | Chart) for block in blocks):
             yield f"## {heading}"
-            yield from (_markdown_block(block) for block in blocks if isinstance(block, str | Table | Chart))
-
-
-def _markdown_block(block: str | Table | Chart) -> str:
-    if isinstance(block, Chart):
-        return f"![{markdown_literal(block.description)}]({block.name}.svg)"
-    if isinstance(block, str):
-        return markdown_literal(block)
-    rows = [block.header, ["---"] * len(block.header), *block.rows]
-    return "\n".join(f"| {' | '.join(markdown_literal(str(cell)) for cell in row)} |" for row in rows)
+        for block in blocks:
+            if isinstance(block, str):
+                yield markdown_literal(block)
+            elif isinstance(block, Chart):
+                yield f"![{markdown_literal(block.description)}]({block.name}.svg)"
+            elif isinstance(block, ReportTable):
+                rows = [block.header, ["---"] * len(block.header), *block.rows]
+                yield "\n".join(f"| {' | '.join(markdown_literal(str(cell)) for cell in row)} |" for row in rows)

@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from rlprm.experiments.diversity.findings import FILE, Diversity
+from rlprm.experiments.findings import DIVERSITY, Diversity
 from rlprm.experiments.report import charts
-from rlprm.experiments.report.document import Block, Cell, Chart, Document, Measure, Table, viewer
+from rlprm.experiments.report.document import Block, Chart, Document, Measure, ReportTable, viewer
+from rlprm.files.yaml import read_yaml
 from rlprm.metrics.estimates import paired_gain, wilson_interval
 from rlprm.metrics.steps import BinaryScores
+from rlprm.plugins import name_of
 from rlprm.runs.folder import METRICS, PREDICTIONS, ROLLOUTS, RunFolder
 from rlprm.validation import read_json
 
@@ -25,30 +29,33 @@ def run_report(folder: RunFolder) -> Document:
     answers: Answers = defaultdict(lambda: defaultdict(list))
     for row in folder.read(PREDICTIONS):
         answers[row["set"]][row["phase"]].append(row["correct"])
-    outcomes, scores, rounds = _scan(folder)
-    shown = {*rounds[:1], *rounds[len(rounds) // 2 :][:1], *rounds[-1:]}
+    outcomes, scores = _scan(folder)
+    updates, summary = sorted(outcomes), folder.summary() if folder.is_finished else {}
+    shown = {*updates[:1], *updates[len(updates) // 2 :][:1], *updates[-1:]}
     sections = {
         "Held-out accuracy": _held_out(answers),
+        "Rewards": _rewards(read_yaml(folder.recipe), summary) if folder.recipe.exists() else [],
         "Learning curves": _curves(outcomes, list(folder.read(METRICS))),
-        "Cost": _costs(folder.summary()) if folder.is_finished else [],
-        "Calibration": _calibration(scores),
-        "Diversity": _diversity(read_json(Diversity, folder.path / FILE)) if (folder.path / FILE).exists() else [],
+        "Cost": _costs(summary) if summary else [],
+        "Calibration": _calibration(scores) if scores else [],
+        "Diversity": _diversity(folder.path / DIVERSITY) if (folder.path / DIVERSITY).exists() else [],
         "Rollouts": viewer(folder.read(ROLLOUTS), lambda r: f"Update {r['update']}" if r["update"] in shown else None),
     }
     return Document(f"Run: {folder.path.name}", list(_finding(answers, folder.is_finished)), sections)
 
 
-def _scan(folder: RunFolder) -> tuple[dict[int, list[bool]], dict[str, list[tuple[float, bool]]], list[int]]:
-    """Outcomes by update; each step reward's lowest score in a rollout, with its outcome; and the updates."""
-    outcomes, scores, rounds = defaultdict(list), defaultdict(list), set()
+def _scan(folder: RunFolder) -> tuple[dict[int, list[bool]], dict[str, list[tuple[float, bool]]]]:
+    """Each update's outcomes; and by step reward, each rollout's lowest score with its outcome."""
+    outcomes: dict[int, list[bool]] = {}
+    scores = defaultdict(list)
     for record in folder.read(ROLLOUTS):
-        rounds.add(record["update"])
+        graded = outcomes.setdefault(record["update"], [])
         if record["correct"] is not None:
-            outcomes[record["update"]].append(record["correct"])
+            graded.append(record["correct"])
             for name in record["rewards"]:
                 if own := [score for step in record["steps"] if (score := step["scores"].get(name)) is not None]:
                     scores[name].append((min(own), record["correct"]))
-    return outcomes, scores, sorted(rounds)
+    return outcomes, scores
 
 
 def _finding(answers: Answers, is_finished: bool) -> Iterator[str]:
@@ -68,55 +75,55 @@ def _finding(answers: Answers, is_finished: bool) -> Iterator[str]:
 
 def _held_out(answers: Answers) -> list[Block]:
     changes = {name: _change(phases) for name, phases in answers.items()}
-    rows: list[list[Cell]] = [
-        [name, _share(phases["before"]), _share(phases["after"]), changes[name]] for name, phases in answers.items()
-    ]
-    blocks: list[Block] = [Table("accuracy", ["Set", "Before RL", "After RL", "Change in points"], rows)] * bool(rows)
+    rows = [[name, _share(own["before"]), _share(own["after"]), changes[name]] for name, own in answers.items()]
+    blocks: list[Block] = [ReportTable("accuracy", ["Set", "Before RL", "After RL", "Change in points"], rows)] * bool(
+        rows
+    )
     if any(change.value is not None for change in changes.values()):
         blocks.append(Chart("differences", "Change in accuracy", charts.intervals(changes, "Change (points)")))
     return blocks
 
 
+def _rewards(recipe: dict[str, Any], summary: dict[str, Any]) -> list[Block]:
+    """A reward's class may choose its rule, and then only the summary has it."""
+    rows = []
+    for spec in recipe["rewards"]:
+        credit = spec.get("credit") or {}
+        named = name_of(credit.get("use") or credit.get("rule") or "the reward's default")
+        rule = summary.get("credit_rules", {}).get(spec["name"], named)
+        rows.append([spec["name"], Measure(spec["weight"]), rule or "none"])
+    return [ReportTable("rewards", ["Reward", "Weight", "Credit rule"], rows)]
+
+
 def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> list[Block]:
     """Updates are pooled into windows, since each has few rollouts."""
     tokens = {0: 0, **{row["update"]: row["sampled_tokens"] for row in logs if "sampled_tokens" in row}}
-
-    def spent(update: float) -> float:
-        return float(np.interp(update, list(tokens), list(tokens.values())))
-
-    lines = {}
-    if outcomes:
-        windows = np.array_split(sorted(outcomes), min(len(outcomes), _WINDOWS))
-        pooled = [[right for update in window for right in outcomes[update]] for window in windows]
-        low, high = zip(*map(wilson_interval, pooled), strict=True)
-        lines["training rollouts"] = charts.Curve(
-            [spent(w.mean()) for w in windows], list(map(fmean, pooled)), low, high
-        )
-    if validated := {spent(row["update"]): row["eval_accuracy"] for row in logs if "eval_accuracy" in row}:
-        accuracies = list(validated.values())
-        lines["validation, greedy"] = charts.Curve(list(validated), accuracies, accuracies, accuracies)
+    spent = partial(np.interp, xp=list(tokens), fp=list(tokens.values()))
+    graded = sorted(update for update in outcomes if outcomes[update])
+    lines = defaultdict(list)
+    for window in filter(len, np.array_split(graded, _WINDOWS)):
+        pooled = [right for update in window for right in outcomes[update]]
+        lines["training rollouts"].append((spent(window.mean()), fmean(pooled), *wilson_interval(pooled)))
+    validated = {spent(row["update"]): row["eval_accuracy"] for row in logs if "eval_accuracy" in row}
+    for x, accuracy in validated.items():
+        lines["validation, greedy"].append((x, accuracy, accuracy, accuracy))
     if not lines:
         return []
     return [
         "The band is a 95% interval that takes rollouts as independent, so it is too narrow if problems vary much.",
-        Chart("cost", "Accuracy against sampled tokens", charts.curves(lines, "Sampled tokens", "Accuracy (%)")),
+        Chart("cost", "Accuracy against sampled tokens", charts.curves(lines, "Accuracy (%)")),
     ]
 
 
 def _costs(summary: dict[str, Any]) -> list[Block]:
-    rows: list[list[Cell]] = [
-        [f"Seconds: {phase.replace('_', ' ')}", Measure(seconds, "count")]
-        for phase, seconds in summary.get("seconds_by_phase", {"in all": summary["seconds"]}).items()
-    ]
-    rows += [
-        [key.replace("_", " ").capitalize(), Measure(summary[key], "count")] for key in summary if "_tokens" in key
-    ]
-    return [Table("costs", ["Cost", "Amount"], rows)]
+    seconds = summary.get("seconds_by_phase", {"in all": summary["seconds"]})
+    amounts = {f"Seconds: {phase}": amount for phase, amount in seconds.items()}
+    amounts |= {key.capitalize(): amount for key, amount in summary.items() if "_tokens" in key}
+    rows = [[name.replace("_", " "), Measure(amount, "count")] for name, amount in amounts.items()]
+    return [ReportTable("costs", ["Cost", "Amount"], rows)]
 
 
 def _calibration(scores: dict[str, list[tuple[float, bool]]]) -> list[Block]:
-    if not scores:
-        return []
     bins = {name: BinaryScores(pairs).reliability() for name, pairs in scores.items()}
     return [
         "Each rollout's lowest step score, against whether its answer was right. Area is the share of rollouts.",
@@ -124,21 +131,15 @@ def _calibration(scores: dict[str, list[tuple[float, bool]]]) -> list[Block]:
     ]
 
 
-def _diversity(diversity: Diversity) -> list[Block]:
-    rows: list[list[Cell]] = [
-        [
-            each.domain,
-            each.measure,
-            Measure(each.before),
-            Measure(each.after),
-            Measure(each.change, "signed", each.interval),
-        ]
-        for each in diversity.changes
-    ]
+def _diversity(file: Path) -> list[Block]:
+    diversity, rows = read_json(Diversity, file), []
+    for each in diversity.changes:
+        change = Measure(each.after - each.before, "signed", each.interval)
+        rows.append([each.domain, each.measure, Measure(each.before), Measure(each.after), change])
     return [
         f"Within {diversity.samples} answers to a prompt at temperature 1, averaged over up to {diversity.prompts} "
         "prompts of each domain. Higher is more diverse.",
-        Table("diversity", ["Domain", "Measure", "Before RL", "After RL", "Change"], rows),
+        ReportTable("diversity", ["Domain", "Measure", "Before RL", "After RL", "Change"], rows),
         *diversity.notes,
     ]
 

@@ -1,8 +1,8 @@
 """Everything that can be checked before any weights load."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from rlprm.config.recipe import Recipe, validate_recipe
 from rlprm.config.rewards import PrmSpec, build_plugin, build_prm_reward, check_prm
 from rlprm.config.tools import build_tools
 from rlprm.config.trainer import make_config
-from rlprm.errors import LESS_MEMORY, UserError
+from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.pipeline.loading import as_comments, prompt_lines
 from rlprm.pipeline.train.memory import Estimator, MemoryEstimate, Parallelism
 from rlprm.rewards.base import BaseReward
@@ -92,7 +92,7 @@ def prepare(
     """
     file = paths.recipes[0]
     recipe = validate_recipe(fields, file)
-    with _naming(file):
+    with naming(file):
         recipe = recipe.located(paths)
         names = [spec.name for spec in recipe.rewards]
         if repeated := [name for name in names if names.count(name) > 1]:
@@ -121,14 +121,6 @@ def prepare(
             one = recipe.warm_start.model_copy(update={"examples": 1})
             worked_problems(data.train, one, rewards.grader.checker, recipe.seed)
     return Job(file, recipe, args, data, plugins, tools)
-
-
-@contextmanager
-def _naming(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from None
 
 
 logger = logging.getLogger(__name__)

@@ -83,6 +83,7 @@ def run(job: Job, resume: bool = False) -> str | None:
             "shares_prefixes": trainer.shares_prefixes,
             **trainer.rollout_log.token_counts,
             **stopwatch.read(),
+            "credit_rules": trainer.rewards.rule_names,
             "starting_policy": policy,
             "prms": {name: prm.path for name, prm in prms.items()},
             "prm_seconds": {name: seconds_spent(prm.path) for name, prm in prms.items() if prm.path},

@@ -1,1 +1,0 @@
-"""How much a policy's answers vary, before and after RL."""
