@@ -11,7 +11,13 @@ import typer
 RecipeName = Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Report = Annotated[str, typer.Option("--context", help="With --question: its report, as text, a file or a folder.")]
+Encoding = Annotated[str, typer.Option(help="The encoding of the questions or labels, such as cp1252 or utf-16.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def encoding_override(split: str, encoding: str) -> dict[str, str]:
+    """--encoding as a recipe's key. The default leaves the recipe's own setting."""
+    return {} if encoding == "utf-8" else {f"data.{split}.encoding": encoding}
 
 
 class _WarnOnce:

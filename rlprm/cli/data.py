@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlprm.cli.common import AsJson, working
+from rlprm.cli.common import AsJson, Encoding, working
 from rlprm.errors import UserError
 from rlprm.types import Problem
 
@@ -32,6 +32,7 @@ def convert(
     column: Columns = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    encoding: Encoding = "utf-8",
     documents: Documents = None,
     max_context_chars: Annotated[
         int | None, typer.Option(min=0, help="Cut each report to the passages that its question needs.")
@@ -41,7 +42,7 @@ def convert(
     from rlprm.tasks.readers import problem_to_row
 
     reading = {"split": split, "subset": subset, "sheet": sheet, "decimal": decimal, "documents": documents}
-    for problem in _read(file, column, **reading, max_context_chars=max_context_chars):
+    for problem in _read(file, column, **reading, encoding=encoding, max_context_chars=max_context_chars):
         line = json.dumps(problem_to_row(problem), ensure_ascii=False, default=str)
         # UTF-8 whatever the locale; half a surrogate pair goes back out as the JSON escape that it came in as.
         sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
@@ -58,6 +59,7 @@ def check(
     column: Columns = None,
     sheet: Sheet = None,
     decimal: Decimal = None,
+    encoding: Encoding = "utf-8",
     documents: Documents = None,
     as_json: AsJson = False,
 ) -> None:
@@ -68,8 +70,8 @@ def check(
         from rlprm.pipeline.data_check import DataCheck, recipe_sets
 
         if not any(map(is_recipe, files)):
-            sets, own_model = {file: _read(file, column, **reading) for file in files}, None
-        elif len(files) > 1 or column or any(reading.values()):
+            sets, own_model = {file: _read(file, column, **reading, encoding=encoding) for file in files}, None
+        elif len(files) > 1 or column or encoding != "utf-8" or any(reading.values()):
             raise UserError("A recipe names its own data, and how to read it. Give it alone.")
         else:
             sets, own_model = recipe_sets(files[0])

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from rlprm.cli.common import Encoding
 from rlprm.errors import UserError
 from rlprm.files.records import Record, read_records
 from rlprm.types import Answer
@@ -17,13 +18,13 @@ def grade(
     file: Annotated[
         Path, typer.Argument(help="JSON Lines with `answer` (gold), `response`, and optional `question` and `options`.")
     ],
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Check responses against gold answers, and print the rows with `correct` added."""
     from rlprm.tasks import answers
 
-    rows = [
-        (record, _response(record), _gold(record), _options(record), _question(record)) for record in read_records(file)
-    ]
+    records = read_records(file, encoding)
+    rows = [(record, _response(record), _gold(record), _options(record), _question(record)) for record in records]
     for record, response, gold, options, question in rows:
         result = answers.grade(response, gold, options, question=question)
         if result.timed_out:

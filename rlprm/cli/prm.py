@@ -3,12 +3,13 @@
 import json
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from rlprm.cli.common import TAKES_OVERRIDES, AsJson, Report, working
+from rlprm.cli.common import TAKES_OVERRIDES, AsJson, Encoding, Report, encoding_override, working
 from rlprm.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
@@ -29,11 +30,12 @@ def label(
     out: Annotated[Path, typer.Option(help="A JSON Lines file. If it has the start of this work, that goes on.")],
     split: Annotated[str, typer.Option(help="Of a recipe's data: train, validation or eval.")] = "train",
     knowledge: Knowledge = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Sample solutions and label their steps. Settings follow, as in `--model NAME --method consensus`."""
     from rlprm.config.resolve import parse_overrides
 
-    overrides = parse_overrides(context.args)
+    overrides = parse_overrides(context.args) | encoding_override("train", encoding)
     with working():
         from rlprm.pipeline.prm import training
 
@@ -53,6 +55,7 @@ def train(
     ] = "classifier",
     knowledge: Knowledge = None,
     neutral: Neutral = "right",
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Train a PRM on step labels. Settings follow, as in `--backbone NAME --lora.r 16`."""
     from rlprm.config.resolve import parse_overrides
@@ -61,7 +64,7 @@ def train(
     with working():
         from rlprm.pipeline.prm import training
 
-        report = training.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], overrides)
+        report = training.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], encoding, overrides)
     if report:
         print(report)
 
@@ -72,7 +75,9 @@ def evaluate(
     prm: Annotated[str | None, typer.Option(help=_SCORER)] = None,
     scores: Annotated[Path | None, typer.Option(help="In place of --prm: JSON Lines with `id` and `scores`.")] = None,
     knowledge: Knowledge = None,
-    sheet: Annotated[Path | None, typer.Option(help="Measure against the marks in this filled-in sheet.")] = None,
+    sheet: Annotated[
+        Path | None, typer.Option(help="Measure against its marks. --encoding then applies to it.")
+    ] = None,
     calibrate_on: Annotated[
         Path | None, typer.Option(help="Other labels: calibrate on them first, and save it.")
     ] = None,
@@ -80,6 +85,7 @@ def evaluate(
     threshold: Annotated[float, typer.Option(min=0, max=1, help="A step that scores less is called wrong.")] = 0.5,
     plot: Annotated[Path | None, typer.Option(help="Draw the reliability plot in this file.")] = None,
     neutral: Neutral = "right",
+    encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Measure a PRM: ProcessBench's F1, and step AUROC, ECE and Brier, with 95% intervals."""
@@ -91,15 +97,15 @@ def evaluate(
         from rlprm.metrics import steps
         from rlprm.pipeline.prm import scoring
 
-        traces = read_labels(labels, _NEUTRAL[neutral], need_labels=sheet is None)
-        traces = read_sheet(sheet, traces) if sheet else traces
+        read = partial(read_labels, neutral=_NEUTRAL[neutral], encoding=None if sheet else encoding)
+        traces = read_sheet(sheet, read(labels, need_labels=False), encoding) if sheet else read(labels)
         if scores:
             scored = scoring.given_scores(scores, traces, partial=sheet is not None)
         else:
             from rlprm.config.scorers import scorer_spec
 
             spec = scorer_spec(str(prm), knowledge=knowledge)
-            others = calibrate_on and read_labels(calibrate_on, _NEUTRAL[neutral])
+            others = calibrate_on and read(calibrate_on)
             scorer = spec.open()
             if others:
                 scoring.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
@@ -122,6 +128,7 @@ def score(
     step: Annotated[list[str] | None, typer.Option(help="With --question: one for each step.")] = None,
     context: Report = "",
     knowledge: Knowledge = None,
+    encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
     """Print each step with its score and its evidence. The output of --json suits `prm eval --scores`."""
@@ -137,7 +144,9 @@ def score(
         from rlprm.types import Trace
 
         typed = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
-        traces = {item.id: item.trace for item in read_labels(file, need_labels=False)} if file else typed
+        traces = (
+            {item.id: item.trace for item in read_labels(file, need_labels=False, encoding=encoding)} if file else typed
+        )
         verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
             row = {"id": name, **(verdict_json(verdict) or {"scores": None})}
@@ -153,6 +162,7 @@ def select(
         Literal["min", "product", "last", "mean", "geometric_mean", "mean_and_trajectory"], typer.Option()
     ] = "mean_and_trajectory",
     knowledge: Knowledge = None,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Print the best traces as problems with gold steps, for a warm start or other supervised training."""
     with working():
@@ -161,7 +171,7 @@ def select(
         from rlprm.labelling.labeller import best_traces
         from rlprm.tasks.readers import problem_to_row
 
-        traces = read_labels(file, need_labels=False)
+        traces = read_labels(file, need_labels=False, encoding=encoding)
         chosen = best_traces(traces, load_scorer(prm, knowledge=knowledge), total, top)
         print(f"Kept {len(chosen)} of {len(traces)} traces.")
     for problem in chosen:
@@ -174,12 +184,13 @@ def sheet(
     out: Annotated[Path, typer.Option(help="A new CSV file.")],
     steps: Annotated[int, typer.Option(min=1, help="How many to sample, at most one from each trace.")] = 200,
     seed: int = 0,
+    encoding: Encoding = "utf-8",
 ) -> None:
     """Export a blind sheet of steps for your analysts to mark. `prm eval --sheet` reads it back."""
     from rlprm.labelling.files import read_labels
     from rlprm.labelling.spreadsheets import blind_sheet
 
-    text = blind_sheet(read_labels(labels, need_labels=False), steps, seed)
+    text = blind_sheet(read_labels(labels, need_labels=False, encoding=encoding), steps, seed)
     try:
         with out.open("x", encoding="utf-8-sig", errors="replace", newline="") as file:  # the mark is for Excel
             file.write(text)

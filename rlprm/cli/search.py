@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rlprm.cli.common import Report, working
+from rlprm.cli.common import Encoding, Report, encoding_override, working
 from rlprm.errors import UserError
 
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers in output_dir.")]
@@ -19,6 +19,7 @@ def search(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help="A recipe, a finished run, a model or an adapter.")] = _DEFAULT_RECIPE,
     data: Data = None,
+    encoding: Encoding = "utf-8",
     question: Annotated[str | None, typer.Option(help="Answer this alone, and show the steps behind it.")] = None,
     report: Report = "",
     resume: Resume = False,
@@ -32,7 +33,7 @@ def search(
     if question is None:
         if report:
             raise UserError("--context goes with --question.")
-        return run_search(source, data, parse_overrides(flags), resume)
+        return run_search(source, data, encoding, parse_overrides(flags), resume)
     if data or resume or not question.strip():
         raise UserError("--question needs some text, and takes neither --data nor --resume.")
     overrides = parse_overrides(flags)
@@ -54,6 +55,7 @@ def evaluate(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help="A model, an adapter, a finished run or one of its folders, a recipe.")],
     data: Data = None,
+    encoding: Encoding = "utf-8",
     samples: Annotated[int | None, typer.Option(min=0, help="For pass@k and the vote: 8, or 0 for neither.")] = None,
     resume: Resume = False,
 ) -> None:
@@ -65,15 +67,16 @@ def evaluate(
         samples = _DEFAULT_SAMPLES if samples is None else samples
         methods = ["greedy", "majority"] if samples else ["greedy"]
         settings = {"search.methods": methods, "search.n": samples or 1, "search.curve": []}
-    run_search(source, data, settings | parse_overrides(context.args), resume)
+    run_search(source, data, encoding, settings | parse_overrides(context.args), resume)
 
 
-def run_search(source: str, data: str | None, overrides: dict[str, Any], resume: bool) -> None:
+def run_search(source: str, data: str | None, encoding: str, overrides: dict[str, Any], resume: bool) -> None:
     with working():
         from rlprm.pipeline.loading import read_policy
         from rlprm.pipeline.search import run
         from rlprm.pipeline.search.run import SearchJob
 
-        subject, file = read_policy(source, ({"data.eval": data} if data else {}) | overrides)
+        flags = ({"data.eval": data} if data else {}) | encoding_override("eval", encoding)
+        subject, file = read_policy(source, flags | overrides)
         table = run.run_search(SearchJob.of(subject), file, resume)
     print(table)

@@ -224,8 +224,9 @@ def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]
         return read_source(
             source.source, source.model_copy(update={"documents": source.documents or settings.documents})
         )
-    if source.columns or source.sheet or source.decimal or source.documents:
-        raise UserError(f"data.{split}: `columns`, `sheet`, `decimal` and `documents` are for datasets. Remove them.")
+    for_datasets = {"columns", "sheet", "decimal", "encoding", "documents"}
+    if given := source.model_dump(include=for_datasets, exclude_defaults=True):
+        raise UserError(f"data.{split}: `{next(iter(given))}` and the like are for datasets. Remove them.")
     if source.quiz:
         return quiz(load_knowledge(source.source), split)
     if source.split or source.subset:

@@ -120,7 +120,7 @@ def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
     if prm.agent:
         prm.agent.check(prm.training, bool(prm.knowledge))
     if isinstance(prm.labels, str):
-        traces = read_labels(prm.labels, need_labels=not prm.has_teacher)
+        traces = read_labels(prm.labels, need_labels=not prm.has_teacher, encoding=None)
         if not prm.has_teacher:
             check_labels(traces, prm.training)
         return

@@ -11,7 +11,7 @@ from rlprm.errors import UserError
 HIDDEN = (".", "~$", "__MACOSX")
 """How the names of hidden files, Office's lock files and the like begin."""
 
-_SET_ENCODING = ", or set `encoding` (--encoding on the command line) to the one it has, such as cp1252 or utf-16"
+_SET_ENCODING = ", or set `encoding`, such as cp1252 or utf-16 (with --encoding, or on its source in a recipe)"
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
 
 

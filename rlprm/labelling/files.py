@@ -20,15 +20,19 @@ _OWN_KEYS = {"format", "id", "question", "context", "options", "steps", "labels"
 _OWN_KEYS |= {"outcome", "trajectory", "document"}
 
 
-def read_labels(path: str | Path, neutral: bool | None = True, need_labels: bool = True) -> list[LabelledTrace]:
+def read_labels(
+    path: str | Path, neutral: bool | None = True, need_labels: bool = True, encoding: str | None = "utf-8"
+) -> list[LabelledTrace]:
     """The traces in a file of step labels.
 
-    `neutral` is the label of PRM800K's steps that are right but make no progress.
+    `neutral` is the label of PRM800K's steps that are right but make no progress. `encoding` is a text file's;
+    None is UTF-8 too, for callers whose users cannot set another.
     """
     traces: dict[str, LabelledTrace] = {}
     suffix = Path(path).suffix.lower()
-    read = read_label_rows if suffix in TABLES else read_parquet if suffix == ".parquet" else read_records
-    for number, record in enumerate(read(path), start=1):
+    read = read_label_rows if suffix in TABLES else read_records
+    records = read_parquet(path) if suffix == ".parquet" else read(path, encoding)
+    for number, record in enumerate(records, start=1):
         fields = {key.strip().lower(): value for key, value in record.fields.items()}
         given = next((fields[key] for key in ("id", "uuid") if fields.get(key) is not None), None)
         name = f"{Path(path).stem}-{number}" if given is None else as_text(given, "id", record.where)

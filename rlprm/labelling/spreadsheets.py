@@ -20,11 +20,11 @@ _OF_A_TRACE = ("id", "question", "context", "document")
 _BLIND_HEADER = ("item", "context", "question", "earlier steps", "step", "verdict (right or wrong)", "note")
 
 
-def read_label_rows(path: str | Path) -> list[Record]:
+def read_label_rows(path: str | Path, encoding: str | None) -> list[Record]:
     """As the rows of a JSON Lines file would be."""
     rows = [
         Record({heading.lower(): str(cell) for heading, cell in each.fields.items()}, each.where)
-        for each in read_table(path, _is_header).records
+        for each in read_table(path, _is_header, encoding=encoding).records
     ]
     if rows and rows[0].fields.keys() >= {"step", "label"}:
         if all(row.fields["step"].isdecimal() for row in rows):
@@ -83,11 +83,11 @@ def blind_sheet(traces: Sequence[LabelledTrace], size: int, seed: int) -> str:
     return table_text(_BLIND_HEADER, rows)
 
 
-def read_sheet(path: str | Path, traces: Sequence[LabelledTrace]) -> list[LabelledTrace]:
+def read_sheet(path: str | Path, traces: Sequence[LabelledTrace], encoding: str = "utf-8") -> list[LabelledTrace]:
     """A trace for each marked step, which ends there. `about["was"]` is the label that the file gave that step."""
     steps = {_code(item, index): (item, index) for item in traces for index in range(len(item.labels))}
     marked: dict[str, LabelledTrace | None] = {}
-    for record in read_table(path, lambda cells: "item" in map(str.lower, cells)).records:
+    for record in read_table(path, lambda cells: "item" in map(str.lower, cells), encoding=encoding).records:
         cells = {heading.lower().partition(" (")[0]: cell.lower() for heading, cell in record.fields.items()}
         if not cells.keys() >= {"item", "verdict"}:
             raise UserError(f"{path}: the columns 'item' and 'verdict' are needed. Restore their headings.")

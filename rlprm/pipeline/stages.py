@@ -64,7 +64,7 @@ def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Pro
         source = _labels(recipe, policy, labelled, spec.labels, knowledge)
         traces = read_labels(source / _LABELS)
     elif spec.labels:
-        traces = read_labels(spec.labels, need_labels=not spec.has_teacher)
+        traces = read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None)
     else:
         traces = corrupted_traces(labelled, settings.traces, settings.seed)
     if not spec.has_teacher:

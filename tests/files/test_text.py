@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from rlprm.errors import UserError
@@ -66,3 +68,25 @@ def test_what_is_not_a_text_file_is_named(tmp_path, name, message):
     (tmp_path / "book.zip").write_bytes(b"PK\x03\x04\x00\x00")
     with pytest.raises(UserError, match=message):
         read_text(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "grade rows.jsonl",
+        "data convert rows.jsonl",
+        "data check rows.jsonl --model {model}",
+        "prm sheet rows.jsonl --out sheet.csv",
+        "prm eval rows.jsonl --scores scores.jsonl",
+        "prm label rows.jsonl --out labels.jsonl --method corruptions --samples 2",
+        "eval {model} --data rows.jsonl --samples 0 --trainer.max_completion_length 2 --trainer.bf16 false",
+    ],
+)
+def test_commands_take_the_encoding_that_their_refusal_offers(rlprm, policy_folder, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    row = {"id": "a", "question": "Доход?", "answer": "3", "response": "3", "steps": ["1 + 2 = 3"], "labels": [True]}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row, ensure_ascii=False), encoding="cp1251")
+    (tmp_path / "scores.jsonl").write_text('{"id": "a", "scores": [0.9]}')
+    words = command.format(model=policy_folder).split()
+    assert "--encoding" in rlprm(*words, status=2).err
+    rlprm(*words, "--encoding", "cp1251")

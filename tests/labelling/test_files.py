@@ -93,11 +93,11 @@ def test_a_sheet_is_blind_and_inert_and_reads_back_as_a_spreadsheet_saves_it(tmp
         row[5] = word
     with (tmp_path / "marked.csv").open("w", encoding="utf-16", newline="") as file:
         csv.writer(file, delimiter=";").writerows([header, *reversed(rows)])
-    marked = read_sheet(tmp_path / "marked.csv", traces)
+    marked = read_sheet(tmp_path / "marked.csv", traces, "utf-16")
     assert [item.labels[-1] for item in marked] == [False, False, True]
     assert [f"'{item.trace.steps[-1]}" for item in marked] == [rows[n][4] for n in (3, 1, 0)]
     with pytest.raises(UserError, match="in none of these traces"):
-        read_sheet(tmp_path / "marked.csv", traces[:1])
+        read_sheet(tmp_path / "marked.csv", traces[:1], "utf-16")
 
 
 def test_the_steps_that_prm800ks_branches_share_count_once():

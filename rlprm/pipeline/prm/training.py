@@ -45,6 +45,7 @@ def train(
     kind: Literal["classifier", "judge", "agent"],
     knowledge: str | None,
     neutral: bool | None,
+    encoding: str,
     overrides: Mapping[str, Any],
 ) -> str | None:
     """Under a launcher, every rank trains, and the first saves and reports."""
@@ -56,7 +57,8 @@ def train(
     settings = validate(section, fields, "rlprm prm train")
     if agent and isinstance(settings, ClassifierTraining):
         agent.check(settings, bool(knowledge))
-    traces = [item for file in files for item in read_labels(file, neutral, need_labels=not (agent and agent.teacher))]
+    need_labels = not (agent and agent.teacher)
+    traces = [item for file in files for item in read_labels(file, neutral, need_labels, encoding)]
     passages = load_knowledge(knowledge) if knowledge else []
     is_main, out = join_ranks().is_main_process, out.expanduser().resolve()
     on_main(lambda: _claim(out))
