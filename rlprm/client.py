@@ -6,10 +6,12 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import httpx
 from pydantic import AfterValidator, Field
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from rlprm.errors import UserError
 from rlprm.files.text import printable
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 logging.getLogger("httpx").setLevel(logging.WARNING)
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_PASSING_FAULTS = (408, 409, 425, 429)
+_TRANSIENT_STATUSES = (408, 409, 425, 429)
 _ABOUT_ONE_REQUEST = (400, 413, 422)
 _LONGEST_REPLY = 2**27
 _LONGEST_PAUSE = 20.0
@@ -64,20 +66,32 @@ class EndpointSettings(ServiceSettings):
     """Further fields of each request."""
 
 
+@dataclass
 class _Failure(Exception):
-    def __init__(self, reason: str, may_pass: bool = True, pause: float = 0.0) -> None:
-        super().__init__(reason)
-        self.may_pass, self.pause = may_pass, pause
+    reason: str
+    is_transient: bool = True
+    retry_after: float = 0.0
+
+
+def _is_transient(outcome: object) -> bool:
+    return isinstance(outcome, _Failure) and outcome.is_transient
+
+
+def _pause(state: Any) -> float:
+    return min(max(wait_exponential(0.25)(state), state.outcome.exception().retry_after), _LONGEST_PAUSE)
 
 
 class Client:
     def __init__(self, settings: ServiceSettings) -> None:
         self._settings, self._key = settings, settings.key()
+        authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._http = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Content-Type": "application/json"} | authorization,
             timeout=settings.deadline_seconds,
             trust_env=httpx.URL(settings.url).host not in LOOPBACK,  # a proxy has no business with local traffic
         )
+        attempts = stop_after_attempt(settings.retries + 1)
+        self._retrying = Retrying(stop=attempts, wait=_pause, retry=retry_if_exception(_is_transient), reraise=True)
         self._silent_batches = 0
 
     def post_all(self, path: str, bodies: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result | None]:
@@ -87,45 +101,37 @@ class Client:
         def post(body: Any) -> Result | _Failure:
             # In an outage, each of a large batch's requests would otherwise wait out its own retries.
             recent = outcomes[-2 * self._settings.concurrency :]
-            if len(recent) == 2 * self._settings.concurrency and all(getattr(o, "may_pass", False) for o in recent):
+            if len(recent) == 2 * self._settings.concurrency and all(map(_is_transient, recent)):
                 return recent[-1]
-            outcomes.append(outcome := self._retrying(path, body, read))
+            try:
+                outcome = self._retrying(self._attempt, path, body, read)
+            except _Failure as failure:
+                outcome = failure
+            outcomes.append(outcome)
             return outcome
 
         with ThreadPoolExecutor(self._settings.concurrency) as threads:
             results = list(threads.map(post, bodies))
-        self._account_for([result for result in results if isinstance(result, _Failure)], len(results))
-        return [None if isinstance(result, _Failure) else result for result in results]
-
-    def _account_for(self, failures: Sequence[_Failure], requests: int) -> None:
-        url = self._settings.url
-        self._silent_batches = self._silent_batches + 1 if failures and len(failures) == requests else 0
+        url, failures = self._settings.url, [result.reason for result in results if isinstance(result, _Failure)]
+        self._silent_batches = self._silent_batches + 1 if failures and len(failures) == len(bodies) else 0
         if self._silent_batches >= self._settings.patience:
             raise UserError(f"{url} has stopped answering: {failures[0]}. Check the server, then resume.")
         if failures:
-            logger.warning("%d of %d requests to %s got no answer: %s.", len(failures), requests, url, failures[0])
+            logger.warning("%d of %d requests to %s got no answer: %s.", len(failures), len(bodies), url, failures[0])
+        return [None if isinstance(result, _Failure) else result for result in results]
 
-    def _retrying(self, path: str, body: Any, read: Callable[[Any, Any], Result]) -> Result | _Failure:
-        for attempt in range(self._settings.retries + 1):
-            try:
-                return read(body, json.loads(self._exchange(path, body)))
-            except _Failure as error:
-                failure = error
-            except UserError:
-                raise
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                failure = _Failure(f"its reply is not as expected ({self._harmless(repr(error))})")
-            if not failure.may_pass or attempt == self._settings.retries:
-                break
-            time.sleep(min(max(0.25 * 2**attempt, failure.pause), _LONGEST_PAUSE))
-        return failure
+    def _attempt(self, path: str, body: Any, read: Callable[[Any, Any], Result]) -> Result:
+        reply = self._exchange(path, body)
+        try:
+            return read(body, json.loads(reply))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _Failure(f"its reply is not as expected ({self._harmless(repr(error))})") from None
 
     def _exchange(self, path: str, body: Any) -> bytes:
         url, deadline = self._settings.url, time.monotonic() + self._settings.deadline_seconds
         reply = bytearray()
         try:
-            headers = {"Content-Type": "application/json"}
-            with self._http.stream("POST", url + path, content=json.dumps(body), headers=headers) as response:
+            with self._http.stream("POST", url + path, content=json.dumps(body)) as response:
                 for chunk in response.iter_bytes():  # httpx times each read, so a trickle could last for ever
                     reply += chunk
                     if time.monotonic() > deadline or len(reply) > _LONGEST_REPLY:
@@ -137,11 +143,11 @@ class Client:
         reason = f"HTTP {status} ({self._harmless(reply.decode(errors='replace'))})"
         if status in (401, 403):
             raise UserError(f"{url} refused access, with HTTP {status}. Check the token that `key_env` names.")
-        if status >= 500 or status in _PASSING_FAULTS:
+        if status >= 500 or status in _TRANSIENT_STATUSES:
             pause = response.headers.get("Retry-After", "")
-            raise _Failure(reason, pause=float(pause) if pause.isdecimal() else 0.0)
+            raise _Failure(reason, retry_after=float(pause) if pause.isdecimal() else 0.0)
         if status in _ABOUT_ONE_REQUEST:
-            raise _Failure(reason, may_pass=False)
+            raise _Failure(reason, is_transient=False)
         raise UserError(f"{url + path} answered {reason}. Check the URL and the model's name.")
 
     def _harmless(self, text: str) -> str:

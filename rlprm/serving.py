@@ -1,4 +1,4 @@
-"""Scoring the traces of concurrent requests together, on one thread."""
+"""A step scorer as an HTTP service, with the routes POST /score and GET /health."""
 
 import asyncio
 import json
@@ -7,12 +7,12 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 from secrets import compare_digest
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from more_itertools import split_into
+from pydantic import Field, ValidationError
 
 from rlprm.client import LOOPBACK
 from rlprm.errors import UserError
@@ -21,41 +21,39 @@ from rlprm.scorers.remote import TraceJson, verdict_json
 from rlprm.settings import Settings
 from rlprm.types import Trace, Verdict
 
+logger = logging.getLogger(__name__)
+
 Verdicts = list[Verdict | None]
 _Request = tuple[Sequence[Trace], "asyncio.Future[Verdicts]"]
 
 
 class Batcher:
-    """Requests that arrive while one batch is scored make the next, so a lone request never waits."""
+    """Scores on one thread. Requests that arrive during one batch make the next, so a lone request never waits."""
 
     def __init__(self, scorer: StepScorer, batch_traces: int) -> None:
         self._scorer, self._batch_traces = scorer, batch_traces
         self._thread = ThreadPoolExecutor(1)
-        self._waiting: deque[_Request] = deque()
+        self.waiting: deque[_Request] = deque()
         self._worker: asyncio.Task[None] | None = None
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
 
     async def score(self, traces: Sequence[Trace]) -> Verdicts:
         result: asyncio.Future[Verdicts] = asyncio.get_running_loop().create_future()
-        self._waiting.append((traces, result))
+        self.waiting.append((traces, result))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await result
 
     async def _work(self) -> None:
-        while self._waiting:
-            batch = [self._waiting.popleft()]
-            while self._waiting and sum(len(traces) for traces, _ in (*batch, self._waiting[0])) <= self._batch_traces:
-                batch.append(self._waiting.popleft())
+        while self.waiting:
+            batch = [self.waiting.popleft()]
+            while self.waiting and sum(len(traces) for traces, _ in (*batch, self.waiting[0])) <= self._batch_traces:
+                batch.append(self.waiting.popleft())
             await self._answer(batch)
 
     async def _answer(self, batch: Sequence[_Request]) -> None:
         traces = [trace for own, _ in batch for trace in own]
         try:
-            verdicts = iter(await asyncio.get_running_loop().run_in_executor(self._thread, self._scorer.score, traces))
+            verdicts = await asyncio.wrap_future(self._thread.submit(self._scorer.score, traces))
         except Exception as error:
             if len(batch) > 1:  # one request's fault must not fail the others
                 for request in batch:
@@ -63,13 +61,9 @@ class Batcher:
             elif not batch[0][1].done():
                 batch[0][1].set_exception(error)
             return
-        for own, result in batch:
-            found = list(islice(verdicts, len(own)))
+        for (_, result), found in zip(batch, split_into(verdicts, [len(own) for own, _ in batch]), strict=True):
             if not result.done():
                 result.set_result(found)
-
-
-logger = logging.getLogger(__name__)
 
 
 class Limits(Settings):
@@ -82,9 +76,7 @@ class Limits(Settings):
     """Requests in the queue. Further ones are told to come back."""
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class _Body(Settings):
     traces: list[TraceJson]
 
 
@@ -103,11 +95,11 @@ def make_app(scorer: StepScorer, limits: Limits, token: str = "") -> FastAPI:
         # A web page can post other types to a local port without its visitor's consent.
         if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
             raise HTTPException(415, "Send Content-Type: application/json.")
-        traces = _checked(await _read(request, limits.max_bytes), limits)
-        if batcher.waiting >= limits.max_waiting:
+        traces = await _read_traces(request, limits)
+        if len(batcher.waiting) >= limits.max_waiting:
             raise HTTPException(429, "The queue is full. Try again.", {"Retry-After": "1"})
         try:
-            verdicts = await batcher.score([each.trace() for each in traces])
+            verdicts = await batcher.score(traces)
         except Exception:
             logger.exception("The scorer failed.")
             raise HTTPException(500, "The scorer failed; the server's log says why.") from None
@@ -116,16 +108,12 @@ def make_app(scorer: StepScorer, limits: Limits, token: str = "") -> FastAPI:
     return app
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def _read_traces(request: Request, limits: Limits) -> list[Trace]:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > limit:
-            raise HTTPException(413, f"The request is over {limit} bytes. Send fewer traces.")
-    return bytes(body)
-
-
-def _checked(body: bytes, limits: Limits) -> list[TraceJson]:
+        if len(body) > limits.max_bytes:
+            raise HTTPException(413, f"The request is over {limits.max_bytes} bytes. Send fewer traces.")
     try:
         traces = _Body.model_validate_json(body).traces
     except ValidationError as error:
@@ -133,7 +121,7 @@ def _checked(body: bytes, limits: Limits) -> list[TraceJson]:
         raise HTTPException(422, f"{'.'.join(map(str, problem['loc'])) or 'The body'}: {problem['msg']}.") from None
     if len(traces) > limits.max_traces or any(len(trace.steps) > limits.max_steps for trace in traces):
         raise HTTPException(413, f"Send at most {limits.max_traces} traces, of at most {limits.max_steps} steps.")
-    return traces
+    return [each.trace() for each in traces]
 
 
 def bind(host: str, port: int, has_token: bool) -> tuple[socket.socket, str]:

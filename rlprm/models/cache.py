@@ -3,16 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from more_itertools import map_reduce
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.packing import Layout, Pack, layout_inputs, masked_attention
-from rlprm.models.patching import replaced_forward
+from rlprm.models.packing import Attend, Pack, masked_attention, pattern_inputs
 
 PASS_TOKENS = 1024
 """Tokens that were not sampled, such as a tool's output, are read this many at a time, which bounds their mask."""
@@ -20,7 +22,7 @@ PASS_TOKENS = 1024
 _SPARE_ONE_IN = 12
 
 Prefix = tuple[int, ...]
-Shelves = dict[nn.Module, tuple[Tensor, Tensor]]
+KVCache = dict[nn.Module, tuple[Tensor, Tensor]]
 """Each attention layer's keys and values, both (trees, kv heads, capacity, dim)."""
 
 
@@ -40,8 +42,8 @@ class _Node:
 class TreeDecoder:
     """Grows a tree of continuations from each prompt.
 
-    A tree keeps its keys and values on one shelf: the prompt's, then its branches' tokens in order of arrival. A
-    *lane* is a growing tip with a mask over that shelf. So a fork copies a mask, and never keys or values.
+    A tree keeps its keys and values in one row of the cache: the prompt's, then its branches' in order of arrival. A
+    *lane* is a growing tip with a mask over that row. So a fork copies a mask, and never keys or values.
     """
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prefix], head: nn.Module | None = None) -> None:
@@ -51,13 +53,13 @@ class TreeDecoder:
         self._prompt_lengths = sorted(set(self._filled), reverse=True)
         self._capacity = max(self._filled)
         self._children: dict[tuple[_Node, int], _Node] = {}
+        self._cache: KVCache = {}
         self._lanes: list[_Node] = []
         self._visible = torch.empty(0)  # (lanes, capacity)
 
-        prefill = _Prefill(Pack(prompts, self._device), self._capacity)
-        ends = torch.stack([path[-1] for path in prefill.pack.paths])
-        hidden = self._hidden_states(prefill, prefill.pack.tokens, prefill.pack.positions)[ends]
-        self._shelves = prefill.shelves
+        pack = Pack(prompts, self._device)
+        ends = torch.stack([path[-1] for path in pack.paths])
+        hidden = self._hidden_states(partial(self._prefill, pack), pack.tokens, pack.positions)[ends]
         self._roots = {
             prompt: _Node(prompt[-1], tree, len(prompt) - 1, len(prompt) - 1, hidden=hidden[tree])
             for tree, prompt in enumerate(prompts)
@@ -98,6 +100,14 @@ class TreeDecoder:
             self._compute([self._lanes[row] for row in new], self._visible[new])
         return self._logits()
 
+    def _prefill(self, pack: Pack, layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Attends over the packed prompts, and caches each one's keys and values."""
+        shape = len(pack.paths), key.size(1), self._capacity, key.size(3)
+        keys, values = self._cache[layer] = key.new_zeros(shape), value.new_zeros(shape)
+        for tree, path in enumerate(pack.paths):
+            keys[tree, :, : len(path)], values[tree, :, : len(path)] = key[0, :, path], value[0, :, path]
+        return pack.attend(layer, query, key, value, **options)
+
     def _root(self, prefix: Prefix) -> _Node | None:
         return next(filter(None, (self._roots.get(prefix[:length]) for length in self._prompt_lengths)), None)
 
@@ -116,13 +126,13 @@ class TreeDecoder:
         return self._children[parent, token]
 
     def _make_room(self) -> None:
-        """Shelves grow in small jumps, because attention reads them whole: a CPU would copy a slice at every token."""
+        """The cache grows in small jumps, because attention reads it whole: a CPU would copy a slice at every token."""
         if (filled := max(self._filled)) > self._capacity:
             growth = filled + max(filled // _SPARE_ONE_IN, _SPARE_ONE_IN) - self._capacity
             self._capacity += growth
-            for layer, (keys, values) in self._shelves.items():
+            for layer, (keys, values) in self._cache.items():
                 padding = (0, 0, 0, growth)
-                self._shelves[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
+                self._cache[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
 
     def _visibility(self, nodes: Sequence[_Node]) -> Tensor:
         """(nodes, capacity): the slots of each node's path."""
@@ -141,77 +151,56 @@ class TreeDecoder:
 
     def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
         tokens, positions = torch.tensor([(node.token, node.position) for node in nodes], device=self._device).T
-        seating = _Seating(nodes, visible, self._shelves)
-        for node, hidden in zip(nodes, self._hidden_states(seating, tokens, positions), strict=True):
+        attend = _CachedAttention(nodes, visible, self._cache).attend
+        for node, hidden in zip(nodes, self._hidden_states(attend, tokens, positions), strict=True):
             node.hidden = hidden
 
-    def _hidden_states(self, layout: Layout, tokens: Tensor, positions: Tensor) -> Tensor:
-        with replaced_forward(self._head, lambda hidden: hidden):
-            return self._model(**layout_inputs(layout, tokens, positions)).logits[0]
+    def _hidden_states(self, attend: Attend, tokens: Tensor, positions: Tensor) -> Tensor:
+        with patch.object(self._head, "forward", lambda hidden: hidden):
+            return self._model(**pattern_inputs(attend, tokens, positions)).logits[0]
 
     def _logits(self) -> Tensor:
         return self._head(torch.stack([lane.hidden for lane in self._lanes]))
 
 
 def _passes(nodes: Sequence[_Node]) -> Iterator[list[_Node]]:
-    """Parents before children, and a like share of each tree, so that few seats are empty."""
-    trees: defaultdict[int, list[_Node]] = defaultdict(list)
-    for node in nodes:
-        trees[node.tree].append(node)
+    """Parents before children, and a like share of each tree, so that little of the grid is padding."""
+    trees = map_reduce(nodes, lambda node: node.tree)
     share = max(PASS_TOKENS // max(len(trees), 1), 1)
     for start in range(0, max(map(len, trees.values()), default=0), share):
         yield [node for own in trees.values() for node in own[start : start + share]]
 
 
-class _Prefill:
-    """Attends over packed prompts, and puts each one's keys and values on its shelf."""
+class _CachedAttention:
+    """Lays new tokens out in a grid of (trees, width), so that those of a tree read its cache in one product."""
 
-    def __init__(self, pack: Pack, capacity: int) -> None:
-        self.pack, self._capacity = pack, capacity
-        self.shelves: Shelves = {}
-
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        self.shelves[layer] = self._shelve(key), self._shelve(value)
-        return self.pack.attend(layer, query, key, value, **options)
-
-    def _shelve(self, states: Tensor) -> Tensor:
-        _, heads, _, dim = states.shape
-        shelf = states.new_zeros(len(self.pack.paths), heads, self._capacity, dim)
-        for tree, path in enumerate(self.pack.paths):
-            shelf[tree, :, : len(path)] = states[0, :, path]
-        return shelf
-
-
-class _Seating:
-    """Seats new tokens in a grid of (trees, width), so that those of a tree read its shelf in one product."""
-
-    def __init__(self, nodes: Sequence[_Node], visible: Tensor, shelves: Shelves) -> None:
-        self._visible, self._shelves = visible, shelves
-        seats: defaultdict[int, Iterator[int]] = defaultdict(count)
+    def __init__(self, nodes: Sequence[_Node], visible: Tensor, cache: KVCache) -> None:
+        self._visible, self._cache = visible, cache
+        columns: defaultdict[int, Iterator[int]] = defaultdict(count)
         first = min(node.tree for node in nodes)
         self._trees = slice(first, max(node.tree for node in nodes) + 1)
         self._width = max(Counter(node.tree for node in nodes).values())
-        places = [(node.tree - first, next(seats[node.tree]), node.slot) for node in nodes]
-        self._tree, self._seat, self._slot = torch.tensor(places, device=visible.device).T
+        places = [(node.tree - first, next(columns[node.tree]), node.slot) for node in nodes]
+        self._tree, self._column, self._slot = torch.tensor(places, device=visible.device).T
         self._mask: Tensor | None = None
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        keys, values = (shelf[self._trees] for shelf in self._shelves[layer])
+        keys, values = (states[self._trees] for states in self._cache[layer])
         keys[self._tree, :, self._slot] = key[0].transpose(0, 1)
         values[self._tree, :, self._slot] = value[0].transpose(0, 1)
 
-        # Query heads that share a key head are folded in with the seats, so no key is repeated.
+        # Query heads that share a key head are folded in with the columns, so no key is repeated.
         trees, kv_heads, _, dim = keys.shape
         _, heads, tokens, _ = query.shape
         grid = query.new_zeros(trees, kv_heads, self._width, heads // kv_heads, dim)
-        grid[self._tree, :, self._seat] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
+        grid[self._tree, :, self._column] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
         if self._mask is None:
             self._mask = self._grid_mask(trees, heads // kv_heads, query.dtype)
         output = masked_attention(layer, grid.flatten(2, 3), keys, values, self._mask, **options)
-        return output.unflatten(2, (self._width, -1))[self._tree, :, self._seat].reshape(1, tokens, heads, dim)
+        return output.unflatten(2, (self._width, -1))[self._tree, :, self._column].reshape(1, tokens, heads, dim)
 
     def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:
-        """Additive, (trees, 1, width * heads_per_key, capacity). Empty seats see everything, and so stay finite."""
+        """Additive, (trees, 1, width * heads_per_key, capacity). Empty cells see everything, and so stay finite."""
         mask = self._visible.new_zeros(trees, self._width, self._visible.size(1), dtype=dtype)
-        mask[self._tree, self._seat] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
+        mask[self._tree, self._column] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
         return mask.repeat_interleave(heads_per_key, dim=1)[:, None]

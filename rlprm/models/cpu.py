@@ -6,14 +6,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-
-from rlprm.models.patching import replaced_forward
 
 _TYPICAL_ROWS = 16  # oneDNN chooses a weight layout for a batch size; any size then works
 _SMALLEST_SIDE = 64  # below this, a product is over before oneDNN has set up
@@ -70,7 +69,7 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
     dtype = _compute_dtype(model)
     with ExitStack() as patches:
         for layer in _linear_layers(model) if dtype else ():
-            patches.enter_context(replaced_forward(layer, _packed_forward(layer, dtype)))
+            patches.enter_context(patch.object(layer, "forward", _packed_forward(layer, dtype)))
         yield
 
 
@@ -82,7 +81,7 @@ def fast_training(model: Any, bf16: bool) -> Iterator[None]:
             for layer in _linear_layers(model):
                 # ZeRO-3 gathers a weight only while its own module runs.
                 if isinstance(layer, lora.Linear) and not hasattr(layer.weight, "ds_id"):
-                    modes.enter_context(replaced_forward(layer, partial(_lora_in_place, layer)))
+                    modes.enter_context(patch.object(layer, "forward", partial(_lora_in_place, layer)))
             if not bf16 and _mkl_is_slow():
                 modes.enter_context(_OneDnnProducts())
             is_encoder = bool(getattr(model.config, "type_vocab_size", None))

@@ -17,7 +17,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from rlprm.errors import UserError
 from rlprm.models.loading import explaining_load_errors, head_dtype
 
-_SHARED_INPUTS = ("input_ids", "attention_mask", "position_ids", "rlprm_layout")
+_SHARED_INPUTS = ("input_ids", "attention_mask", "position_ids", "rlprm_attend")
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,19 @@ class Head:
         return {name for name, weight in self.module.named_parameters() if weight.requires_grad}
 
     def restore(self, checkpoint: str) -> None:
-        saved, file = {}, Path(checkpoint, self.file)
-        if file.is_file():
-            with safe_open(file, "pt") as stored:
-                if (stored.metadata() or {}).get("rlprm_format") != self.metadata["rlprm_format"]:
-                    raise UserError(f"{file} is of a format that this release cannot read. Upgrade rlprm.")
-            saved = load_file(file)
+        file = Path(checkpoint, self.file)
+        saved = read_head(file, self.metadata["rlprm_format"])[0] if file.is_file() else {}
         if saved.keys() != self.trained:
             raise UserError(f"{checkpoint} does not hold this {self.name}. Resume a run that has the same one.")
         self.module.load_state_dict(saved, strict=False)
+
+
+def read_head(file: Path, version: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A saved head's weights and metadata."""
+    with safe_open(file, "pt") as stored:
+        if (stored.metadata() or {}).get("rlprm_format") != version:
+            raise UserError(f"{file} is of a format that this release cannot read. Upgrade rlprm.")
+        return load_file(file), stored.metadata()
 
 
 class StepHead(nn.Module):

@@ -1,11 +1,12 @@
-"""Loading models and tokenizers, and attaching LoRA."""
+"""Loading tokenizers and models: for training with LoRA, for inference on a chosen device, or only their sizes."""
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -28,6 +29,23 @@ from transformers.integrations import deepspeed
 from rlprm.errors import UserError
 from rlprm.models.cpu import has_native_bf16, processor_name
 from rlprm.settings import Settings
+
+_HEADS = ["lm_head", "classifier", "score"]
+_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+_SIZE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+_LLAMA_8B = ("llama", (32, 4096, 14336, 32, 8), 128256, False)
+# The models that bundled recipes and checks name, so that these need neither a network nor a gated model's licence.
+_KNOWN = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", (30, 576, 1536, 9, 3), 49152, True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (28, 1536, 8960, 12, 2), 151936, True),
+    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", (28, 3584, 18944, 28, 4), 152064, False),
+    "Qwen/Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), 151936, False),
+    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
+    "dmis-lab/llama-3.1-medprm-reward-v1.0": _LLAMA_8B,
+}
+
+Item = TypeVar("Item")
+_Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
 
 
 class LoraSettings(Settings):
@@ -56,13 +74,24 @@ def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]
         if lora is None:
             raise UserError(f"{name} is a LoRA adapter, but `lora` is null. Merge it first, or set `lora`.")
         return PeftModel.from_pretrained(model, name, is_trainable=True, autocast_adapter_dtype=in_float32)
-    if lora is None:
-        return model
-    config = LoraConfig(task_type="CAUSAL_LM", **lora.model_dump())
+    return add_lora(model, lora, "CAUSAL_LM", autocast_adapter_dtype=in_float32) if lora else model
+
+
+def add_lora(model: PreTrainedModel, lora: LoraSettings, task: str | None = None, **options: Any) -> PeftModel:
     try:
-        return get_peft_model(model, config, autocast_adapter_dtype=in_float32)
+        return get_peft_model(model, LoraConfig(task_type=task, **lora.model_dump()), **options)
     except ValueError as error:
         raise UserError(f"lora: {error}") from None
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    was_training = module.training
+    try:
+        module.eval()
+        yield
+    finally:
+        module.train(was_training)
 
 
 def head_dtype(policy: PreTrainedModel) -> torch.dtype:
@@ -119,13 +148,6 @@ def unsharded() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = active
 
 
-_HEADS = ["lm_head", "classifier", "score"]
-_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-
-Item = TypeVar("Item")
-_Device = Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")]
-
-
 class Placement(Settings):
     device: Annotated[list[_Device], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     """By default beside the policy. A machine's ranks take the listed devices in turn."""
@@ -147,8 +169,11 @@ class Placement(Settings):
         if self.precision.endswith("bit") and find_spec("bitsandbytes") is None:
             raise UserError(f"placement.precision: {self.precision} needs bitsandbytes. Install rlprm[quantize].")
 
-    def budget(self) -> int:
-        return self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
+    def run_in_batches(self, run: Callable[[list[Item]], Sequence[Any]], inputs: Iterable[Item]) -> dict[Item, Any]:
+        """`run`'s result for each distinct input that has any `steps`. Inputs say how many `tokens` they hold."""
+        budget = self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
+        batches = by_size(filter(attrgetter("steps"), inputs), attrgetter("tokens"), budget)
+        return {each: result for batch in batches for each, result in zip(batch, run(batch), strict=True)}
 
     def load(self, loader: Any, name: str, **options: Any) -> PreTrainedModel:
         """`loader` is one of transformers' auto classes. An adapter is merged only in float32, which keeps it whole."""
@@ -184,26 +209,13 @@ def by_size(items: Iterable[Item], size: Callable[[Item], int], budget: int) -> 
         start += count
 
 
-_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-_LLAMA_8B = ("llama", (32, 4096, 14336, 32, 8), 128256, False)
-# The models that bundled recipes and checks name, so that these need neither a network nor a gated model's licence.
-_KNOWN = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ("llama", (30, 576, 1536, 9, 3), 49152, True),
-    "Qwen/Qwen2.5-1.5B-Instruct": ("qwen2", (28, 1536, 8960, 12, 2), 151936, True),
-    "Qwen/Qwen2.5-7B-Instruct": ("qwen2", (28, 3584, 18944, 28, 4), 152064, False),
-    "Qwen/Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8), 151936, False),
-    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
-    "dmis-lab/llama-3.1-medprm-reward-v1.0": _LLAMA_8B,
-}
-
-
 def config_of(name: str) -> PretrainedConfig:
     """For a known model, only its sizes are right."""
     if name not in _KNOWN:
         return load_config(name)
     architecture, sizes, vocabulary, tied = _KNOWN[name]
     return AutoConfig.for_model(
-        architecture, vocab_size=vocabulary, tie_word_embeddings=tied, **dict(zip(_KEYS, sizes, strict=True))
+        architecture, vocab_size=vocabulary, tie_word_embeddings=tied, **dict(zip(_SIZE_KEYS, sizes, strict=True))
     )
 
 

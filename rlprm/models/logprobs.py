@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import extract_model_from_parallel
@@ -9,8 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from rlprm.models.packing import BACKEND, Pack
-from rlprm.models.patching import replaced_forward
+from rlprm.models.packing import Pack, right_padded, shares_prefixes
 
 KEPT_LOGITS = 2**27
 """More logits than this are computed again in the backward pass, and not kept for it."""
@@ -65,7 +65,7 @@ def packed_logprobs(
     head = policy.get_output_embeddings()
     project = head.forward if autocast_head else torch.autocast(policy.device.type, enabled=False)(head.forward)
     score = partial(_score_chunk, project, temperature=temperature, entropy=entropy)
-    with replaced_forward(head, partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
+    with patch.object(head, "forward", partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
         values = model(**rows.pack.model_inputs(), logits_to_keep=rows.sources).logits[0]  # (targets, 2)
     return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
 
@@ -74,11 +74,10 @@ def mean_logprobs(model: nn.Module, rows: Sequence[tuple[Sequence[int], Sequence
     """For each prompt and completion, the completion's mean log-probability a token. Any model will do."""
     policy, (prompts, completions) = extract_model_from_parallel(model), zip(*rows, strict=True)
     lengths = torch.tensor(list(map(len, completions)), device=policy.device)
-    if policy.config._attn_implementation == BACKEND:
+    if shares_prefixes(policy):
         packed = PackedRows(prompts, completions, int(lengths.max()), policy.device)
         return packed_logprobs(model, packed)[0].sum(1) / lengths
-    # Padding is on the right, where no real token sees it.
-    ids = pad_sequence([torch.tensor([*first, *second]) for first, second in rows], batch_first=True).to(policy.device)
+    ids = right_padded([[*prompt, *completion] for prompt, completion in rows], policy.device)
     logits = model(input_ids=ids, use_cache=False).logits
     spans = [(len(prompt), len(prompt) + len(completion)) for prompt, completion in rows]
     loss = nn.functional.cross_entropy

@@ -1,15 +1,17 @@
-"""An attention backend for transformers whose pattern is supplied with each forward pass."""
+"""Many sequences as one row in which each shared prefix stands once, and the attention backend that reads it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import constrained_batches
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -25,12 +27,15 @@ ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen
 # Not cuDNN, which builds and keeps a graph for every new shape; ours change with each token.
 _ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+BLOCK_TOKENS = 128
+"""Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
 
-class Layout(Protocol):
-    """Decides which tokens each token of a forward pass sees."""
+Attend = Callable[..., Tensor]
+"""An attention pattern: from a layer's query, key and value, (1, heads, tokens, dim), to (1, tokens, heads, dim)."""
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """From (1, heads, tokens, dim) each to (1, tokens, heads, dim)."""
+
+def shares_prefixes(model: PreTrainedModel) -> bool:
+    return model.config._attn_implementation == BACKEND
 
 
 def share_if_possible(model: PreTrainedModel) -> bool:
@@ -46,7 +51,8 @@ def obstacle_to_sharing(model: PreTrainedModel) -> str | None:
         return f"its architecture, {config.model_type}, is not known to pack exactly"
     if config._attn_implementation not in ("sdpa", BACKEND):
         return f"it is set to {config._attn_implementation} attention, not sdpa"
-    if getattr(config, "sliding_window", None) and "sliding_attention" in _layer_types(config):
+    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]  # unlisted: a window is on all layers
+    if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types:
         return "it has sliding-window attention"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its position encoding depends on the length of the batch"
@@ -56,22 +62,22 @@ def obstacle_to_sharing(model: PreTrainedModel) -> str | None:
 
 
 def enable_sharing(model: PreTrainedModel) -> None:
-    """Let the model take a layout. Without one it behaves as under sdpa."""
+    """Let the model take an attention pattern with each forward pass. Without one it behaves as under sdpa."""
     AttentionInterface.register(BACKEND, _attend)
     AttentionMaskInterface.register(BACKEND, sdpa_mask)
     # For good, not for a block: activation checkpointing runs the layers again during the backward pass.
     model.config._attn_implementation = BACKEND
 
 
-def layout_inputs(layout: Layout, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
-    """Model arguments that run one row of tokens, shaped (tokens,), under a layout."""
+def pattern_inputs(attend: Attend, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+    """Model arguments that run one row of tokens, shaped (tokens,), under an attention pattern."""
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
         # Any 4D mask stops transformers from building its own, which would be (tokens, tokens).
         "attention_mask": torch.zeros(1, 1, 1, 1, device=tokens.device),
         "use_cache": False,
-        "rlprm_layout": layout,
+        "rlprm_attend": attend,
     }
 
 
@@ -85,28 +91,20 @@ def masked_attention(
     return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
 
 
-def _layer_types(config: Any) -> list[str]:
-    return getattr(config, "layer_types", None) or ["sliding_attention"]  # unlisted: the window is on every layer
-
-
 def _attend(
     layer: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    rlprm_layout: Layout | None = None,
+    rlprm_attend: Attend | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if rlprm_layout is None:
+    if rlprm_attend is None:
         return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
     kernels = sdpa_kernel(_ANY_SHAPE_KERNELS) if value.is_cuda else nullcontext()
     with kernels, torch.autocast(value.device.type, enabled=False):
-        return rlprm_layout.attend(layer, query.to(value.dtype), key.to(value.dtype), value, **options), None
-
-
-BLOCK_TOKENS = 128
-"""Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
+        return rlprm_attend(layer, query.to(value.dtype), key.to(value.dtype), value, **options), None
 
 
 @dataclass(frozen=True)
@@ -147,7 +145,7 @@ class Pack:
 
     def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device | str) -> None:
         paths: dict[int, np.ndarray] = {}
-        branches: list[_Branch] = []
+        self._branches: list[_Branch] = []
         tokens: list[int] = []
         positions: list[int] = []
         previous: Sequence[int] = ()
@@ -159,7 +157,7 @@ class Pack:
             size = len(sequence) - shared
             path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + size)])
             if size:
-                branches.append(_Branch(path, size))
+                self._branches.append(_Branch(path, size))
             tokens += sequence[shared:]
             positions += range(shared, len(sequence))
             paths[index], previous = path, sequence
@@ -168,11 +166,10 @@ class Pack:
         """For each sequence, where its tokens stand in the row."""
         self.tokens = torch.tensor(tokens, device=device)
         self.positions = torch.tensor(positions, device=device)
-        self._branches = branches
         self._blocks: list[_Block] = []
 
     def model_inputs(self) -> dict[str, Any]:
-        return layout_inputs(self, self.tokens, self.positions)
+        return pattern_inputs(self.attend, self.tokens, self.positions)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         self._blocks = self._blocks or _blocks(self._branches, layer, query.size(1) // key.size(1), value)
@@ -184,12 +181,14 @@ class Pack:
                 outputs.append(sdpa_attention_forward(layer, own, keys, values, None, **options)[0][:, -block.size :])
             else:
                 folded = own.reshape(1, key.size(1), -1, own.size(-1))
-                outputs.append(
-                    masked_attention(layer, folded, keys, values, block.mask, **options)
-                    .reshape(own.shape)
-                    .transpose(1, 2)
-                )
+                attended = masked_attention(layer, folded, keys, values, block.mask, **options)
+                outputs.append(attended.reshape(own.shape).transpose(1, 2))
         return torch.cat(outputs, dim=1)
+
+
+def right_padded(sequences: Iterable[Sequence[int]], device: torch.device, value: int = 0) -> Tensor:
+    """Without packing. A causal model needs no attention mask for these, since no real token sees the padding."""
+    return pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=value).to(device)
 
 
 def added_lengths(sequences: Sequence[tuple[int, ...]]) -> list[int]:
@@ -210,7 +209,8 @@ def _blocks(branches: list[_Branch], layer: nn.Module, heads_a_key: int, values:
         branches = [part for branch in branches for part in branch.parts()]
     blocks = []
     for alone, adjacent in groupby(branches, key=lambda branch: has_kernel and branch.is_mostly_new):
-        for run in ([branch] for branch in adjacent) if alone else _runs(adjacent):
+        runs = constrained_batches(adjacent, BLOCK_TOKENS, 1 if alone else None, lambda b: b.size, strict=False)
+        for run in runs:
             keys = np.unique(np.concatenate([branch.path for branch in run]))
             mask = None if alone else _mask(run, keys).to(values).repeat(heads_a_key, 1)
             size, gapless = sum(branch.size for branch in run), bool(keys[-1] == len(keys) - 1)
@@ -218,18 +218,7 @@ def _blocks(branches: list[_Branch], layer: nn.Module, heads_a_key: int, values:
     return blocks
 
 
-def _runs(branches: Iterable[_Branch]) -> Iterator[list[_Branch]]:
-    """Adjacent branches that fit a block together."""
-    run: list[_Branch] = []
-    for branch in branches:
-        if run and sum(member.size for member in run) + branch.size > BLOCK_TOKENS:
-            yield run
-            run = []
-        run.append(branch)
-    yield run
-
-
-def _mask(run: list[_Branch], keys: np.ndarray) -> Tensor:
+def _mask(run: Sequence[_Branch], keys: np.ndarray) -> Tensor:
     """A token sees the keys on its branch's path that do not stand after it."""
     visible = [np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run]
     return torch.where(torch.as_tensor(np.concatenate(visible)), 0.0, -torch.inf)

@@ -1,6 +1,6 @@
-"""Choosing next tokens so that a rollout depends on its own seed alone, not on what it is batched with."""
+"""The interface of sampling backends, and local sampling. A rollout depends on its own seed, not on its batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -19,8 +19,8 @@ from transformers import (
 
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.cpu import packed_linears
-from rlprm.models.packing import BACKEND, share_if_possible
-from rlprm.models.patching import evaluating
+from rlprm.models.loading import evaluating
+from rlprm.models.packing import share_if_possible, shares_prefixes
 
 _BLOCK = 256
 
@@ -64,6 +64,23 @@ class Continuation:
     logprobs: list[float] = field(default_factory=list)
     """One a token, from a sampler whose arithmetic may differ from the trainer's; otherwise none."""
 
+    @property
+    def without_end(self) -> list[int]:
+        return self.ids[:-1] if self.finish == "end" else self.ids
+
+    def take(self, tokens: Iterable[int], sampling: Sampling) -> None:
+        """Add tokens, up to the first that finishes it."""
+        for token in tokens:
+            self.ids.append(token)
+            self.finish = sampling.finish_after(self.ids)
+            if self.finish != "length":
+                break
+
+
+class Backend(Protocol):
+    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
+        """One continuation for each request, in order."""
+
 
 class Sampler:
     """Builds the continuations of a batch of requests from their logits, one position at a time."""
@@ -91,10 +108,8 @@ class Sampler:
         else:
             tokens, entropies = self._draw(logits.float() / self._sampling.temperature, rows)
         for request, token, entropy in zip(self.open, tokens, entropies, strict=True):
-            continuation = self.continuations[request]
-            continuation.ids.append(token)
-            continuation.entropies.append(entropy)
-            continuation.finish = self._sampling.finish_after(continuation.ids)
+            self.continuations[request].take([token], self._sampling)
+            self.continuations[request].entropies.append(entropy)
         self._position += 1
         self.open = [
             request
@@ -126,35 +141,6 @@ def _pick(weights: Tensor, draws: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
 
 
-class Backend(Protocol):
-    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
-        """One continuation for each request, in order."""
-
-
-class LocalBackend(Backend, Protocol):
-    def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
-        """The logits of the token after each prefix, (prefixes, vocabulary)."""
-
-
-@contextmanager
-def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
-    """A backend for the model's present weights, which must not change inside the block."""
-    with evaluating(model), torch.no_grad(), packed_linears(model):
-        yield _backend_for(model)
-
-
-def frozen_backend(model: PreTrainedModel) -> LocalBackend:
-    """A backend for a model whose weights never change."""
-    share_if_possible(model)
-    model.rlprm_tuning = ExitStack()  # never closed, and alive as long as the model
-    model.rlprm_tuning.enter_context(packed_linears(model.eval()))
-    return _backend_for(model)
-
-
-def _backend_for(model: PreTrainedModel) -> LocalBackend:
-    return SharedBackend(model) if model.config._attn_implementation == BACKEND else GenerateBackend(model)
-
-
 class SharedBackend:
     """Computes each distinct prefix once: requests share a row until they differ, and lose it when they end.
 
@@ -184,6 +170,7 @@ class SharedBackend:
 
     @torch.inference_mode()
     def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
+        """The logits of the token after each prefix, (prefixes, vocabulary)."""
         return self._decoder_for(list(dict.fromkeys(prefixes))).seek(prefixes)
 
     def forget(self) -> None:
@@ -196,11 +183,11 @@ class SharedBackend:
         return self._decoder
 
 
+@dataclass
 class GenerateBackend:
     """Works for any model: `generate` runs it, a row to a request, and is made to take the sampler's tokens."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model
+    model: PreTrainedModel
 
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         sampler = Sampler(requests, sampling)
@@ -240,3 +227,20 @@ class GenerateBackend:
     def peek(self, prefixes: Sequence[tuple[int, ...]]) -> Tensor:
         rows = (torch.tensor([prefix], device=self.model.device) for prefix in prefixes)
         return torch.stack([self.model(input_ids=row).logits[0, -1] for row in rows])
+
+
+LocalBackend = SharedBackend | GenerateBackend
+
+
+@contextmanager
+def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
+    """A backend for the model's present weights, which must not change inside the block."""
+    with evaluating(model), torch.no_grad(), packed_linears(model):
+        yield SharedBackend(model) if shares_prefixes(model) else GenerateBackend(model)
+
+
+def frozen_backend(model: PreTrainedModel) -> LocalBackend:
+    """A backend for a model whose weights never change."""
+    model.rlprm_tuning = ExitStack()  # never closed, and alive as long as the model
+    model.rlprm_tuning.enter_context(packed_linears(model.eval()))
+    return SharedBackend(model) if share_if_possible(model) else GenerateBackend(model)

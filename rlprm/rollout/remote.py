@@ -1,4 +1,4 @@
-"""Sampling with vLLM, through TRL's integration. It has run only against a stand-in."""
+"""Sampling with vLLM, and at an OpenAI-compatible endpoint. The vLLM backend has run only against a stand-in."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from rlprm.rollout.backend import Continuation, Request, Sampling
 from rlprm.tasks.answers import extract_answer
 
 _MOST_STOP_TEXTS = 4  # a server's default limit
+_REQUESTS_A_STEP = 8
 
 
 @contextmanager
@@ -56,21 +57,15 @@ class VllmBackend:
 def _cut(ids: list[int], logprobs: list[Any], limit: int, sampling: Sampling) -> Continuation:
     """Where our own sampler would have stopped. A token's surprise stands in for the entropy, which vLLM lacks."""
     kept = Continuation()
-    for token, (logprob, *_) in zip(ids[:limit], logprobs, strict=False):
-        kept.ids.append(token)
-        kept.logprobs.append(nan if logprob is None else logprob)
-        kept.entropies.append(-(logprob or 0.0))
-        if (finish := sampling.finish_after(kept.ids)) != "length":
-            kept.finish = finish
-            break
+    kept.take(ids[:limit], sampling)
+    sampled = [logprob for logprob, *_ in logprobs[: len(kept.ids)]]
+    kept.logprobs = [nan if logprob is None else logprob for logprob in sampled]
+    kept.entropies = [-(logprob or 0.0) for logprob in sampled]
     return kept
 
 
-_REQUESTS_A_STEP = 8
-
-
 @dataclass(frozen=True)
-class _Reply:
+class _Completion:
     text: str
     is_cut: bool
     met_stop: bool | None
@@ -78,6 +73,8 @@ class _Reply:
 
 
 class EndpointBackend:
+    """Text crosses the wire, and not tokens, so this is not for training."""
+
     def __init__(self, settings: EndpointSettings, model: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self._client, self._tokenizer = Client(settings), tokenizer
         self._fields = {"model": model} | settings.extra_body
@@ -86,20 +83,20 @@ class EndpointBackend:
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         # The reply lacks the stop text, which can be put back unasked only if it is white space.
         stop = next(filter(str.isspace, sampling.stop_texts), "")
-        added, unfinished = [Continuation() for _ in requests], list(range(len(requests)))
+        added = [Continuation() for _ in requests]
+        unfinished = list(zip(requests, added, strict=True))
         for _ in range(_REQUESTS_A_STEP):  # the server stops after a blank or short line too, where a step runs on
-            asked = {place: _after(requests[place], added[place]) for place in unfinished}
-            replies = zip(asked.items(), self._complete(list(asked.values()), sampling, stop), strict=True)
+            replies = self._complete([_after(request, own) for request, own in unfinished], sampling, stop)
             unfinished = [
-                place
-                for (place, request), reply in replies
-                if self._take(reply, stop, sampling.max_tokens - request.spent, sampling, added[place])
+                (request, own)
+                for (request, own), reply in zip(unfinished, replies, strict=True)
+                if self._take(reply, stop, sampling.max_tokens - request.spent - len(own.ids), sampling, own)
             ]
             if not unfinished:
                 break
         return added
 
-    def _complete(self, requests: Sequence[Request], sampling: Sampling, stop: str) -> list[_Reply]:
+    def _complete(self, requests: Sequence[Request], sampling: Sampling, stop: str) -> list[_Completion]:
         fields: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
         fields |= {name: value for name in ("top_k", "min_p") if (value := getattr(sampling, name))}
         bodies = [
@@ -119,7 +116,7 @@ class EndpointBackend:
         skipped = self._adds_start and prefix[0] == self._tokenizer.bos_token_id  # the server adds its own
         return self._tokenizer.decode(prefix[skipped:], clean_up_tokenization_spaces=False)
 
-    def _take(self, reply: _Reply, stop: str, limit: int, sampling: Sampling, added: Continuation) -> bool:
+    def _take(self, reply: _Completion, stop: str, limit: int, sampling: Sampling, added: Continuation) -> bool:
         """Adds a reply to a continuation, and says whether that needs more."""
         goes_on = not reply.is_cut and (
             extract_answer(reply.text) is None if reply.met_stop is None else reply.met_stop
@@ -127,20 +124,16 @@ class EndpointBackend:
         text = reply.text + stop * (goes_on and not reply.text.endswith(stop))
         ids = self._tokenizer(text, add_special_tokens=False).input_ids
         ids += [sampling.end_tokens[0]] * (not reply.is_cut and not goes_on)
-        for token in ids[:limit]:
-            added.ids.append(token)
-            added.finish = sampling.finish_after(added.ids)
-            if added.finish != "length":
-                return False
-        return goes_on and len(ids) < limit
+        added.take(ids[:limit], sampling)
+        return added.finish == "length" and goes_on and len(ids) < limit
 
 
 def _after(request: Request, added: Continuation) -> Request:
     return Request((*request.prefix, *added.ids), (*request.seed, len(added.ids)), request.spent + len(added.ids))
 
 
-def _read_reply(body: Any, reply: Any) -> _Reply:
+def _read_reply(body: Any, reply: Any) -> _Completion:
     choice = reply["choices"][0]
     told = [isinstance(choice[key], str) for key in ("stop_reason", "matched_stop") if key in choice]
     met_stop = False if "stop" not in body else any(told) if told else None
-    return _Reply(str(choice["text"] or ""), choice["finish_reason"] == "length", met_stop)
+    return _Completion(str(choice["text"] or ""), choice["finish_reason"] == "length", met_stop)

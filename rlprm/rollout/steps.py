@@ -90,13 +90,9 @@ class StepSettings(Settings):
         """A completion up to where the step after these would start."""
         return "".join(step + self.separator for step in self.numbered(steps))
 
-    def end_of_first(self, text: str, beyond: int = 0) -> int | None:
-        """How many characters a text's first step takes up; None until a boundary ends `beyond` so many."""
-        return next((end for end in self.ends(text, finished=False) if end > beyond), None)
-
     def first_step(self, text: str) -> tuple[str, bool]:
         """What a text's first step says, and whether a boundary follows it."""
-        end = self.end_of_first(text)
+        end = next(self.ends(text, finished=False), None)
         first = text[:end].strip()
         return (_STEP_NUMBER.sub("", first) if self.split == "numbered" else first).strip(), end is not None
 

@@ -1,14 +1,15 @@
-"""The ways of writing tool calls: inline tags, a chat template's own, and plain equations for the calculator."""
+"""Answering a policy's tool calls between its turns, in one of three formats: inline tags, native or equations."""
 
 import json
 import re
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from os.path import commonprefix
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from pydantic import Field
 from transformers import PreTrainedTokenizerBase
@@ -30,38 +31,58 @@ Found = tuple[int, Call]
 _ASK = [{"role": "user", "content": "?"}]
 _STAND_IN = "stand_in_tool"
 _CLAUSE_START = re.compile(r".*[\n=:]\s*|\s*", re.DOTALL)
+_MOST_CALLS_A_TURN = 8
+_MARKUP_TOKENS = 32  # around an output; a generous guess, for refusing prompts that leave no room
+_CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut before it is tokenised
 
 
-class Dialect(Protocol):
-    instructions: str | None
+class ToolSettings(Settings):
+    """How tools are called, and how much of their output the policy sees."""
+
+    format: Literal["auto", "native", "inline", "equations"] = "auto"
+    """The chat template's own calls, inline tags, or `6 * 7 =` for the calculator. auto is native if it can be."""
+    max_turns: int = Field(default=4, gt=0)
+    """How many times a rollout may stop for tools. One more attempt cuts it off."""
+    max_output_tokens: int = Field(default=256, gt=0)
+    """Shared among the calls of a turn."""
+    timeout_seconds: float = Field(default=10.0, gt=0, le=3600)
+    show_context: bool = True
+    """false keeps a problem's context out of its prompt, so that the policy must search it."""
+
+
+class Dialect(ABC):
+    instructions: str | None = None
     """For the system prompt."""
-    template_options: dict[str, Any]
-    stop_texts: tuple[str, ...]
+    template_options: Mapping[str, Any] = {}
+    stop_texts: tuple[str, ...] = ()
 
     def stops(self, ids: Sequence[int]) -> bool:
         """Whether these tokens have just finished a call, without an end token."""
+        return False
 
+    @abstractmethod
     def find_calls(self, text: str, turn: Continuation, prefix: Sequence[int]) -> list[Found]:
         """The calls in one turn of the policy's, which has this text."""
 
+    @abstractmethod
     def write_call(self, lead: str, call: Call) -> str:
         """A turn that says `lead` and then makes the call."""
 
+    @abstractmethod
     def write_reply(self, calls: Sequence[Call]) -> str:
         """What stands between a turn with these calls and the policy's next."""
 
 
-class Inline:
+class Inline(Dialect):
     """`<calculator>6 * 7</calculator><result>42</result>`. A tool with other than one text parameter takes JSON."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool]) -> None:
         self._tokenizer, self._tools = tokenizer, tools
         self._closing = re.compile(f"</({'|'.join(map(re.escape, tools))})>")
-        self.stop_texts: tuple[str, ...] = tuple(f"</{name}>" for name in tools)
+        self.stop_texts = tuple(f"</{name}>" for name in tools)
         self._closing_tokens = max(len(f"</{name}>".encode()) for name in tools)
-        self.template_options: dict[str, Any] = {}
         lines = ["You can call these tools, and each output follows in <result>:", *map(_usage, tools.values())]
-        self.instructions: str | None = "\n".join(lines)
+        self.instructions = "\n".join(lines)
 
     def stops(self, ids: Sequence[int]) -> bool:
         return bool(self._closing.search(self._tokenizer.decode(ids[-self._closing_tokens :])))
@@ -88,22 +109,20 @@ class Inline:
         return "".join(f"<result>{call.output}</result>" for call in calls)
 
 
-class Equations:
+class Equations(Dialect):
     """The policy writes `6 * 7 =`, and the calculator ends the line with ` 42`. No token is spent on markup.
 
     The calculation must be all that follows the start of the line, a colon or an equals sign, so that algebra or prose
-    is never worked out in part.
+    is never worked out in part. Since not every "=" is a call, it has no stop texts.
     """
 
-    stop_texts: tuple[str, ...] = ()  # not every "=" is a call
+    instructions = 'Write a calculation and "=", and a calculator gives the result.'
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool]) -> None:
         parameter = _text_parameter(tools["calculator"]) if list(tools) == ["calculator"] else None
         if parameter is None:
             raise ValueError("the calculator must be the only tool")
         self._tokenizer, self._parameter = tokenizer, parameter
-        self.template_options: dict[str, Any] = {}
-        self.instructions: str | None = 'Write a calculation and "=", and a calculator gives the result.'
 
     def stops(self, ids: Sequence[int]) -> bool:
         return self._tokenizer.decode(ids[-1:]).endswith("=") and bool(self._calls(self._tokenizer.decode(ids)))
@@ -125,10 +144,8 @@ class Equations:
         return [(len(before) - len(clause), call)] if is_calculation(clause) else []
 
 
-class Native:
+class Native(Dialect):
     """Calls as the chat template renders them, parsed as TRL parses them. Raises ValueError if it cannot be done."""
-
-    stop_texts: tuple[str, ...] = ()
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, tools: Mapping[str, Tool], options: Mapping[str, Any]):
         if not templates.supports_tool_calling(tokenizer):
@@ -137,20 +154,13 @@ class Native:
             templates.add_response_schema(tokenizer)
         # Some templates rewrite a turn once another follows it, and TRL has twins that do not.
         stable = templates.is_chat_template_prefix_preserving(tokenizer)
-        self._options = {
-            **options,
-            "chat_template": None if stable else templates.get_training_chat_template(tokenizer),
-        }
-        self._tokenizer = tokenizer
-        self.instructions: str | None = None
+        template = None if stable else templates.get_training_chat_template(tokenizer)
+        self._tokenizer, self._options = tokenizer, {**options, "chat_template": template}
         self.template_options = {"tools": [tool.schema for tool in tools.values()]}
         lead_in = self.write_call("", Call(_STAND_IN, {})).partition(_STAND_IN)[0].rpartition(THINK_CLOSE)[2]
         self._opening = lead_in.strip().partition("\n")[0]
         if not self._opening:
             raise ValueError("nothing in its chat template marks where a call starts")
-
-    def stops(self, ids: Sequence[int]) -> bool:
-        return False
 
     def find_calls(self, text: str, turn: Continuation, prefix: Sequence[int]) -> list[Found]:
         if turn.finish != "end":
@@ -200,25 +210,6 @@ def _native_call(function: Mapping[str, Any]) -> Call:
 def _calling(content: str, calls: Sequence[Call]) -> dict[str, Any]:
     entries = [{"type": "function", "function": {"name": c.tool, "arguments": dict(c.arguments)}} for c in calls]
     return {"role": "assistant", "content": content.rstrip(), "tool_calls": entries}
-
-
-_MOST_CALLS_A_TURN = 8
-_MARKUP_TOKENS = 32  # around an output; a generous guess, for refusing prompts that leave no room
-_CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut before it is tokenised
-
-
-class ToolSettings(Settings):
-    """How tools are called, and how much of their output the policy sees."""
-
-    format: Literal["auto", "native", "inline", "equations"] = "auto"
-    """The chat template's own calls, inline tags, or `6 * 7 =` for the calculator. auto is native if it can be."""
-    max_turns: int = Field(default=4, gt=0)
-    """How many times a rollout may stop for tools. One more attempt cuts it off."""
-    max_output_tokens: int = Field(default=256, gt=0)
-    """Shared among the calls of a turn."""
-    timeout_seconds: float = Field(default=10.0, gt=0, le=3600)
-    show_context: bool = True
-    """false keeps a problem's context out of its prompt, so that the policy must search it."""
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,12 @@ from typing import Literal, Self
 from pydantic import Field
 
 from rlprm.models.loading import Placement
-from rlprm.scorers.base import LastStepScorer
+from rlprm.scorers.base import LastStepScorer, join_steps, prefixes
 from rlprm.scorers.classifier import CausalPRM, Classifier, ReadingSettings
 from rlprm.scorers.encoder import GroundedPRM
 from rlprm.scorers.evidence import Retriever
 from rlprm.scorers.saved import Calibration, SavedPrm
 from rlprm.types import Trace, Verdict
-
-SEARCH = 1
-"""The head beside the step's score: the probability that the knowledge base would change that score."""
 
 
 class _SavedAgent(ReadingSettings):
@@ -26,9 +23,11 @@ class _SavedAgent(ReadingSettings):
 
 @dataclass
 class Agent:
+    """Its PRM's second head is the search head: the probability that the knowledge base would change a score."""
+
     prm: Classifier
     threshold: float = 0.0
-    """It searches if the search head says this much. At 0 it always does, and is spared the pass that decides."""
+    """It searches if the search head says this much. At 0 it always does, and skips the pass that decides."""
 
     kind = "agent"
     prefix_only = True
@@ -56,62 +55,41 @@ class Agent:
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         if not self.threshold:
             return [replace(v, trajectory=None, searched=(True,) * len(v.scores)) for v in self.prm.score(traces)]
-        session = _Session(self)
+        stepwise = _StepwiseAgent(self.prm, self.threshold)
         for depth in range(1, max((len(trace.steps) for trace in traces), default=0) + 1):
-            session([Trace(trace.query, trace.steps[:depth]) for trace in traces if len(trace.steps) >= depth])
-        unpaid = {prefix: verdict.tokens for prefix, verdict in session.verdicts.items()}
-        return [
-            Verdict(
-                scores=tuple(session.verdicts[prefix].scores[0] for prefix in prefixes),
-                evidence=tuple(session.verdicts[prefix].evidence[0] for prefix in prefixes),
-                searched=tuple(session.verdicts[prefix].searched[0] for prefix in prefixes),
-                tokens=sum(unpaid.pop(prefix, 0) for prefix in prefixes),
-            )
-            for prefixes in map(_prefixes, traces)
-        ]
+            stepwise([Trace(trace.query, trace.steps[:depth]) for trace in traces if len(trace.steps) >= depth])
+        return join_steps(map(prefixes, traces), stepwise.verdicts)
 
-    def follow(self) -> LastStepScorer:
-        return _Session(self)
+    def last_step_scorer(self) -> LastStepScorer:
+        return _StepwiseAgent(self.prm, self.threshold)
 
 
-class _Session:
+class _StepwiseAgent:
     """A step is read after the earlier ones, each with the evidence that was chosen for it then."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._prm, self._threshold, self._read = agent.prm, agent.threshold, agent.prm.last_step_reader()
-        self._closed_book = agent.prm.retriever.closed_book()
+    def __init__(self, prm: Classifier, threshold: float) -> None:
+        self._threshold, self._read = threshold, prm.last_step_reader()
+        self._open_book, self._closed_book = prm.retriever, prm.retriever.closed_book()
         self.verdicts: dict[Trace, Verdict] = {}
-        """On the last step of each trace so far."""
+        """On the last step of each trace so far. `trajectory` is what the search head says."""
 
     def __call__(self, traces: Sequence[Trace]) -> list[Verdict]:
         new = [trace for trace in dict.fromkeys(traces) if trace not in self.verdicts]
         if earlier := [Trace(trace.query, trace.steps[:-1]) for trace in new if len(trace.steps) > 1]:
             self(earlier)
         new = [trace for trace in new if trace not in self.verdicts]
-        if self._threshold:
-            needs = self._judge(new, self._closed_book)
-            new = [trace for trace, need in zip(new, needs, strict=True) if need >= self._threshold]
-        self._judge(new, self._prm.retriever)
-        return [self.verdicts[trace] for trace in traces]
+        if new and self._threshold:
+            self._score(new, self._closed_book)
+            new = [trace for trace in new if (self.verdicts[trace].trajectory or 0.0) >= self._threshold]
+        if new:
+            self._score(new, self._open_book)
+        return [replace(self.verdicts[trace], trajectory=None) for trace in traces]
 
-    def _judge(self, traces: Sequence[Trace], retriever: Retriever) -> list[float]:
-        """Notes a verdict on each trace, and returns what the search head says."""
-        if not traces:
-            return []
-        evidence = [
-            [
-                *(self.verdicts[prefix].evidence[0] for prefix in _prefixes(trace)[:-1]),
-                retriever.evidence(trace.query, trace.steps[-1]),
-            ]
-            for trace in traces
-        ]
-        readings = self._read(traces, evidence)
-        for trace, found, reading in zip(traces, evidence, readings, strict=True):
-            verdict = self._prm.last_verdict(reading, found[-1])
+    def _score(self, traces: Sequence[Trace], retriever: Retriever) -> None:
+        evidence = []
+        for trace in traces:
+            earlier = [self.verdicts[prefix].evidence[0] for prefix in prefixes(trace)[:-1]]
+            evidence.append([*earlier, retriever.evidence(trace.query, trace.steps[-1])])
+        for trace, verdict in zip(traces, self._read(traces, evidence), strict=True):
             tokens = verdict.tokens + (self.verdicts[trace].tokens if trace in self.verdicts else 0)
-            self.verdicts[trace] = replace(verdict, tokens=tokens, searched=(retriever is not self._closed_book,))
-        return [reading.heads[SEARCH] if reading else 0.0 for reading in readings]
-
-
-def _prefixes(trace: Trace) -> list[Trace]:
-    return [Trace(trace.query, trace.steps[: end + 1]) for end in range(len(trace.steps))]
+            self.verdicts[trace] = replace(verdict, tokens=tokens, searched=(retriever is self._open_book,))

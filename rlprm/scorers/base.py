@@ -1,12 +1,18 @@
-"""Step scorers, for inference only."""
+"""The interface of step scorers, and functions of any scorer's verdicts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import exp, log, prod
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from rlprm.types import Trace, Verdict
+
+_BY_STEP = ("scores", "evidence", "critiques", "searched")
+
+Aggregation = Literal["min", "product", "last", "mean", "geometric_mean", "sum", "mean_and_trajectory"]
+LastStepScorer = Callable[[Sequence[Trace]], Sequence[Verdict | None]]
+"""Gives a verdict on only the last step of each trace. It may cache what it has computed for the earlier ones."""
 
 
 class StepScorer(Protocol):
@@ -16,45 +22,41 @@ class StepScorer(Protocol):
         """A verdict for each trace, in order; None where there is none to give."""
 
 
-LastStepScorer = Callable[[Sequence[Trace]], Sequence[Verdict | None]]
-"""Gives a verdict on only the last step of each trace. It may keep what it has computed for the earlier ones."""
-
-
 def last_step_scorer(scorer: StepScorer) -> LastStepScorer:
-    """The scorer's own follower. One that has none reads each trace from its start again."""
-    if hasattr(scorer, "follow"):
-        return scorer.follow()
-    return lambda traces: [verdict and _last(verdict) for verdict in scorer.score(traces)]
+    """For traces that grow a step at a time. A scorer without one of its own reads each from its start again."""
+    if hasattr(scorer, "last_step_scorer"):
+        return scorer.last_step_scorer()
+    return lambda traces: [
+        verdict and replace(verdict, **{name: getattr(verdict, name)[-1:] for name in _BY_STEP})
+        for verdict in scorer.score(traces)
+    ]
 
 
-def _last(verdict: Verdict) -> Verdict:
-    by_step = ("scores", "evidence", "critiques", "searched")
-    return replace(verdict, **{name: getattr(verdict, name)[-1:] for name in by_step})
+def prefixes(trace: Trace) -> list[Trace]:
+    """The trace up to each of its steps."""
+    return [Trace(trace.query, trace.steps[: end + 1]) for end in range(len(trace.steps))]
 
 
-Aggregation = Literal["min", "product", "last", "mean", "geometric_mean", "sum", "mean_and_trajectory"]
+def join_steps(keys: Iterable[Sequence[Any]], steps: Mapping[Any, Verdict]) -> list[Verdict]:
+    """A verdict for each trace, given the keys of its steps' verdicts. A shared step's tokens are counted once."""
+    unpaid, verdicts = {key: step.tokens for key, step in steps.items()}, []
+    for own in keys:
+        by_step: dict[str, Any] = {name: sum((getattr(steps[key], name) for key in own), ()) for name in _BY_STEP}
+        verdicts.append(Verdict(**by_step, tokens=sum(unpaid.pop(key, 0) for key in own)))
+    return verdicts
 
 
 def geometric_mean(scores: Sequence[float]) -> float:
     return exp(fmean(log(max(score, 1e-10)) for score in scores)) if scores else 0.0
 
 
-_RULES: dict[str, Callable[[Sequence[float]], float]] = {
-    "min": min,
-    "product": prod,
-    "last": lambda scores: scores[-1],
-    "mean": fmean,
-    "geometric_mean": geometric_mean,
-    "sum": sum,
-}
-
-
 def aggregate_scores(verdict: Verdict | None, rule: Aggregation) -> float | None:
-    """0 for a trace without steps, and None for one with a step that has no score."""
+    """One score for a whole trace: 0 if it has no steps, and None if one of them has no score."""
     if verdict is None or None in verdict.scores:
         return None
     if not (scores := [score or 0.0 for score in verdict.scores]):
         return 0.0
     if rule == "mean_and_trajectory":  # Fin-PRM's ranking score
         return fmean(scores) + (verdict.trajectory or 0.0)
-    return _RULES[rule](scores)
+    rules: dict[str, Any] = {"min": min, "product": prod, "mean": fmean, "geometric_mean": geometric_mean, "sum": sum}
+    return scores[-1] if rule == "last" else rules[rule](scores)

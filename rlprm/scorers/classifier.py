@@ -1,24 +1,23 @@
-"""What PRMs that classify steps have in common, whatever their backbone."""
+"""PRMs that classify steps: what all backbones have in common, and the PRM on a causal backbone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification, PreTrainedModel, PreTrainedTokenizerBase
 
 from rlprm.errors import UserError
 from rlprm.models.cache import TreeDecoder
 from rlprm.models.cpu import packed_linears
-from rlprm.models.loading import Placement, by_size, load_tokenizer
-from rlprm.models.packing import Pack, added_lengths, share_if_possible
+from rlprm.models.loading import Placement, load_tokenizer
+from rlprm.models.packing import Pack, added_lengths, right_padded, share_if_possible
 from rlprm.scorers.base import LastStepScorer
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.saved import Calibration, SavedPrm
@@ -29,6 +28,9 @@ STEP, TRAJECTORY = 0, 1
 """The heads. The second is optional, and is read at a trace's last step."""
 
 Evidence = list[tuple[Passage, ...]]
+"""The passages for each step of a trace."""
+LastStepReader = Callable[[Sequence[Trace], Sequence[Evidence]], list[Verdict]]
+"""A `LastStepScorer` that is given the evidence."""
 
 
 class ReadingSettings(Settings):
@@ -38,27 +40,6 @@ class ReadingSettings(Settings):
     evidence: EvidenceSettings = EvidenceSettings()
     read_options: bool = True
     """Whether a question's options follow it."""
-
-
-class Input(Protocol):
-    """What the model reads to judge one or more consecutive steps."""
-
-    @property
-    def steps(self) -> int: ...
-
-    @property
-    def tokens(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class Reading:
-    heads: list[float]
-    """Each head's probability at one step."""
-    tokens: int
-
-
-LastStepReader = Callable[[Sequence[Trace], Sequence[Evidence]], list[Reading | None]]
-"""Reads the last step of each trace; None if it does not fit."""
 
 
 class Classifier(ABC):
@@ -79,6 +60,9 @@ class Classifier(ABC):
         self.retriever = Retriever(knowledge, settings.evidence)
         self.calibration = Calibration()
         self.placement = Placement()
+        # Inputs are built from token ids, a piece at a time, so no text can pass for a separator or shift a score.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        self._encode = lru_cache(maxsize=4096)(lambda text: tokenizer(text, **options).input_ids)
 
     @classmethod
     def load(cls, folder: str | Path, knowledge: str | Path | None = None, placement: Placement | None = None) -> Self:
@@ -102,7 +86,7 @@ class Classifier(ABC):
 
     @abstractmethod
     def inputs(self, trace: Trace, evidence: Evidence) -> list[Any]:
-        """For the steps before the first that does not fit; later ones may rest on what that one says."""
+        """Each judges one or more `steps` with so many `tokens`. They end before the first step that does not fit."""
 
     @abstractmethod
     def logits(self, model: nn.Module, inputs: Sequence[Any]) -> Tensor:
@@ -123,72 +107,54 @@ class Classifier(ABC):
 
     def score_with(self, traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
         """`score`, given the passages for each step of each trace."""
-        readings = [self.inputs(trace, found) for trace, found in zip(traces, evidence, strict=True)]
-        with self._inferring():
-            outputs, unpaid = self._infer([each for inputs in readings for each in inputs])
-        verdicts = []
-        for trace, found, inputs in zip(traces, evidence, readings, strict=True):
-            heads = [row for each in inputs for row in outputs[each]]
-            unread = len(trace.steps) - len(heads)
-            verdict = Verdict(
-                scores=(*(row[STEP] for row in heads), *[None] * unread),
-                evidence=(*found[: len(heads)], *[()] * unread),
-                trajectory=heads[-1][TRAJECTORY] if heads and not unread and len(heads[-1]) > TRAJECTORY else None,
-                tokens=sum(unpaid.pop(each, 0) for each in inputs),
-            )
-            verdicts.append(self.calibration.apply(verdict))
-        return verdicts
+        outputs = self._infer(list(map(self.inputs, traces, evidence)))
+        return [self._verdict(own, found, tokens) for (own, tokens), found in zip(outputs, evidence, strict=True)]
 
-    def follow(self) -> LastStepScorer:
+    def last_step_scorer(self) -> LastStepScorer:
         read, find = self.last_step_reader(), cache(self.retriever.evidence)
-
-        def score_last(traces: Sequence[Trace]) -> list[Verdict | None]:
-            evidence = [[find(trace.query, step) for step in trace.steps] for trace in traces]
-            return [
-                self.last_verdict(reading, found[-1])
-                for reading, found in zip(read(traces, evidence), evidence, strict=True)
-            ]
-
-        return score_last
+        return lambda traces: read(traces, [[find(trace.query, step) for step in trace.steps] for trace in traces])
 
     def last_step_reader(self) -> LastStepReader:
-        return self._read_last
+        def read(traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
+            outputs = self._infer([[each] if each else [] for each in map(self.last_input, traces, evidence)])
+            paired = zip(outputs, evidence, strict=True)
+            return [self._verdict(own[-1:], found[-1:], tokens) for (own, tokens), found in paired]
 
-    def last_verdict(self, reading: Reading | None, evidence: tuple[Passage, ...]) -> Verdict:
-        if reading is None:
-            return Verdict((None,), ((),))
-        return Verdict((self.calibration(reading.heads[STEP]),), (evidence,), tokens=reading.tokens)
+        return read
 
-    def _read_last(self, traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Reading | None]:
-        inputs = [self.last_input(trace, found) for trace, found in zip(traces, evidence, strict=True)]
-        with self._inferring():
-            outputs, unpaid = self._infer([each for each in inputs if each])
-        return [Reading(outputs[each][-1], unpaid.pop(each, 0)) if each else None for each in inputs]
+    def _infer(self, inputs: Sequence[list[Any]]) -> list[tuple[list[list[float]], int]]:
+        """From each trace's inputs to its probabilities, (steps, heads), and the tokens that were computed for it."""
+        unpaid: dict[Any, int] = {}
 
-    @contextmanager
-    def _inferring(self) -> Iterator[None]:
-        with torch.inference_mode(), packed_linears(self.model.eval()):
-            yield
-
-    def _infer(self, inputs: Sequence[Input]) -> tuple[dict[Input, list[list[float]]], dict[Input, int]]:
-        """For each input, its probabilities (steps, heads), and the tokens that were computed for it."""
-        outputs: dict[Input, list[list[float]]] = {}
-        costs: dict[Input, int] = {}
-        for batch in by_size(inputs, lambda each: each.tokens, self.placement.budget()):
+        def probabilities(batch: list[Any]) -> list[list[list[float]]]:
+            unpaid.update(zip(batch, self._computed_tokens(batch), strict=True))
             parts = self.logits(self.model, batch).sigmoid().split([each.steps for each in batch])
-            outputs.update(zip(batch, (part.tolist() for part in parts), strict=True))
-            costs.update(zip(batch, self._computed_tokens(batch), strict=True))
-        return outputs, costs
+            return [part.tolist() for part in parts]
+
+        with torch.inference_mode(), packed_linears(self.model.eval()):
+            found = self.placement.run_in_batches(probabilities, chain(*inputs))
+        return [([row for each in own for row in found[each]], sum(unpaid.pop(e, 0) for e in own)) for own in inputs]
 
     def _computed_tokens(self, batch: Sequence[Any]) -> list[int]:
         return [each.tokens for each in batch]
 
+    def _verdict(self, outputs: list[list[float]], evidence: Evidence, tokens: int) -> Verdict:
+        """`outputs` is (steps, heads), and lacks the steps that did not fit."""
+        unread = len(evidence) - len(outputs)
+        return Verdict(
+            scores=(*(self.calibration(heads[STEP]) for heads in outputs), *[None] * unread),
+            evidence=(*evidence[: len(outputs)], *[()] * unread),
+            trajectory=outputs[-1][TRAJECTORY] if outputs and not unread and len(outputs[-1]) > TRAJECTORY else None,
+            tokens=tokens,
+        )
+
 
 @dataclass(frozen=True)
 class MarkedTokens:
+    """A causal model's input, and the positions at which its steps are scored."""
+
     ids: tuple[int, ...]
     markers: tuple[int, ...]
-    """Where its steps are scored."""
 
     @property
     def steps(self) -> int:
@@ -199,15 +165,25 @@ class MarkedTokens:
         return len(self.ids)
 
 
+def read_markers(
+    forward: Callable[..., Tensor], rows: Sequence[MarkedTokens], device: torch.device, packed: bool
+) -> list[Tensor]:
+    """The output at each row's markers. `forward` maps a model's arguments to (rows, tokens, ...)."""
+    if packed:
+        pack = Pack([row.ids for row in rows], device)
+        places = torch.cat([path[list(row.markers)] for path, row in zip(pack.paths, rows, strict=True)])
+        return list(forward(**pack.model_inputs())[0, places].split([row.steps for row in rows]))
+    outputs = forward(input_ids=right_padded([row.ids for row in rows], device), use_cache=False)
+    return [own[list(row.markers)] for own, row in zip(outputs, rows, strict=True)]
+
+
 class CausalPRM(Classifier):
-    """Rows are built from token ids, a piece at a time, so no text can pass for a marker or shift a score."""
+    """Scores all steps in one pass over `question, [evidence, step, marker]...`."""
 
     kind, loader = "causal", AutoModelForTokenClassification
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        self._encode = lru_cache(maxsize=4096)(lambda text: self.tokenizer(text, **options).input_ids)
         self.shares_prefixes = share_if_possible(self.model)
 
     def inputs(self, trace: Trace, evidence: Evidence) -> list[MarkedTokens]:
@@ -241,34 +217,29 @@ class CausalPRM(Classifier):
         head = [layer for layer in self.model.children() if isinstance(layer, nn.Linear)][-1]
         decoder: TreeDecoder | None = None
 
-        def read(traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Reading | None]:
+        def read(traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
             nonlocal decoder
-            rows = [self.last_input(trace, found) for trace, found in zip(traces, evidence, strict=True)]
-            if not (fitting := [row.ids for row in rows if row]):
-                return [None] * len(rows)
-            openings = [self._opening(trace) for trace, row in zip(traces, rows, strict=True) if row]
+            rows = {place: row.ids for place, row in enumerate(map(self.last_input, traces, evidence)) if row}
+            verdicts = [self._verdict([], found[-1:], tokens=0) for found in evidence]
+            if not (fitting := list(rows.values())):
+                return verdicts
+            openings = {place: self._opening(traces[place]) for place in rows}
             unpaid: dict[tuple[int, ...], int] = {}
-            with self._inferring():
+            with torch.inference_mode(), packed_linears(self.model.eval()):
                 if decoder is None or not all(map(decoder.continues, fitting)):
-                    unpaid = {opening: len(opening) for opening in openings}
+                    unpaid = {opening: len(opening) for opening in openings.values()}
                     decoder = TreeDecoder(self.model, list(unpaid), head)
-                costs = [n + unpaid.pop(own, 0) for n, own in zip(decoder.uncached(fitting), openings, strict=True)]
-                heads = decoder.seek(fitting).float().sigmoid().tolist()
-            readings = map(Reading, heads, costs)
-            return [next(readings) if row else None for row in rows]
+                costs, outputs = decoder.uncached(fitting), decoder.seek(fitting).float().sigmoid().tolist()
+            for place, heads, cost in zip(rows, outputs, costs, strict=True):
+                verdicts[place] = self._verdict([heads], evidence[place][-1:], cost + unpaid.pop(openings[place], 0))
+            return verdicts
 
         return read
 
     def logits(self, model: nn.Module, inputs: Sequence[MarkedTokens]) -> Tensor:
         device = next(model.parameters()).device
-        if self.shares_prefixes:
-            pack = Pack([row.ids for row in inputs], device)
-            places = torch.cat([path[list(row.markers)] for path, row in zip(pack.paths, inputs, strict=True)])
-            return model(**pack.model_inputs()).logits[0, places].float()
-        # Padding is on the right, where no real token sees it.
-        ids = pad_sequence([torch.tensor(row.ids) for row in inputs], batch_first=True).to(device)
-        logits = model(input_ids=ids, use_cache=False).logits
-        return torch.cat([own[list(row.markers)] for own, row in zip(logits, inputs, strict=True)]).float()
+        by_row = read_markers(lambda **given: model(**given).logits, inputs, device, self.shares_prefixes)
+        return torch.cat(by_row).float()
 
     def _computed_tokens(self, batch: Sequence[MarkedTokens]) -> list[int]:
         return added_lengths([row.ids for row in batch]) if self.shares_prefixes else super()._computed_tokens(batch)

@@ -1,14 +1,14 @@
-"""Language models that write a judgement: in this process, or behind an OpenAI-compatible endpoint."""
+"""Generative judges (StepWiser, GenPRM): a language model, here or at an endpoint, reasons and gives a verdict."""
 
 import json
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 from zlib import crc32
 
 from more_itertools import sliced
@@ -20,7 +20,7 @@ from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.rollout.backend import LocalBackend, Request, Sampling, frozen_backend
 from rlprm.rollout.markup import defuse
 from rlprm.rollout.prompts import Prompter
-from rlprm.scorers.base import LastStepScorer
+from rlprm.scorers.base import LastStepScorer, join_steps
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.saved import Calibration
 from rlprm.settings import Settings
@@ -30,7 +30,13 @@ from rlprm.types import Passage, Trace, Verdict
 logger = logging.getLogger(__name__)
 
 CUE, YES, NO = "Verdict:", " yes", " no"
+IS_IT_RIGHT = "Is the step right, given the evidence and the earlier steps?"
 
+_VERDICT = re.compile(
+    r"(?:^(?:[^\w\n]|_)*(?:final )?verdict[\W_]*|\\boxed\{(?:\\text\{)?)"
+    r"(yes|no|correct|incorrect|positive|negative)\b(?! (?:or|errors?|mistakes?|issues?)\b)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _LIKELY_CONTROLS = re.compile(r"<\|[^<>]{1,40}\|>|<\uff5c[^<>]{1,40}>|</?\w{1,20}>|\[/?INST\]")
 _LOCAL_BATCH = 48
 _CUE_TOKENS = 12
@@ -49,7 +55,7 @@ class JudgeModelSettings(Settings):
     trust_remote_code: bool = False
 
     @property
-    def heat(self) -> float:
+    def sampling_temperature(self) -> float:
         return (0.7 if self.votes > 1 else 0.0) if self.temperature is None else self.temperature
 
 
@@ -58,16 +64,11 @@ class JudgeReply:
     text: str
     tokens: int
     yes: float | None = None
-    """P(yes) / (P(yes) + P(no)) after the reasoning, from a writer that can read it."""
+    """P(yes) / (P(yes) + P(no)) after the reasoning, from a local model."""
 
-
-class JudgeModel(Protocol):
-    def write(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
-        """A reply to each prompt, which comes with its vote's number; None if there is none to be had."""
-
-
-def load_judge_model(settings: JudgeModelSettings, placement: Placement | None = None) -> JudgeModel:
-    return EndpointJudgeModel(settings) if settings.endpoint else LocalJudgeModel(settings, placement or Placement())
+    @property
+    def vote(self) -> float | None:
+        return read_verdict(self.text) if self.yes is None else self.yes
 
 
 def _seed(prompt: str, vote: int) -> int:
@@ -85,16 +86,13 @@ class LocalJudgeModel:
         return Prompter(load_tokenizer(self._settings.model, self._settings.trust_remote_code), system=None)
 
     @cached_property
-    def _model(self) -> Any:
-        settings = self._settings
-        return self._placement.load(AutoModelForCausalLM, settings.model, trust_remote_code=settings.trust_remote_code)
-
-    @cached_property
     def _backend(self) -> LocalBackend:
-        return frozen_backend(self._model)
+        name, trusted = self._settings.model, self._settings.trust_remote_code
+        return frozen_backend(self._placement.load(AutoModelForCausalLM, name, trust_remote_code=trusted))
 
-    def write(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
-        room = getattr(self._model.config, "max_position_embeddings", 2**20) - self._settings.max_tokens - _CUE_TOKENS
+    def generate(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
+        limit = getattr(self._backend.model.config, "max_position_embeddings", 2**20)
+        room = limit - self._settings.max_tokens - _CUE_TOKENS
         requests = {
             place: Request(ids, (_seed(*ask),))
             for place, ask in enumerate(asks)
@@ -104,27 +102,24 @@ class LocalJudgeModel:
             logger.warning("%d prompts are too long for %s.", len(asks) - len(requests), self._settings.model)
         replies: dict[int, JudgeReply] = {}
         for batch in sliced(list(requests), _LOCAL_BATCH):
-            replies.update(zip(batch, self._write([requests[place] for place in batch], verdict), strict=True))
+            replies.update(zip(batch, self._generate_batch([requests[place] for place in batch], verdict), strict=True))
         return [replies.get(place) for place in range(len(asks))]
 
-    def _write(self, requests: Sequence[Request], verdict: bool) -> list[JudgeReply]:
-        tokenizer, end = self.prompter.tokenizer, self.prompter.end_token
+    def _generate_batch(self, requests: Sequence[Request], verdict: bool) -> list[JudgeReply]:
+        tokenizer = self.prompter.tokenizer
+        ends = self.prompter.end_token, tokenizer.eos_token_id
 
         def reaches_cue(ids: Sequence[int]) -> bool:
             return tokenizer.decode(ids[-_CUE_TOKENS:]).endswith(f"\n{CUE}")
 
         stop = reaches_cue if verdict else None
-        sampling = Sampling(self._settings.max_tokens, (end, tokenizer.eos_token_id), self._settings.heat, stop=stop)
-        written = [
-            each.ids[:-1] if each.finish == "end" else each.ids for each in self._backend.extend(requests, sampling)
-        ]
+        sampling = Sampling(self._settings.max_tokens, ends, self._settings.sampling_temperature, stop=stop)
+        written = [each.without_end for each in self._backend.extend(requests, sampling)]
         chances: Sequence[float | None] = [None] * len(requests)
         if verdict:
             cue = self.prompter.encode_text(f"\n{CUE}")
-            cued = [
-                (*r.prefix, *ids, *(() if reaches_cue(ids) else cue)) for r, ids in zip(requests, written, strict=True)
-            ]
-            chances = self._chance_of_yes(cued)
+            cued = [(*ids, *(() if reaches_cue(ids) else cue)) for ids in written]
+            chances = self._chance_of_yes([request.prefix + ids for request, ids in zip(requests, cued, strict=True)])
         unpaid = {request.prefix: len(request.prefix) for request in requests}
         return [
             JudgeReply(
@@ -145,18 +140,15 @@ class LocalJudgeModel:
 class EndpointJudgeModel:
     """One request for each vote, since some servers ignore `n`."""
 
-    def __init__(self, settings: JudgeModelSettings) -> None:
-        assert settings.endpoint is not None
-        self._settings, self._client, self._extra = settings, Client(settings.endpoint), settings.endpoint.extra_body
-        self._has_varied = False
+    def __init__(self, settings: JudgeModelSettings, endpoint: EndpointSettings) -> None:
+        self._client, self._temperature, self._has_checked = Client(endpoint), settings.sampling_temperature, False
+        self._fields = {"model": settings.model, "max_tokens": settings.max_tokens, "temperature": self._temperature}
+        self._fields |= endpoint.extra_body
 
-    def write(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
-        settings = self._settings
-        common = {"model": settings.model, "max_tokens": settings.max_tokens, "temperature": settings.heat}
+    def generate(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
         bodies = [
             {"messages": [{"role": "user", "content": defuse(_LIKELY_CONTROLS, prompt)}], "seed": _seed(prompt, vote)}
-            | common
-            | self._extra
+            | self._fields
             for prompt, vote in asks
         ]
         replies = self._client.post_all("/chat/completions", bodies, _read_reply)
@@ -165,8 +157,8 @@ class EndpointJudgeModel:
 
     def _check_votes_differ(self, answers: Sequence[tuple[str, str]]) -> None:
         prompts = len(dict(answers))
-        if self._settings.heat and not self._has_varied and prompts < len(answers):
-            self._has_varied = True
+        if self._temperature and not self._has_checked and prompts < len(answers):
+            self._has_checked = True
             if len(set(answers)) == prompts:
                 logger.warning(
                     "Every vote on a prompt was the same, so the server may not be sampling. For `transformers serve`, "
@@ -179,24 +171,15 @@ def _read_reply(_: Any, reply: Any) -> JudgeReply:
     return JudgeReply(text.strip(), int((reply.get("usage") or {}).get("total_tokens") or 0))
 
 
-IS_IT_RIGHT = "Is the step right, given the evidence and the earlier steps?"
-
-_VERDICT = re.compile(
-    r"(?:^(?:[^\w\n]|_)*(?:final )?verdict[\W_]*|\\boxed\{(?:\\text\{)?)"
-    r"(yes|no|correct|incorrect|positive|negative)\b(?! (?:or|errors?|mistakes?|issues?)\b)",
-    re.IGNORECASE | re.MULTILINE,
-)
+def load_judge_model(settings: JudgeModelSettings, placement: Placement) -> LocalJudgeModel | EndpointJudgeModel:
+    """Its `generate` gives a reply to each (prompt, number of the vote), or None if there is none to be had."""
+    if settings.endpoint:
+        return EndpointJudgeModel(settings, settings.endpoint)
+    return LocalJudgeModel(settings, placement)
 
 
 class JudgeSettings(JudgeModelSettings):
     evidence: EvidenceSettings = EvidenceSettings(knowledge_for_step=2, report=4)
-
-
-@dataclass(frozen=True)
-class _Opinion:
-    score: float | None
-    critique: str
-    tokens: int
 
 
 class Judge:
@@ -209,13 +192,13 @@ class Judge:
         self, settings: JudgeSettings, knowledge: Sequence[Passage] = (), placement: Placement | None = None
     ) -> None:
         self.settings, self.retriever = settings, Retriever(knowledge, settings.evidence)
-        self.writer = load_judge_model(settings, placement)
+        self.model = load_judge_model(settings, placement or Placement())
         self.calibration = Calibration()
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         return [self.calibration.apply(verdict) for verdict in self.ask(traces, IS_IT_RIGHT)]
 
-    def follow(self) -> LastStepScorer:
+    def last_step_scorer(self) -> LastStepScorer:
         return lambda traces: list(map(self.calibration.apply, self.ask(traces, IS_IT_RIGHT, only_last=True)))
 
     def ask(
@@ -228,25 +211,15 @@ class Judge:
             found = {index: self.retriever.evidence(trace.query, trace.steps[index]) for index in indices}
             evidence.append(found.values())
             prompts.append([step_prompt(trace, index, passages, question, note) for index, passages in found.items()])
-        opinions = self._opinions(list(dict.fromkeys(prompt for own in prompts for prompt in own)))
-        unpaid = {prompt: opinion.tokens for prompt, opinion in opinions.items()}
-        return [
-            Verdict(
-                scores=tuple(opinions[prompt].score for prompt in own),
-                evidence=tuple(found),
-                critiques=tuple(opinions[prompt].critique for prompt in own),
-                tokens=sum(unpaid.pop(prompt, 0) for prompt in own),
-            )
-            for own, found in zip(prompts, evidence, strict=True)
-        ]
+        verdicts = join_steps(prompts, self._votes_on(list(dict.fromkeys(chain(*prompts)))))
+        return [replace(verdict, evidence=tuple(found)) for verdict, found in zip(verdicts, evidence, strict=True)]
 
-    def _opinions(self, prompts: Sequence[str]) -> dict[str, _Opinion]:
+    def _votes_on(self, prompts: Sequence[str]) -> dict[str, Verdict]:
         votes = self.settings.votes
-        replies = self.writer.write([(prompt, vote) for prompt in prompts for vote in range(votes)], verdict=True)
-        if unparsed := sum(reply is not None and _vote(reply) is None for reply in replies):
+        replies = self.model.generate([(prompt, vote) for prompt in prompts for vote in range(votes)], verdict=True)
+        if unparsed := sum(reply is not None and reply.vote is None for reply in replies):
             logger.warning("%d of the judge's %d replies give no verdict, and do not vote.", unparsed, len(replies))
-        remaining = iter(replies)
-        return {prompt: _opinion(list(filter(None, islice(remaining, votes)))) for prompt in prompts}
+        return dict(zip(prompts, map(_count_votes, sliced(replies, votes)), strict=True))
 
 
 def step_prompt(
@@ -281,14 +254,13 @@ def reasoning_of(text: str) -> str:
     return body.strip() if re.match(r"[\W_]*(?:final )?verdict\b", last, re.IGNORECASE) else text.strip()
 
 
-def _vote(reply: JudgeReply) -> float | None:
-    return read_verdict(reply.text) if reply.yes is None else reply.yes
-
-
-def _opinion(replies: Sequence[JudgeReply]) -> _Opinion:
-    votes = [(vote, reply.text) for reply in replies if (vote := _vote(reply)) is not None]
-    tokens = sum(reply.tokens for reply in replies)
+def _count_votes(replies: Sequence[JudgeReply | None]) -> Verdict:
+    """The verdict on one step. Its critique is that of the vote nearest to the mean."""
+    given = list(filter(None, replies))
+    votes = [(vote, reply.text) for reply in given if (vote := reply.vote) is not None]
+    tokens = sum(reply.tokens for reply in given)
     if not votes:
-        return _Opinion(None, replies[0].text if replies else "", tokens)
+        return Verdict((None,), critiques=(given[0].text if given else "",), tokens=tokens)
     score = fmean(vote for vote, _ in votes)
-    return _Opinion(score, reasoning_of(min(votes, key=lambda cast: abs(cast[0] - score))[1]), tokens)
+    _, nearest = min(votes, key=lambda vote: abs(vote[0] - score))
+    return Verdict((score,), critiques=(reasoning_of(nearest),), tokens=tokens)

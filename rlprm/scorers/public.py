@@ -1,137 +1,38 @@
-"""Each published PRM's input, and the positions at which its scores are read."""
+"""Adapters for published PRMs. They are tested on tiny random models, and have not run on the real weights."""
 
 import json
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
+from more_itertools import padded
 from pydantic import Field
-from safetensors import safe_open
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedTokenizerBase
+from transformers import AutoModel, AutoModelForCausalLM
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from rlprm.errors import UserError
 from rlprm.models.heads import backbone_of
-from rlprm.models.loading import Placement, by_size, explaining_load_errors, load_tokenizer
+from rlprm.models.loading import Placement, explaining_load_errors, load_tokenizer
 from rlprm.rollout.markup import defuse, defuser
-from rlprm.scorers.classifier import MarkedTokens
+from rlprm.scorers.classifier import MarkedTokens, read_markers
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.settings import Settings
 from rlprm.types import Passage, Query, Trace, Verdict
 
 _KI, _STEP_TAG, _END_TAG = "\u043a\u0438", "<extra_0>", "<extra_1>"
 _MARKERS = re.compile(f"{_KI}|{_STEP_TAG}|{_END_TAG}")
-
-Built = tuple[list[int], list[int]]
-"""Token ids, and positions among them."""
-
-
-class Layout(ABC):
-    words: ClassVar[tuple[str, str] | None] = None
-    """For a language model, the words for a good and a bad step. Otherwise the checkpoint has a head."""
-    default_system: ClassVar[str | None] = None
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, system: str | None) -> None:
-        self._tokenizer, self._system, self._defuse = tokenizer, system or self.default_system, defuser(tokenizer)
-
-    @abstractmethod
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built: ...
-
-    def as_text(self, text: str) -> str:
-        return defuse(_MARKERS, self._defuse(text))
-
-    def encode(self, text: str, special: bool = False) -> list[int]:
-        return self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids
-
-    def _chat(self, *turns: tuple[str, str], prompt: bool) -> list[int]:
-        spoken = [("system", self._system), *turns] if self._system else turns
-        messages = [{"role": role, "content": text} for role, text in spoken]
-        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
-
-    def _at(self, ids: list[int], *markers: str) -> Built:
-        wanted = [self.encode(marker)[-1] for marker in markers]
-        return ids, [place for place, token in enumerate(ids) if token in wanted]
-
-
-class QwenMath(Layout):
-    default_system = "Reason step by step, and give the final answer in \\boxed{}."
-
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        answer = "".join(step + _STEP_TAG for step in trace.steps)
-        return self._at(self._chat(("user", trace.query.asked), ("assistant", answer), prompt=False), _STEP_TAG)
-
-
-class MathShepherd(Layout):
-    words = "+", "-"
-
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        steps = (re.sub(r"^(Step \d+: *)?", f"Step {n}: ", step) for n, step in enumerate(trace.steps, start=1))
-        text = f"{trace.query.asked} " + "\n".join(f"{step} {_KI}" for step in steps)
-        return self._at(self.encode(text, special=True), f" {_KI}")
-
-
-class RlhFlow(Layout):
-    words = "+", "-"
-
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        """Each conversation so far is the start of the next, and is read where the assistant's + is to come."""
-        turns: list[tuple[str, str]] = []
-        ids: list[int] = []
-        positions = []
-        for step in trace.steps:
-            turns.append(("user", step if turns else f"{trace.query.asked} {step}"))
-            earlier, ids = ids, self._chat(*turns, prompt=True)
-            positions += [len(ids) - 1] if ids[: len(earlier)] == earlier else []
-            turns.append(("assistant", "+"))
-        return ids, positions
-
-
-class Skywork(Layout):
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        ids, positions = self.encode(f"{self._tokenizer.bos_token or ''}{trace.query.asked}\n"), []
-        for step in trace.steps:
-            ids += [*self.encode(step), self.encode("\n")[-1]]
-            positions.append(len(ids) - 1)
-        return ids, positions
-
-
-class MedPrm(Layout):
-    words = " +", " -"
-    default_system = "Judge each step of the explanation by the documents: + if it is sound, and - if it is not."
-
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        cited = "".join(f"Document {number}: {text}\n\n" for number, text in enumerate(documents, start=1))
-        options = "".join(f" ({letter}) {text}" for letter, text in trace.query.options.items())
-        steps = " ".join(f"{' '.join(step.splitlines())} {_KI}" for step in trace.steps)
-        text = f"{cited}Question: {trace.query.question}{options}\n\nExplanation: {steps}"
-        return self._at(self._chat(("user", text), prompt=True), f" {_KI}")
-
-
-class FinPrm(Layout):
-    def build(self, trace: Trace, documents: Sequence[str]) -> Built:
-        """The last position scores the trajectory. The last step serves as the final answer too."""
-        steps = "".join(step + _STEP_TAG for step in trace.steps)
-        ending = f"\n\n##Final Answer\n{''.join(trace.steps[-1:])}{_END_TAG}"
-        text = f"##Question\n{trace.query.asked}\n\n##Thinking Trajectory\n{steps}{ending}"
-        return self._at(self.encode(text), _STEP_TAG, _END_TAG)
-
-
-LAYOUTS: dict[str, type[Layout]] = {
-    "qwen_math": QwenMath,
-    "math_shepherd": MathShepherd,
-    "rlhflow": RlhFlow,
-    "skywork": Skywork,
-    "med_prm": MedPrm,
-    "fin_prm": FinPrm,
+_BAD_AND_GOOD = {"math_shepherd": ("-", "+"), "rlhflow": ("-", "+"), "med_prm": (" -", " +")}
+"""The words with which language models judge a step. The other layouts' checkpoints have a head."""
+_SYSTEM_PROMPTS = {
+    "qwen_math": "Reason step by step, and give the final answer in \\boxed{}.",
+    "med_prm": "Judge each step of the explanation by the documents: + if it is sound, and - if it is not.",
 }
-
-
+_BACKBONE_KEYS = re.compile(r"(^|\.)(layers|embed_tokens|norm|lm_head)\.")
 _KEPT_FOR_THE_TRACE = 1024
 
 
@@ -154,30 +55,24 @@ class PublicPRM:
         self.settings, self._placement = settings, placement or Placement()
         self.prefix_only = not (knowledge and settings.layout == "med_prm")  # its query is the whole trace
         self._knowledge = Retriever(knowledge, EvidenceSettings()).knowledge
-        self.layout = LAYOUTS[settings.layout](
-            load_tokenizer(settings.model, settings.trust_remote_code), settings.system
-        )
+        self._layouts = _InputLayouts(settings)
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         documents = list(map(self._documents, traces))
-        rows = [self.row(trace, found) for trace, found in zip(traces, documents, strict=True)]
-        scores: dict[MarkedTokens, list[float]] = {}
-        for batch in by_size((row for row in rows if row.markers), lambda row: row.tokens, self._placement.budget()):
-            scores.update(zip(batch, self._read(batch), strict=True))
-        verdicts = []
+        rows = list(map(self.row, traces, documents))
+        scores, verdicts = self._placement.run_in_batches(self._read, rows), []
         for trace, found, row in zip(traces, documents, rows, strict=True):
-            size = len(trace.steps)
-            own = [*scores.get(row, ()), *[None] * (size + 1)]
-            verdicts.append(Verdict(tuple(own[:size]), (found,) * size if found else (), own[size], tokens=row.tokens))
+            *own, trajectory = padded(scores.get(row, ()), n=len(trace.steps) + 1)
+            verdicts.append(Verdict(tuple(own), (found,) * len(own) if found else (), trajectory, tokens=row.tokens))
         return verdicts
 
     def row(self, trace: Trace, documents: Sequence[Passage] = ()) -> MarkedTokens:
         """Cut at the limit, so that the steps past it get no score."""
-        query, clean = trace.query, self.layout.as_text
+        query, clean = trace.query, self._layouts.as_text
         question = clean("\n\n".join(filter(None, [query.context, query.question])))
         safe = Query(question, options={clean(letter): clean(text) for letter, text in query.options.items()})
-        cited = [clean(passage.text) for passage in documents]
-        ids, markers = self.layout.build(Trace(safe, tuple(map(clean, trace.steps))), cited)
+        build = getattr(self._layouts, self.settings.layout)
+        ids, markers = build(safe, list(map(clean, trace.steps)), [clean(passage.text) for passage in documents])
         if len(markers) != len(trace.steps) + (self.settings.layout == "fin_prm"):
             raise UserError(
                 f"{self.settings.model}: {len(trace.steps)} steps gave {len(markers)} markers. Check that this model "
@@ -191,10 +86,10 @@ class PublicPRM:
         if self.prefix_only:
             return ()
         text = " ".join([trace.query.asked, *trace.steps])
-        needed = len(self.layout.encode(f"{trace.query.context} {text}")) + 2 * len(trace.steps) + 128
+        needed = len(self._layouts.encode(f"{trace.query.context} {text}")) + 2 * len(trace.steps) + 128
         room, found = self.settings.max_tokens - max(_KEPT_FOR_THE_TRACE, needed), []
         for passage in self._knowledge.search(text, self.settings.documents, trace.query.document):
-            if (room := room - len(self.layout.encode(f"Document 10: {passage.text}\n\n"))) < 0:
+            if (room := room - len(self._layouts.encode(f"Document 10: {passage.text}\n\n"))) < 0:
                 break
             found.append(passage)
         return tuple(found)
@@ -202,39 +97,96 @@ class PublicPRM:
     @torch.inference_mode()
     def _read(self, rows: Sequence[MarkedTokens]) -> list[list[float]]:
         backbone, head = self._network
-        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True).to(backbone.device)
-        hidden = backbone(input_ids=ids, use_cache=False)[0]  # padding is on the right, where no real token sees it
-        return [head(own[list(row.markers)]).tolist() for own, row in zip(hidden, rows, strict=True)]
+        hidden = read_markers(lambda **inputs: backbone(**inputs)[0], rows, backbone.device, packed=False)
+        logits = (head(own).float() for own in hidden)
+        return [(own.softmax(-1)[:, 1] if own.size(1) == 2 else own.sigmoid()[:, 0]).tolist() for own in logits]
 
     @cached_property
     def _network(self) -> tuple[Any, Callable[[Tensor], Tensor]]:
-        """The backbone, and a map from its hidden states to probabilities."""
-        settings, words = self.settings, self.layout.words
+        """The backbone, and a map from its hidden states to one logit, or to two for a bad and a good step."""
+        settings, words = self.settings, _BAD_AND_GOOD.get(self.settings.layout)
         loader = AutoModelForCausalLM if words else AutoModel
         model = self._placement.load(loader, settings.model, trust_remote_code=settings.trust_remote_code)
         if words:
-            bad_and_good = [self.layout.encode(word)[-1] for word in reversed(words)]
-            return backbone_of(model), lambda h: _probability(model.get_output_embeddings()(h)[:, bad_and_good])
-        head = head_in_checkpoint(settings.model).to(model.device)
-        return backbone_of(model), lambda hidden: _probability(head(hidden.float()))
+            tokens = [self._layouts.encode(word)[-1] for word in words]
+            return backbone_of(model), lambda hidden: model.get_output_embeddings()(hidden)[:, tokens]
+        head = _head_in_checkpoint(settings.model).to(model.device)
+        return backbone_of(model), lambda hidden: head(hidden.float())
 
 
-def _probability(logits: Tensor) -> Tensor:
-    return logits.float().softmax(-1)[:, 1] if logits.size(1) == 2 else logits.float().sigmoid()[:, 0]
+_Input = tuple[list[int], list[int]]
 
 
-def head_in_checkpoint(name: str) -> nn.Module:
-    """The linear layers that the checkpoint holds beside its backbone, in order, with a ReLU between each two."""
-    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
-    weights: dict[str, Tensor] = {}
+class _InputLayouts:
+    """A method for each `layout`. It returns that PRM's token ids, and the positions at which scores are read."""
+
+    def __init__(self, settings: PublicSettings) -> None:
+        self._tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
+        self._system, self._defuse = settings.system or _SYSTEM_PROMPTS.get(settings.layout), defuser(self._tokenizer)
+
+    def qwen_math(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        answer = "".join(step + _STEP_TAG for step in steps)
+        return self._marked(self._chat(("user", query.asked), ("assistant", answer), prompt=False), _STEP_TAG)
+
+    def math_shepherd(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        numbered = (re.sub(r"^(Step \d+: *)?", f"Step {n}: ", step) for n, step in enumerate(steps, start=1))
+        text = f"{query.asked} " + "\n".join(f"{step} {_KI}" for step in numbered)
+        return self._marked(self.encode(text, special=True), f" {_KI}")
+
+    def rlhflow(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        """Each conversation so far is the start of the next, and is read where the assistant's + is to come."""
+        turns: list[tuple[str, str]] = []
+        ids: list[int] = []
+        positions = []
+        for step in steps:
+            turns.append(("user", step if turns else f"{query.asked} {step}"))
+            earlier, ids = ids, self._chat(*turns, prompt=True)
+            positions += [len(ids) - 1] if ids[: len(earlier)] == earlier else []
+            turns.append(("assistant", "+"))
+        return ids, positions
+
+    def skywork(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        ids, positions = self.encode(f"{self._tokenizer.bos_token or ''}{query.asked}\n"), []
+        for step in steps:
+            ids += [*self.encode(step), self.encode("\n")[-1]]
+            positions.append(len(ids) - 1)
+        return ids, positions
+
+    def med_prm(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        cited = "".join(f"Document {number}: {text}\n\n" for number, text in enumerate(documents, start=1))
+        options = "".join(f" ({letter}) {text}" for letter, text in query.options.items())
+        explanation = " ".join(f"{' '.join(step.splitlines())} {_KI}" for step in steps)
+        text = f"{cited}Question: {query.question}{options}\n\nExplanation: {explanation}"
+        return self._marked(self._chat(("user", text), prompt=True), f" {_KI}")
+
+    def fin_prm(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
+        """The last position scores the trajectory. The last step serves as the final answer too."""
+        thinking = "".join(step + _STEP_TAG for step in steps)
+        ending = f"\n\n##Final Answer\n{''.join(steps[-1:])}{_END_TAG}"
+        text = f"##Question\n{query.asked}\n\n##Thinking Trajectory\n{thinking}{ending}"
+        return self._marked(self.encode(text), _STEP_TAG, _END_TAG)
+
+    def as_text(self, text: str) -> str:
+        return defuse(_MARKERS, self._defuse(text))
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+
+    def _chat(self, *turns: tuple[str, str], prompt: bool) -> list[int]:
+        spoken = [("system", self._system), *turns] if self._system else turns
+        messages = [{"role": role, "content": text} for role, text in spoken]
+        return self._tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
+
+    def _marked(self, ids: list[int], *markers: str) -> _Input:
+        wanted = [self.encode(marker)[-1] for marker in markers]
+        return ids, [place for place, token in enumerate(ids) if token in wanted]
+
+
+def _head_in_checkpoint(name: str) -> nn.Module:
+    """The linear layers beside the backbone, with a ReLU between each two. The repository's code need not run."""
     with explaining_load_errors(name):
-        for file in _weight_files(find):
-            if file.endswith(".safetensors"):
-                with safe_open(file, "pt") as stored:
-                    weights |= {key: stored.get_tensor(key) for key in stored.keys() if _is_head(key)}  # noqa: SIM118
-            else:
-                stored = torch.load(file, "cpu", weights_only=True, mmap=True)
-                weights |= {key: value for key, value in stored.items() if _is_head(key)}
+        shards = map(load_state_dict, _files_with_head(name))
+        weights = {key: value for shard in shards for key, value in shard.items() if not _BACKBONE_KEYS.search(key)}
     layers: list[nn.Module] = []
     for key in sorted(key.removesuffix("weight") for key in weights if key.endswith("weight")):
         outputs, inputs = weights[f"{key}weight"].shape
@@ -246,15 +198,12 @@ def head_in_checkpoint(name: str) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def _weight_files(find: Callable[[str], str | None]) -> list[str]:
+def _files_with_head(name: str) -> set[str]:
+    find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
     for whole in ("model.safetensors", "pytorch_model.bin"):
         if file := find(whole):
-            return [file]
+            return {file}
         if index := find(f"{whole}.index.json"):
             shards = json.loads(Path(index).read_text())["weight_map"]
-            return [str(find(shard)) for shard in {shard for key, shard in shards.items() if _is_head(key)}]
-    return []
-
-
-def _is_head(key: str) -> bool:
-    return not re.search(r"(^|\.)(layers|embed_tokens|norm|lm_head)\.", key)
+            return {str(find(shard)) for key, shard in shards.items() if not _BACKBONE_KEYS.search(key)}
+    return set()

@@ -5,17 +5,16 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from more_itertools import sliced
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from rlprm.client import Client, ServiceSettings
+from rlprm.settings import Settings
 from rlprm.types import Query, Trace, Verdict
 
 _VERDICTS = TypeAdapter(list[Verdict | None])
 
 
-class TraceJson(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class TraceJson(Settings):
     question: str
     context: str = ""
     options: dict[str, str] = {}
@@ -38,17 +37,7 @@ class RemoteScorer:
         self._client, self._size = Client(settings), settings.batch_size
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict | None]:
-        rows = [
-            {
-                "question": t.query.question,
-                "context": t.query.context,
-                "options": dict(t.query.options),
-                "document": t.query.document,
-                "steps": t.steps,
-            }
-            for t in traces
-        ]
-        bodies = [{"traces": batch} for batch in sliced(rows, self._size)]
+        bodies = [{"traces": list(map(_trace_json, batch))} for batch in sliced(traces, self._size)]
         replies = self._client.post_all("/score", bodies, _read_verdicts)
         unscored = ([None] * len(body["traces"]) for body in bodies)
         return [verdict for reply, nothing in zip(replies, unscored, strict=True) for verdict in reply or nothing]
@@ -56,6 +45,11 @@ class RemoteScorer:
 
 def verdict_json(verdict: Verdict | None) -> dict[str, Any] | None:
     return asdict(verdict) if verdict else None
+
+
+def _trace_json(trace: Trace) -> dict[str, Any]:
+    query = {name: getattr(trace.query, name) for name in ("question", "context", "document")}
+    return query | {"options": dict(trace.query.options), "steps": trace.steps}
 
 
 def _read_verdicts(body: Any, reply: Any) -> list[Verdict | None]:

@@ -1,14 +1,13 @@
-"""Increasing maps from a scorer's outputs to probabilities that mean what they say."""
+"""What a PRM's folder holds beside its weights: its settings, calibration, knowledge base and model card."""
 
 import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import ValidationError
 from scipy.optimize import minimize
 from scipy.special import expit, logit
 from sklearn.isotonic import IsotonicRegression
@@ -20,15 +19,29 @@ from rlprm.runs.atomic import write_text
 from rlprm.runs.cards import write_card
 from rlprm.settings import Settings
 from rlprm.types import LabelledTrace, Passage, Verdict
+from rlprm.validation import Section, validate
+
+FORMAT = 2
+"""Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""
+SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
 
 Method = Literal["temperature", "platt", "isotonic"]
 
 _EDGE = 1e-6
 _SLOPES = (0.02, 50.0)  # kept positive, so that no fit can reverse the order of scores
+_USAGE = """import rlprm
+
+trace = rlprm.Trace(rlprm.Query("The question"), ("The first step", "The second step"))
+(verdict,) = rlprm.load_scorer(FOLDER).score([trace])"""
+_LIMITS = (
+    "A score is the chance that a step would be labelled right in the way that the training data was. Before trusting "
+    "it, measure it on your policy's own rollouts with `rlprm prm eval` or `rlprm audit`. The folder holds the text of "
+    "any knowledge base, so sharing it shares those documents."
+)
 
 
 class Calibration(Settings):
-    """By default it changes nothing."""
+    """An increasing map from a scorer's outputs to calibrated probabilities. By default it changes nothing."""
 
     temperature: float = 1.0
     bias: float = 0.0
@@ -43,9 +56,9 @@ class Calibration(Settings):
         if method == "isotonic":
             fitted = IsotonicRegression(y_min=0, y_max=1).fit(scores, labels)
             return cls(points=list(zip(fitted.X_thresholds_.tolist(), fitted.y_thresholds_.tolist(), strict=True)))
-        margins = _logits(scores), np.where(labels, 1.0, -1.0)
+        logits, signs = _logits(scores), np.where(labels, 1.0, -1.0)
         slope, bias = minimize(
-            lambda fit: np.logaddexp(0, -margins[1] * (fit[0] * margins[0] + fit[1])).mean(),
+            lambda fit: np.logaddexp(0, -signs * (fit[0] * logits + fit[1])).mean(),
             x0=(1.0, 0.0),
             bounds=(_SLOPES, (-20, 20) if method == "platt" else (0, 0)),
         ).x
@@ -65,13 +78,6 @@ class Calibration(Settings):
 
 def _logits(scores: Sequence[float]) -> np.ndarray:
     return logit(np.clip(scores, _EDGE, 1 - _EDGE))
-
-
-FORMAT = 2
-"""Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""
-SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
-
-Section = TypeVar("Section", bound=Settings)
 
 
 @dataclass(frozen=True)
@@ -99,11 +105,7 @@ class SavedPrm:
         return cls(Path(folder), kind, fields | ({"read_options": False} if version == 1 else {}), calibration)
 
     def settings_as(self, section: type[Section]) -> Section:
-        try:
-            return section(**self.settings)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise UserError(f"{self.folder / SETTINGS_FILE}: {problem['loc']}: {problem['msg']}.") from None
+        return validate(section, self.settings, self.folder / SETTINGS_FILE)
 
     def knowledge(self, other: str | Path | None = None) -> list[Passage]:
         """The knowledge base saved with it, unless another is given."""
@@ -115,17 +117,6 @@ class SavedPrm:
             write_text(self.folder / _KNOWLEDGE_FILE, "".join(json.dumps(asdict(each)) + "\n" for each in knowledge))
         fields = {"format": FORMAT, "kind": self.kind, **self.settings, "calibration": self.calibration.model_dump()}
         write_text(self.folder / SETTINGS_FILE, json.dumps(fields, indent=2) + "\n")
-
-
-_USAGE = """import rlprm
-
-trace = rlprm.Trace(rlprm.Query("The question"), ("The first step", "The second step"))
-(verdict,) = rlprm.load_scorer(FOLDER).score([trace])"""
-_LIMITS = (
-    "A score is the chance that a step would be labelled right in the way that the training data was. Before trusting "
-    "it, measure it on your policy's own rollouts with `rlprm prm eval` or `rlprm audit`. The folder holds the text of "
-    "any knowledge base, so sharing it shares those documents."
-)
 
 
 def write_prm_card(folder: Path, base: str, traces: Sequence[LabelledTrace]) -> None:

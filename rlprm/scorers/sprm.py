@@ -4,23 +4,19 @@ import json
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
-from torch.nn.utils.rnn import pad_sequence
+from more_itertools import padded
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from rlprm.errors import UserError
-from rlprm.models.heads import StepHead, backbone_of
-from rlprm.models.loading import Placement, by_size, load_tokenizer
-from rlprm.models.packing import BACKEND, Pack
-from rlprm.models.patching import evaluating
+from rlprm.models.heads import StepHead, backbone_of, read_head
+from rlprm.models.loading import Placement, evaluating, load_tokenizer
+from rlprm.models.packing import shares_prefixes
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.base import geometric_mean
-from rlprm.scorers.classifier import MarkedTokens
+from rlprm.scorers.classifier import MarkedTokens, read_markers
 from rlprm.types import Problem, Reference, Trace, Verdict
 
 FILE, FORMAT = "sprm.safetensors", "1"
@@ -38,15 +34,12 @@ class SelfPRM:
     @classmethod
     def load(cls, folder: Path, placement: Placement) -> Self:
         """From a policy that was trained with the `sprm` reward, such as a run's final/."""
-        with safe_open(folder / FILE, "pt") as stored:
-            noted = stored.metadata() or {}
-        if noted.get("rlprm_format") != FORMAT:
-            raise UserError(f"{folder / FILE} is of a format that this release cannot read. Upgrade rlprm.")
+        weights, metadata = read_head(folder / FILE, FORMAT)
         policy = placement.load(AutoModelForCausalLM, str(folder))
         head = StepHead(policy.config.get_text_config().hidden_size).to(policy.device)
-        head.load_state_dict(load_file(folder / FILE))
-        prompter = Prompter(load_tokenizer(str(folder)), *json.loads(noted["prompting"]))
-        scorer = cls(policy, head, prompter, StepSettings.model_validate_json(noted["steps"]))
+        head.load_state_dict(weights)
+        prompter = Prompter(load_tokenizer(str(folder)), *json.loads(metadata["prompting"]))
+        scorer = cls(policy, head, prompter, StepSettings.model_validate_json(metadata["steps"]))
         scorer.placement = placement
         return scorer
 
@@ -55,11 +48,11 @@ class SelfPRM:
         return {"rlprm_format": FORMAT, "prompting": prompting, "steps": self._steps.model_dump_json()}
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
-        rows = list(map(self._row, traces))
-        verdicts = self.score_rows(rows)
+        """Steps past the model's longest input get no score."""
+        verdicts = self.score_rows(list(map(self._row, traces)))
         return [
-            verdict if len(row.markers) == len(trace.steps) else Verdict(_padded(verdict.scores, len(trace.steps)))
-            for trace, row, verdict in zip(traces, rows, verdicts, strict=True)
+            own if len(own.scores) == len(trace.steps) else Verdict(tuple(padded(own.scores, n=len(trace.steps))))
+            for trace, own in zip(traces, verdicts, strict=True)
         ]
 
     def score_rows(self, rows: Sequence[MarkedTokens]) -> list[Verdict]:
@@ -72,8 +65,8 @@ class SelfPRM:
 
     def head_outputs(self, rows: Sequence[MarkedTokens]) -> dict[MarkedTokens, torch.Tensor]:
         """At the markers of each row that has any."""
-        batches = by_size((row for row in rows if row.markers), lambda row: row.tokens, self.placement.budget())
-        return {row: found for batch in batches for row, found in zip(batch, self._read(batch), strict=True)}
+        device, packed = self._backbone.device, shares_prefixes(self._backbone)
+        return self.placement.run_in_batches(lambda batch: read_markers(self._forward, batch, device, packed), rows)
 
     def _row(self, trace: Trace) -> MarkedTokens:
         prompter, limit = self._prompter, getattr(self._backbone.config, "max_position_embeddings", 2**20)
@@ -84,19 +77,7 @@ class SelfPRM:
         return MarkedTokens(sum(steps, prompt)[:limit], tuple(end - 2 for end in ends if end <= limit))
 
     @torch.no_grad()
-    def _read(self, rows: Sequence[MarkedTokens]) -> list[torch.Tensor]:
-        device = self._backbone.device
+    def _forward(self, **inputs: Any) -> torch.Tensor:
         with evaluating(self.head), evaluating(self._backbone), self.head.watching(self._backbone) as seen:
-            if self._backbone.config._attn_implementation == BACKEND:
-                pack = Pack([row.ids for row in rows], device)
-                self._backbone(**pack.model_inputs())
-                logits = [seen[0][0, path] for path in pack.paths]
-            else:
-                ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True)
-                self._backbone(input_ids=ids.to(device), use_cache=False)
-                logits = list(seen[0])
-        return [own[list(row.markers)] for own, row in zip(logits, rows, strict=True)]
-
-
-def _padded(scores: Sequence[float | None], size: int) -> tuple[float | None, ...]:
-    return (*scores, *[None] * (size - len(scores)))
+            self._backbone(**inputs)
+        return seen[0]

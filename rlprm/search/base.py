@@ -1,4 +1,4 @@
-"""How to search."""
+"""A search's settings, the branches that it grows, and its result."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field

@@ -1,4 +1,4 @@
-"""Running a method for many questions at once."""
+"""Running a search method for many questions at once, and sampling the branches that it asks for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,15 +18,18 @@ from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import StepScorer, last_step_scorer
 from rlprm.search import methods as plans
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Budget, Method, ScoredStep, SearchResult, SearchSettings
-from rlprm.search.methods import Draw, Inquiry, Need, Plan
+from rlprm.search.methods import Expansion, Need, Plan, QuestionState
 from rlprm.tasks.answers import final_answer
 from rlprm.tasks.layout import has_words, introduces
-from rlprm.types import Problem
+from rlprm.types import Group, Problem
 
 _ON_THE_SAME_SAMPLES: tuple[Method, ...] = ("majority", "best_of_n", "weighted_vote")
 
 Family = tuple[Method, ...]
 """Methods that run together."""
+Services = dict[Need, Callable[[list[Any]], Sequence[Any]]]
+Sampled = tuple[Branch, int]
+"""A branch, and the number of tokens that were sampled for it."""
 
 
 def families(methods: Sequence[Method], budget: Budget) -> list[Family]:
@@ -70,107 +73,95 @@ class Engine:
         for batch in sliced(problems, size):
             groups = map(policy.chains.empty_group, batch)
             longest = policy.chains.sampling.max_tokens
-            inquiries = [Inquiry(group, settings.budget, self.seed, longest) for group in groups]
-            yield from _run({each: plan(each) for each in inquiries}, _services(policy, scorer, inquiries[0]))
+            states = [QuestionState(group, settings.budget, self.seed, longest) for group in groups]
+            yield from _run({each: plan(each) for each in states}, _services(policy, scorer, states[0]))
 
 
-Services = dict[Need, Callable[[list[Any]], Sequence[Any]]]
-
-
-def _services(policy: FrozenPolicy, scorer: StepScorer | None, first: Inquiry) -> Services:
+def _services(policy: FrozenPolicy, scorer: StepScorer | None, first: QuestionState) -> Services:
     """For one batch. The policy's and the scorer's caches last as long as it does."""
-    if hasattr(policy.backend, "forget"):
-        policy.backend.forget()
-    is_cut_off = first.budget.seconds and not isinstance(policy.backend, EndpointBackend)  # a reply comes whole
-    grower = Grower(Until(policy.backend, first.deadline) if is_cut_off else policy.backend, policy.chains)
-    services: Services = {"chains": grower.whole, "steps": grower.step}
-    return (
-        services | {"whole_verdicts": scorer.score, "last_verdicts": last_step_scorer(scorer)} if scorer else services
-    )
+    if hasattr(backend := policy.backend, "forget"):
+        backend.forget()
+    is_cut_off = first.budget.seconds and not isinstance(backend, EndpointBackend)  # a reply comes whole
+    sampler = BranchSampler(_DeadlineBackend(backend, first.deadline) if is_cut_off else backend, policy.chains)
+    scoring: Services = {"whole_verdicts": scorer.score, "last_verdicts": last_step_scorer(scorer)} if scorer else {}
+    return {"chains": sampler.whole, "steps": sampler.step, **scoring}
 
 
-def _run(running: dict[Inquiry, Plan[list[SearchResult]]], services: Services) -> list[list[SearchResult]]:
-    results: dict[Inquiry, list[SearchResult]] = {}
-    replies: dict[Inquiry, Any] = dict.fromkeys(running)
+def _run(running: dict[QuestionState, Plan[list[SearchResult]]], services: Services) -> list[list[SearchResult]]:
+    results: dict[QuestionState, list[SearchResult]] = {}
+    replies: dict[QuestionState, Any] = dict.fromkeys(running)
     while replies:
-        asked: dict[Need, dict[Inquiry, list[Any]]] = {}
-        for inquiry, reply in replies.items():
+        asked: dict[Need, dict[QuestionState, list[Any]]] = {}
+        for state, reply in replies.items():
             try:
-                need, items = running[inquiry].send(reply)
-                asked.setdefault(need, {})[inquiry] = items
+                need, items = running[state].send(reply)
+                asked.setdefault(need, {})[state] = items
             except StopIteration as end:
-                results[inquiry] = end.value
+                results[state] = end.value
         replies = {}
         for need, askers in asked.items():
             start, batch = perf_counter(), [item for items in askers.values() for item in items]
             served = iter(services[need](batch))
             seconds = perf_counter() - start
-            for inquiry, items in askers.items():
-                replies[inquiry] = list(islice(served, len(items)))
-                inquiry.cost.seconds += seconds * len(items) / len(batch)
-    return [results[inquiry] for inquiry in running]
-
-
-Grown = tuple[Branch, int]
-"""With the number of tokens that were sampled for it."""
+            for state, items in askers.items():
+                replies[state] = list(islice(served, len(items)))
+                state.cost.seconds += seconds * len(items) / len(batch)
+    return [results[state] for state in running]
 
 
 @dataclass(frozen=True)
-class Grower:
+class BranchSampler:
+    """Has the policy grow branches to their end, or by one step."""
+
     backend: Backend
     chains: Chains
 
-    def whole(self, draws: Sequence[Draw]) -> list[Grown]:
+    def whole(self, expansions: Sequence[Expansion]) -> list[Sampled]:
         most = self.chains.sampling.max_tokens
-        starts = [Start(draw.group, draw.seed, withheld=most - int(min(draw.limit, most))) for draw in draws]
-        grown = []
-        for draw, rollout in zip(draws, self.chains.complete(self.backend, starts), strict=True):
+        starts = [Start(each.group, each.seed, withheld=most - each.max_tokens) for each in expansions]
+        sampled = []
+        for each, rollout in zip(expansions, self.chains.complete(self.backend, starts), strict=True):
             branch = Branch(tuple(map(ScoredStep, rollout.step_texts)), "cut", rollout.response)
-            grown.append((branch if rollout.truncated else _finished(branch, draw), rollout.sampled_tokens))
-        return grown
+            sampled.append((branch if rollout.truncated else _finished(branch, each.group), rollout.sampled_tokens))
+        return sampled
 
-    def step(self, draws: Sequence[Draw]) -> list[Grown]:
+    def step(self, expansions: Sequence[Expansion]) -> list[Sampled]:
         sampling, steps = self.chains.sampling, self.chains.steps
         most = min(steps.max_tokens, sampling.max_tokens)
-        requests = [
-            Request(
-                (*draw.group.prompt_ids, *draw.parent.ids),
-                draw.seed,
-                spent=most - int(min(most, draw.limit, sampling.max_tokens - len(draw.parent.ids))),
-            )
-            for draw in draws
-        ]
+        requests = []
+        for each in expansions:
+            allowed = min(most, each.max_tokens, sampling.max_tokens - len(each.parent.ids))
+            requests.append(Request((*each.group.prompt_ids, *each.parent.ids), each.seed, spent=most - allowed))
         stop_texts = () if steps.looks_ahead else (steps.separator,)
-        stepwise = replace(sampling, max_tokens=most, stop=self._ends_step, stop_texts=stop_texts)
+        stepwise = replace(sampling, max_tokens=most, stop=lambda ids: bool(self._step_end(ids)), stop_texts=stop_texts)
         added = self.backend.extend(requests, stepwise)
-        return [(self._child(draw, new), len(new.ids)) for draw, new in zip(draws, added, strict=True)]
+        return [(self._child(each, new), len(new.ids)) for each, new in zip(expansions, added, strict=True)]
 
-    def _ends_step(self, ids: Sequence[int]) -> bool:
-        return self._end_of_step(ids) is not None
+    def _step_end(self, ids: Sequence[int]) -> int | None:
+        """In characters. As in training, a step that is too short or has no words runs on into the next."""
+        steps, text = self.chains.steps, self._decode(ids)
+        too_short, ends = len(self._decode(ids[: steps.min_tokens - 1])), steps.ends(text, finished=False)
+        return next((end for end in ends if end > too_short and has_words(text[:end])), None)
 
-    def _end_of_step(self, ids: Sequence[int]) -> int | None:
-        """In characters. As in training, a step that is too short runs on into the next."""
-        steps = self.chains.steps
-        return steps.end_of_first(self._decode(ids), beyond=len(self._decode(ids[: steps.min_tokens - 1])))
-
-    def _child(self, draw: Draw, added: Continuation) -> Branch:
-        parent, new = draw.parent, added.ids[:-1] if added.finish == "end" else added.ids
+    def _child(self, expansion: Expansion, added: Continuation) -> Branch:
+        parent, new = expansion.parent, added.without_end
         if added.finish == "stop" and self.chains.steps.looks_ahead:
             new = self._before_next_step(new)
         ids = (*parent.ids, *new)
-        opening = THINK_OPEN * self.chains.prompter.opens_thought(draw.group.prompt_ids)
+        opening = THINK_OPEN * self.chains.prompter.opens_thought(expansion.group.prompt_ids)
         branch = Branch(parent.steps, "open", opening + self._decode(ids), ids=ids)
         if added.finish == "length" and len(new) < self.chains.steps.max_tokens:
             return replace(branch, state="cut")
         branch = replace(branch, steps=self._steps_with(parent, new))
         if added.finish == "end":
-            return _finished(branch, draw)
+            return _finished(branch, expansion.group)
         return replace(branch, state="cut") if len(ids) >= self.chains.sampling.max_tokens else branch
 
     def _steps_with(self, parent: Branch, new: list[int]) -> tuple[ScoredStep, ...]:
         """A sentence is known to introduce a formula only once that has come. The two are then scored as one step."""
-        text = self._decode(new)
-        if parent.steps and text.strip() and (not has_words(text) or introduces(parent.texts[-1], text)):
+        text, is_built_in = self._decode(new), not self.chains.steps.has_own_splitter
+        is_introduced = is_built_in and parent.steps and introduces(parent.texts[-1], text)
+        if parent.steps and text.strip() and (is_introduced or not has_words(text)):
             before = self._decode(parent.ids)
             joined = parent.texts[-1] + before[len(before.rstrip()) :] + text.rstrip()
             return (*parent.steps[:-1], ScoredStep(joined))
@@ -179,7 +170,7 @@ class Grower:
     def _before_next_step(self, ids: list[int]) -> list[int]:
         """Such a step is known to have ended only once the next has begun."""
         pieces = token_texts(ids, self.chains.prompter.tokenizer)
-        end = self._end_of_step(ids) or sum(map(len, pieces))
+        end = self._step_end(ids) or sum(map(len, pieces))
         return ids[: 1 + sum(length < end for length in accumulate(map(len, pieces)))]
 
     def _decode(self, ids: Sequence[int]) -> str:
@@ -187,7 +178,7 @@ class Grower:
 
 
 @dataclass(frozen=True)
-class Until:
+class _DeadlineBackend:
     """A backend that cuts its continuations off at a deadline."""
 
     backend: Backend
@@ -203,5 +194,5 @@ class Until:
         ]
 
 
-def _finished(branch: Branch, draw: Draw) -> Branch:
-    return replace(branch, state="finished", answer=final_answer(branch.response, draw.group.problem.query.options))
+def _finished(branch: Branch, group: Group) -> Branch:
+    return replace(branch, state="finished", answer=final_answer(branch.response, group.problem.query.options))

@@ -1,6 +1,6 @@
-"""One question's search: what it asks of the policy and the scorer, and what it has spent.
+"""The search methods, each written for one question.
 
-A method is a generator. It yields what it needs, so that the engine can serve many questions in one batch.
+A method is a generator. It yields what it needs sampled or scored, so that the engine can batch many questions.
 """
 
 from collections.abc import Callable, Collection, Container, Generator, Iterable, Sequence
@@ -22,28 +22,32 @@ Value = TypeVar("Value")
 Plan = Generator[tuple[Need, list[Any]], list[Any], Value]
 
 _WAVE_GROWTH = 3
+_NEVER_RISING = ("product", "min")
 
 
 @dataclass(frozen=True)
-class Draw:
+class Expansion:
+    """A request to grow a branch."""
+
     group: Group
     parent: Branch
     seed: tuple[int, ...]
-    limit: float
-    """The most tokens that the budget allows it."""
+    max_tokens: int
 
 
-class Inquiry:
+class QuestionState:
+    """One question's search: the scores that it has, and what it has spent."""
+
     def __init__(self, group: Group, budget: Budget, seed: int, longest: int) -> None:
         """`group` has the prompt. `longest` is the most tokens that a completion may have."""
         self.group, self.budget, self.cost = group, budget, Cost()
         self.deadline = perf_counter() + (budget.seconds or inf)
         query = group.problem.query
         self._seed = (seed, crc32(f"{query.asked}\n{query.context}".encode(errors="replace")))
-        self._longest, self._draws = longest, 0
+        self._longest, self._sampled = longest, 0
         self._longest_seen: dict[Need, int] = {}
         self._scored: dict[tuple[str, ...], ScoredStep] = {}
-        self._wholes: dict[tuple[str, ...], tuple[tuple[ScoredStep, ...], float | None]] = {}
+        self._scored_whole: dict[tuple[str, ...], dict[str, Any]] = {}
 
     @property
     def tokens_left(self) -> float:
@@ -59,28 +63,25 @@ class Inquiry:
 
     def chains(self, count: int, scored: bool) -> Plan[list[Branch]]:
         """Whole answers. Each wave is scored before the next, which may take all the time that is left."""
-        return self._draw("chains", [Branch()] * count, share=1.0, then=self.score if scored else None)
+        return self._sample("chains", [Branch()] * count, share=1.0, then=self.score if scored else None)
 
     def next_steps(self, parents: Sequence[Branch], share: float = 1.0) -> Plan[list[Branch]]:
         """Each parent with one more step, scored. The last go without if `share` of the budget is too little."""
-        children = yield from self._draw("steps", parents, share)
+        children = yield from self._sample("steps", parents, share)
         if (new := self._traces(children, self._scored)) and not self.is_late:
             verdicts = yield "last_verdicts", new
             for trace, verdict in zip(new, verdicts, strict=True):
-                self._note(trace, verdict, first=len(trace.steps) - 1)
+                self._record(trace, verdict, first=len(trace.steps) - 1)
         return [self._with_scores(child) for child in children if not child.steps or child.texts in self._scored]
 
     def score(self, branches: Sequence[Branch]) -> Plan[list[Branch]]:
         """Each as a whole, after the fact. Past the deadline, new ones stay unscored."""
-        if (new := self._traces(branches, self._wholes)) and not self.is_late:
+        if (new := self._traces(branches, self._scored_whole)) and not self.is_late:
             verdicts = yield "whole_verdicts", new
             for trace, verdict in zip(new, verdicts, strict=True):
-                self._wholes[trace.steps] = self._note(trace, verdict, first=0), verdict and verdict.trajectory
-        return [
-            replace(branch, steps=steps, trajectory=trajectory)
-            for branch in branches
-            for steps, trajectory in [self._wholes.get(branch.texts, (branch.steps, None))]
-        ]
+                steps = self._record(trace, verdict, first=0)
+                self._scored_whole[trace.steps] = {"steps": steps, "trajectory": verdict and verdict.trajectory}
+        return [replace(branch, **self._scored_whole.get(branch.texts, {})) for branch in branches]
 
     def result(self, chosen: Branch, branches: Iterable[Branch]) -> SearchResult:
         others = list(branches)
@@ -88,14 +89,14 @@ class Inquiry:
             others.remove(chosen)
         return SearchResult(chosen, tuple(others), replace(self.cost), self.is_spent)
 
-    def _draw(
+    def _sample(
         self,
         need: Need,
         parents: Sequence[Branch],
         share: float,
         then: Callable[[list[Branch]], Plan[list[Branch]]] | None = None,
     ) -> Plan[list[Branch]]:
-        """Under a budget it draws in waves, so that a few are whole and not many cut off. The first is always tried."""
+        """Under a budget it samples in waves, so that a few finish and not many are cut. The first always runs."""
         tokens, now = self.tokens_left * share, perf_counter()
         until, children = now + (self.deadline - now) * share, list[Branch]()
         while len(children) < len(parents) and not self.is_spent:
@@ -105,15 +106,15 @@ class Inquiry:
             if self.budget.tokens:
                 size = min(size, max(int(tokens // (self._longest_seen.get(need) or self._longest)), 1))
             if self.budget.seconds:
-                size = min(size, max(_WAVE_GROWTH * self._draws, 1))
-            wave = parents[len(children) :][:size]
-            seeds = ((*self._seed, self._draws + place) for place in range(size))
-            limit = self.tokens_left / size
-            grown = yield need, [Draw(self.group, *pair, limit) for pair in zip(wave, seeds, strict=True)]
-            new, lengths = [child for child, _ in grown], [length for _, length in grown]
+                size = min(size, max(_WAVE_GROWTH * self._sampled, 1))
+            wave = enumerate(parents[len(children) :][:size], start=self._sampled)
+            limit = int(min(self.tokens_left / size, self._longest))
+            sampled = yield need, [Expansion(self.group, parent, (*self._seed, n), limit) for n, parent in wave]
+            new, lengths = [child for child, _ in sampled], [length for _, length in sampled]
             tokens -= sum(lengths)
             self.cost.policy_tokens += sum(lengths)
-            self._longest_seen[need], self._draws = max(self._longest_seen.get(need, 0), *lengths), self._draws + size
+            self._longest_seen[need] = max(self._longest_seen.get(need, 0), *lengths)
+            self._sampled += size
             children += (yield from then(new)) if then else new
         return children
 
@@ -121,21 +122,13 @@ class Inquiry:
         texts = dict.fromkeys(branch.texts for branch in branches if branch.steps)
         return [Trace(self.group.problem.query, steps) for steps in texts if steps not in known]
 
-    def _note(self, trace: Trace, verdict: Verdict | None, first: int) -> tuple[ScoredStep, ...]:
+    def _record(self, trace: Trace, verdict: Verdict | None, first: int) -> tuple[ScoredStep, ...]:
         """Takes a verdict on the steps from `first` on."""
         texts = trace.steps[first:]
         verdict = verdict or Verdict((None,) * len(texts))
-        steps = tuple(
-            ScoredStep(*parts)
-            for parts in zip(
-                texts,
-                verdict.scores,
-                verdict.evidence or [()] * len(texts),
-                verdict.critiques or [""] * len(texts),
-                verdict.searched or [None] * len(texts),
-                strict=True,
-            )
-        )
+        evidence, critiques = verdict.evidence or [()] * len(texts), verdict.critiques or [""] * len(texts)
+        by_step = zip(texts, verdict.scores, evidence, critiques, verdict.searched or [None] * len(texts), strict=True)
+        steps = tuple(ScoredStep(*parts) for parts in by_step)
         self.cost.scorer_tokens += verdict.tokens
         for end, step in enumerate(steps, start=first + 1):
             if trace.steps[:end] not in self._scored:
@@ -149,84 +142,72 @@ class Inquiry:
         return replace(branch, steps=(*branch.steps[:-1], self._scored[branch.texts])) if branch.steps else branch
 
 
-_NEVER_RISING = ("product", "min")
-
-
-def sample(inquiry: Inquiry, settings: SearchSettings, methods: Collection[Method]) -> Plan[list[SearchResult]]:
+def sample(state: QuestionState, settings: SearchSettings, methods: Collection[Method]) -> Plan[list[SearchResult]]:
     """A result for each method, from the same samples. A majority does not pay for the scoring."""
-    branches = yield from inquiry.chains(settings.n, scored=bool(inquiry.budget.seconds) and "majority" not in methods)
-    results = {"majority": inquiry.result(majority(branches), branches)}
+    branches = yield from state.chains(settings.n, scored=bool(state.budget.seconds) and "majority" not in methods)
+    results = {"majority": state.result(majority(branches), branches)}
     if set(methods) - {"majority"}:
-        branches = yield from inquiry.score(branches)
-        results["best_of_n"] = inquiry.result(best(branches, settings.total), branches)
-        results["weighted_vote"] = inquiry.result(weighted_vote(branches, settings.total), branches)
+        branches = yield from state.score(branches)
+        results["best_of_n"] = state.result(best(branches, settings.total), branches)
+        results["weighted_vote"] = state.result(weighted_vote(branches, settings.total), branches)
     return [results[method] for method in methods]
 
 
-def beam(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[SearchResult]]:
+def beam(state: QuestionState, settings: SearchSettings) -> Plan[list[SearchResult]]:
     """`n` candidates for each step, shared among the open branches. Finished ones stay in the beam as they are."""
-    rule, scouted = settings.beam_total, (yield from _scout(inquiry))
+    rule, fallback = settings.beam_total, (yield from _fallback(state))
     kept, dropped = [Branch()], list[Branch]()
     for depth in range(settings.max_steps):
         growing = [branch for branch in kept if branch.state == "open"]
         is_settled = rule in _NEVER_RISING and kept[0].answer is not None
-        if not growing or is_settled or inquiry.is_spent:
+        if not growing or is_settled or state.is_spent:
             break
-        steps_left = max(len(scouted[0].steps) - depth, 2) if scouted else 1
-        children = yield from inquiry.next_steps(list(islice(cycle(growing), settings.n)), share=1 / steps_left)
+        steps_left = max(len(fallback[0].steps) - depth, 2) if fallback else 1
+        children = yield from state.next_steps(list(islice(cycle(growing), settings.n)), share=1 / steps_left)
         pool = dict.fromkeys([*(branch for branch in kept if branch.state != "open"), *children])
-        ranked = sorted(pool, key=lambda b: (b.state == "open" or b.answer is not None, merit(b, rule)), reverse=True)
+        ranked = sorted(pool, key=lambda b: (b.state == "open" or b.answer is not None, _rank(b, rule)), reverse=True)
         kept, dropped = ranked[: settings.beam_width] or kept, dropped + ranked[settings.beam_width :]
-    answered = [branch for branch in (*kept, *dropped, *scouted) if branch.answer is not None]
-    return [inquiry.result(best(answered or kept, rule), dict.fromkeys([*dropped, *kept, *scouted]))]
+    answered = [branch for branch in (*kept, *dropped, *fallback) if branch.answer is not None]
+    return [state.result(best(answered or kept, rule), dict.fromkeys([*dropped, *kept, *fallback]))]
 
 
-def reject(inquiry: Inquiry, settings: SearchSettings) -> Plan[list[SearchResult]]:
+def reject(state: QuestionState, settings: SearchSettings) -> Plan[list[SearchResult]]:
     """StepWiser's reset: a step that scores under `accept` is sampled again. If all `n` attempts do, the best stays."""
-    scouted = yield from _scout(inquiry)
-    branch, dropped = yield from _descend(inquiry, settings)
-    chosen = branch if branch.answer is not None else best([branch, *scouted], "min")
-    return [inquiry.result(chosen, dict.fromkeys([*dropped, branch, *scouted]))]
 
+    def passes(attempt: Branch) -> bool:
+        """A step that could not be scored is not held against it. Ending without an answer is."""
+        is_viable = attempt.state == "open" or attempt.answer is not None
+        return is_viable and all(step.score is None or step.score >= settings.accept for step in attempt.steps[-1:])
 
-def _descend(inquiry: Inquiry, settings: SearchSettings) -> Plan[tuple[Branch, list[Branch]]]:
+    fallback = yield from _fallback(state)
     branch, dropped = Branch(), list[Branch]()
     for _ in range(settings.max_steps):
-        if branch.state != "open" or inquiry.is_spent:
+        if branch.state != "open" or state.is_spent:
             break
         attempts: list[Branch] = []
-        while len(attempts) < settings.n and not inquiry.is_spent and not any(_passes(a, settings) for a in attempts):
-            attempts += yield from inquiry.next_steps([branch])
-        branch = max(attempts, key=lambda attempt: (_passes(attempt, settings), _last(attempt)), default=branch)
+        while len(attempts) < settings.n and not state.is_spent and not any(map(passes, attempts)):
+            attempts += yield from state.next_steps([branch])
+        branch = max(attempts, key=lambda a: (passes(a), _rank(Branch(a.steps[-1:]), "last")), default=branch)
         dropped += [attempt for attempt in attempts if attempt != branch]
-    return branch, dropped
+    chosen = branch if branch.answer is not None else best([branch, *fallback], "min")
+    return [state.result(chosen, dict.fromkeys([*dropped, branch, *fallback]))]
 
 
-def _scout(inquiry: Inquiry) -> Plan[list[Branch]]:
+def _fallback(state: QuestionState) -> Plan[list[Branch]]:
     """Under a budget, one unguided answer comes first. It is there to fall back on, and shows how deep answers go."""
-    has_budget = inquiry.budget.tokens or inquiry.budget.seconds
-    return inquiry.chains(1 if has_budget else 0, scored=True)
+    has_budget = state.budget.tokens or state.budget.seconds
+    return state.chains(1 if has_budget else 0, scored=True)
 
 
-def _passes(attempt: Branch, settings: SearchSettings) -> bool:
-    """A step that could not be scored is not held against it. Ending without an answer is."""
-    is_viable = attempt.state == "open" or attempt.answer is not None
-    return is_viable and all(step.score is None or step.score >= settings.accept for step in attempt.steps[-1:])
-
-
-def _last(attempt: Branch) -> float:
-    return merit(replace(attempt, steps=attempt.steps[-1:]), "last")
-
-
-def merit(branch: Branch, rule: Aggregation) -> float:
+def _rank(branch: Branch, rule: Aggregation) -> float:
     """One that could not be scored comes after all that could."""
     total = branch.total(rule)
     return -inf if total is None else total
 
 
 def best(branches: Sequence[Branch], rule: Aggregation) -> Branch:
-    """Of equals, the first."""
-    return max(branches, key=lambda branch: (branch.answer is not None, merit(branch, rule)), default=Branch())
+    """A branch with an answer, if there is one. Of equals, the first."""
+    return max(branches, key=lambda branch: (branch.answer is not None, _rank(branch, rule)), default=Branch())
 
 
 def majority(branches: Sequence[Branch]) -> Branch:
@@ -239,13 +220,13 @@ def weighted_vote(branches: Sequence[Branch], rule: Aggregation) -> Branch:
 
 
 def _winners(branches: Sequence[Branch], weight: Callable[[Branch], float]) -> Sequence[Branch]:
-    """A tie goes to the answer with more branches, and then to the one that came first."""
-    camps: list[list[Branch]] = []
-    spellings: dict[str, list[Branch]] = {}
+    """The branches of the winning answer. A tie goes to the one with more branches, then to the first."""
+    votes: dict[str, list[Branch]] = {}
+    first_spelling: dict[str, str] = {}
     for branch in branches:
         if (answer := branch.answer) is not None:
-            if answer not in spellings:
-                spellings[answer] = next((camp for other, camp in spellings.items() if same_answer(other, answer)), [])
-                camps += [] if spellings[answer] else [spellings[answer]]
-            spellings[answer].append(branch)
-    return max(camps, key=lambda camp: (sum(map(weight, camp)), len(camp)), default=branches or [Branch()])
+            if answer not in first_spelling:
+                same = (first for other, first in first_spelling.items() if same_answer(other, answer))
+                first_spelling[answer] = next(same, answer)
+            votes.setdefault(first_spelling[answer], []).append(branch)
+    return max(votes.values(), key=lambda own: (sum(map(weight, own)), len(own)), default=branches or [Branch()])

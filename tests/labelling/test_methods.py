@@ -79,7 +79,7 @@ def judge_that(says, prompts=None, knowledge=()):
         return [JudgeReply(says(prompt), 1) for prompt, _ in asks]
 
     judge = Judge(JudgeSettings(model="unused"), knowledge)
-    judge.writer = SimpleNamespace(write=write)
+    judge.model = SimpleNamespace(generate=write)
     return judge
 
 

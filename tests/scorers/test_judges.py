@@ -6,17 +6,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rlprm import load_scorer
-from rlprm.rewards.ranking import PairwiseRanker, PointwiseRanker
+from rlprm.rewards.ranking import RankerReward
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.judge import Judge, JudgeReply, JudgeSettings, read_verdict, step_prompt
-from rlprm.trainers.supervised.judge import balanced_cases, right_verdict
+from rlprm.trainers.supervised.judge import balanced_examples, right_verdict
 from rlprm.types import LabelledTrace, Query, Trace
 
 QUERY = Query("What is 1 + 2?")
 
 
-def writer(reply):
-    return SimpleNamespace(write=lambda asks, verdict=False: [reply(*ask) for ask in asks])
+def model_that(reply):
+    return SimpleNamespace(generate=lambda asks, verdict=False: [reply(*ask) for ask in asks])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_step_cannot_write_a_line_of_the_prompt():
 )
 def test_votes_are_averaged_and_silence_is_no_vote(replies, score):
     judge = Judge(JudgeSettings(model="unused", votes=3))
-    judge.writer = writer(lambda _, vote: replies[vote])
+    judge.model = model_that(lambda _, vote: replies[vote])
     assert judge.score([Trace(QUERY, ("a",))])[0].scores == pytest.approx((score,), abs=1e-3)
 
 
@@ -61,7 +61,7 @@ def test_a_local_judge_reads_its_verdict_after_its_own_reasoning(policy_folder):
     trace = Trace(QUERY, ("1 + 2 = 3", "x" * 3000))
     (verdict,) = judge.score([trace])
 
-    prompter, model = judge.writer.prompter, AutoModelForCausalLM.from_pretrained(policy_folder)
+    prompter, model = judge.model.prompter, AutoModelForCausalLM.from_pretrained(policy_folder)
     prompt = torch.tensor([prompter.encode(prompter.plain(step_prompt(trace, 0, [])))])
     reasoned = model.generate(prompt, max_new_tokens=3, do_sample=False)
     logits = model(torch.cat([reasoned, torch.tensor([prompter.encode_text("\nVerdict: ")])], 1)).logits[0, -1]
@@ -71,9 +71,15 @@ def test_a_local_judge_reads_its_verdict_after_its_own_reasoning(policy_folder):
 
 def test_a_judge_learns_from_equal_classes_and_is_paid_for_the_right_verdict():
     item = LabelledTrace(Trace(QUERY, tuple("abcd")), (True, True, True, False), (None, None, None, "row"))
-    cases = balanced_cases([item] * 2, Retriever([], EvidenceSettings()), seed=0)
+    cases = balanced_examples([item] * 2, Retriever([], EvidenceSettings()), seed=0)
     assert [case.label for case in cases] == [True, False] * 2 and "row" in cases[1].critique
     assert right_verdict(["Verdict: yes", "Verdict: yes", "?"], [True, False, False]) == [1, 0, 0]
+
+
+def ranker(form, reply, votes=1):
+    reward = RankerReward(model="unused", form=form, votes=votes)
+    reward.model = model_that(reply)
+    return reward
 
 
 def shown(prompt):
@@ -87,7 +93,7 @@ def test_pointwise_marks_add_up_over_votes_whatever_the_order():
         orders.add(tuple(shown(prompt)))
         return JudgeReply("Scores: " + ", ".join(str(marks[name][vote]) for name in shown(prompt)), 1)
 
-    assert PointwiseRanker(writer(reply), 5).rank([(QUERY, "ab")]) == [pytest.approx([19 / 27, 17 / 27])]
+    assert ranker("pointwise", reply, 5).rank([(QUERY, "ab")]) == [pytest.approx([19 / 27, 17 / 27])]
     assert len(orders) == 2
 
 
@@ -102,10 +108,10 @@ def test_pairwise_schedules(schedule, scores, matches):
         prompts.append(prompt)
         return JudgeReply(f"Better: {1 if shown(prompt)[0] > shown(prompt)[1] else 2}", 1)
 
-    assert PairwiseRanker(writer(prefers_larger), 1, schedule).rank([(QUERY, "35124")]) == [pytest.approx(scores)]
+    assert ranker(schedule, prefers_larger).rank([(QUERY, "35124")]) == [pytest.approx(scores)]
     assert len(prompts) == matches
-    assert PairwiseRanker(writer(lambda *_: None), 1, schedule).rank([(QUERY, "12")]) == [[None, None]]
+    assert ranker(schedule, lambda *_: None).rank([(QUERY, "12")]) == [[None, None]]
 
 
 def test_a_ranker_that_always_picks_the_first_ties_over_two_votes():
-    assert PairwiseRanker(writer(lambda *_: JudgeReply("Better: 1", 1)), 2).rank([(QUERY, "ab")]) == [[0.5, 0.5]]
+    assert ranker("all_pairs", lambda *_: JudgeReply("Better: 1", 1), 2).rank([(QUERY, "ab")]) == [[0.5, 0.5]]

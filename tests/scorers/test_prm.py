@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from math import nan
 from types import SimpleNamespace
 
 import pytest
@@ -10,16 +11,9 @@ from tiny import END, byte_tokenizer, causal_model
 from rlprm import load_scorer
 from rlprm.errors import UserError
 from rlprm.scorers.encoder import GroundedPRM
-from rlprm.scorers.evidence import EvidenceSettings, Retriever
-from rlprm.trainers.supervised.prm import (
-    ClassifierTraining,
-    PrmExample,
-    Renamer,
-    classifier_loss,
-    step_examples,
-    train_prm,
-    untrained_prm,
-)
+from rlprm.scorers.evidence import CALCULATOR, EvidenceSettings, Retriever
+from rlprm.trainers.supervised.examples import PrmExample, Renamer, TraceTargets, step_examples
+from rlprm.trainers.supervised.prm import ClassifierTraining, classifier_loss, train_prm, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace
 
 KNOWLEDGE = [
@@ -65,9 +59,8 @@ def test_n_steps_give_n_scores_whatever_they_hold(prm):
     trace = Trace(QUERY, steps)
     (verdict,) = prm.score([trace])
     assert len(verdict.scores) == len(verdict.evidence) == 6 and all(0 <= score <= 1 for score in verdict.scores)
-    assert all(
-        window.ids.count(prm.tokenizer.sep_token_id) == 3 for _, windows in prm.read(trace) for window in windows
-    )
+    windows = [window for step in prm.inputs(trace, prm.evidence(trace)) for window in step.windows]
+    assert {window.ids.count(prm.tokenizer.sep_token_id) for window in windows} == {3}
 
 
 def test_a_score_depends_on_neither_later_steps_nor_the_batch(prm):
@@ -80,13 +73,14 @@ def test_a_score_depends_on_neither_later_steps_nor_the_batch(prm):
 
 def test_when_the_limit_falls_in_step_four_three_labels_are_kept_and_no_score_is_invented(prm):
     item = labelled(["a", "b", "c", "x " * 200, "e"], [True, False, True, True, False])
-    examples, dropped = step_examples(prm, [item])
-    assert ([example.targets for example in examples], dropped) == ([(1,), (0,), (1,)], 2)
+    examples, dropped = step_examples(prm, [TraceTargets.of(item)])
+    assert ([example.steps for example in examples], dropped) == ([(1,), (0,), (1,)], 2)
     assert [score is None for score in prm.score([item.trace])[0].scores] == [False, False, False, True, True]
 
 
 def test_evidence_is_windowed_before_any_step_is_shortened(prm):
-    windows = prm.builder.windows("q", ["a " * 30, "b " * 40], [Passage("1", "e " * 150), Passage("2", "f " * 20)])
+    evidence = [(), (Passage("1", "e " * 150), Passage("2", "f " * 20))]
+    windows = prm.last_input(Trace(Query("q"), ("a " * 30, "b " * 40)), evidence).windows
     a, b, e, f = prm.tokenizer.convert_tokens_to_ids(list("abef"))
     assert all((w.ids.count(a), w.ids.count(b)) == (30, 40) and len(w.ids) <= 128 for w in windows)
     assert (sum(w.ids.count(e) for w in windows), max(w.ids.count(f) for w in windows)) == (150, 20)
@@ -140,7 +134,7 @@ def test_each_backbone_learns_both_heads_and_reopens(request, tmp_path, backbone
 
 def test_the_loss_has_fin_prms_two_terms():
     prm = SimpleNamespace(logits=lambda *_: torch.tensor([[0.9, 0.5], [0.6, 0.8]]).logit())
-    assert classifier_loss(prm, 1.0, None, [PrmExample(None, (1, 0), 1)]) == pytest.approx(0.7340, abs=1e-3)
+    assert classifier_loss(prm, 1.0, None, [PrmExample(None, (1, 0), (nan, 1))]) == pytest.approx(0.7340, abs=1e-3)
 
 
 def test_an_outcome_model_ignores_step_labels(encoder_folder):
@@ -225,7 +219,8 @@ def test_named_cells_are_found_by_their_words_so_a_wrong_figure_finds_no_support
 
 def test_a_figure_is_not_marked_as_found_because_the_calculator_quotes_it(prm):
     def marks(evidence, note):
-        (window,) = prm.builder.windows("Why?", ["7"], [Passage("row", evidence)], note)
+        passages = Passage("row", evidence), Passage(CALCULATOR, note)
+        (window,) = prm.last_input(Trace(Query("Why?"), ("7",)), [passages]).windows
         return window.types[1]
 
     assert marks("3", note="7") == marks("3", note="") == 0 < marks("7", note="7")

@@ -1,6 +1,7 @@
 """Each method on a scripted policy, whose whole tree of answers is known."""
 
 import random
+import re
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
@@ -121,6 +122,27 @@ def test_a_formula_joins_its_sentence_as_in_training(monkeypatch):
     stepwise, whole = (search(method, Table(), n=1) for method in ("beam", "best_of_n"))
     assert stepwise.chosen.texts == ("Halve it:\n$$\n2 / 2\n$$", "Answer: 1\n---")
     assert stepwise.steps == whole.steps
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ("One is 1. ", "Half is 0.5. ", "Answer: 1"),
+        ("Halve it:\n", "$$2 / 2$$\n", "Answer: 1"),
+        ("Halve it\n", "---\nand again\n", "Answer: 1"),
+    ],
+)
+def test_a_users_splitter_cuts_steps_as_in_training(steps):
+    def write_on(request, sampling):
+        written, added = TOKENIZER.decode(request.prefix).rpartition("assistant\n")[2], Continuation()
+        added.take(TOKENIZER.encode("".join(steps).removeprefix(written) + "<|end|>"), sampling)
+        return added
+
+    policy = Tree(StepSettings(split=lambda text: re.split(r"(?<=\.) +|\n", text)))
+    policy.follow = write_on
+    stepwise, whole = (search(method, Table(), policy, n=1) for method in ("beam", "best_of_n"))
+    assert stepwise.chosen.texts == whole.chosen.texts == tuple(map(str.strip, steps))
+    assert stepwise.steps == whole.steps and stepwise.answer == "1"
 
 
 def test_best_of_n_and_the_weighted_vote_on_med_prms_example():

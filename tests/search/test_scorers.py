@@ -16,6 +16,7 @@ from rlprm.scorers.base import last_step_scorer
 from rlprm.search.base import SearchSettings
 from rlprm.search.engine import Engine
 from rlprm.trainers.supervised import prm as training
+from rlprm.trainers.supervised.examples import TraceTargets
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import LabelledTrace, Passage, Query, Trace, Verdict
 
@@ -89,7 +90,7 @@ def test_the_policy_reads_its_prompt_once_along_a_beam_and_never_the_evidence(pr
 def test_an_agent_searches_where_its_head_says_so(prm, tmp_path):
     closed = [[prm.retriever.closed_book().evidence(t.query, t.steps[0])] for t in TRACES]
     needs = [
-        reading.heads[1] for reading in prm.last_step_reader()([Trace(t.query, t.steps[:1]) for t in TRACES], closed)
+        verdict.trajectory for verdict in prm.last_step_reader()([Trace(t.query, t.steps[:1]) for t in TRACES], closed)
     ]
     Agent(prm, threshold=sum(sorted(needs)[1:3]) / 2).save(tmp_path)
     agent = rlprm.load_scorer(tmp_path, placement={"precision": "float32"})
@@ -125,11 +126,12 @@ class Teacher:
 
 
 def test_a_teacher_labels_bare_steps_and_those_worth_a_search(prm):
-    lessons = [training._Lesson(TRACES[0], rewards, [True] * 4, [nan] * 4) for rewards in ([nan] * 4, [1, 1, 0, nan])]
-    bare, labelled = lessons = list(training._labelled_by(Teacher(prm.retriever), lessons))
-    training._label_searches(Teacher(prm.retriever), lessons)
-    assert bare.rewards == [1, 0, 1, 1] and bare.searches == [0, 1, 0, 0]
-    assert labelled.rewards[:3] == [1, 1, 0] and isnan(labelled.searches[3])
+    items = [TraceTargets(TRACES[0], steps, [nan] * 4, [True] * 4) for steps in ([nan] * 4, [1, 1, 0, nan])]
+    training._label_steps(Teacher(prm.retriever), items)
+    bare, labelled = items
+    training._label_searches(Teacher(prm.retriever), items)
+    assert bare.steps == [1, 0, 1, 1] and bare.second_head == [0, 1, 0, 0]
+    assert labelled.steps[:3] == [1, 1, 0] and isnan(labelled.second_head[3])
 
 
 def test_training_teaches_both_heads(prm):

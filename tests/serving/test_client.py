@@ -105,7 +105,7 @@ def test_a_judge_behind_transformers_serve_samples_its_votes(policy_folder):
                 time.sleep(0.2)
         endpoint = {"url": f"{url}/v1", "extra_body": {"generation_config": '{"do_sample": true}'}, "concurrency": 1}
         judge = load_scorer({"judge": {"model": policy_folder, "max_tokens": 12, "votes": 4, "endpoint": endpoint}})
-        replies = judge.writer.write([("Is it right?", vote) for vote in range(4)])
+        replies = judge.model.generate([("Is it right?", vote) for vote in range(4)])
         (verdict,) = judge.score([TRACE])
     assert len({reply.text for reply in replies}) > 1
     assert verdict.scores == (None, None) and verdict.tokens > 400  # it answered, and a random model gives no verdict

@@ -37,10 +37,9 @@ from rlprm.experience.generation import GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
 from rlprm.models.cpu import fast_training
 from rlprm.models.heads import backbone_of
-from rlprm.models.loading import match_reference_adapter
+from rlprm.models.loading import evaluating, match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.packing import enable_sharing, obstacle_to_sharing
-from rlprm.models.patching import evaluating
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend

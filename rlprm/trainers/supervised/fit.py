@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,11 +16,12 @@ from rlprm.trainers.callbacks.progress import show_progress
 
 _LARGE = 10**9
 
-Example = TypeVar("Example")
+BatchLoss = Callable[[Any, list[Any]], torch.Tensor]
+"""From the model, which may be wrapped for distributed training, and a batch of examples."""
 
 
 class _Trainer(Trainer):
-    batch_loss: Callable[[nn.Module, Any], torch.Tensor]
+    batch_loss: BatchLoss
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *_: Any, **__: Any) -> torch.Tensor:
         with self.accelerator.autocast():
@@ -28,15 +29,14 @@ class _Trainer(Trainer):
 
 
 def fit(
-    title: str,
-    model: nn.Module,
-    examples: Sequence[Example],
-    batch_loss: Callable[[Any, list[Example]], torch.Tensor],
-    **arguments: Any,
+    title: str, model: nn.Module, examples: Sequence[Any], batch_loss: BatchLoss, settings: Any, **arguments: Any
 ) -> None:
-    """Train in place. `arguments` are transformers' `TrainingArguments`."""
+    """Train in place. `settings` has `epochs`, `batch_size` and `learning_rate`; `arguments` are transformers'."""
     with TemporaryDirectory() as scratch:
         args = TrainingArguments(
+            num_train_epochs=settings.epochs,
+            per_device_train_batch_size=settings.batch_size,
+            learning_rate=settings.learning_rate,
             output_dir=scratch,
             save_strategy="no",
             report_to="none",

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from more_itertools import interleave, partition
 from pydantic import Field
 from transformers import set_seed
 from trl import GRPOConfig
@@ -22,8 +23,8 @@ from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
 from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.rl.grpo import GRPOTrainer
-from rlprm.trainers.supervised.prm import check_classes
-from rlprm.trainers.supervised.warm_start import WarmStartSettings, fine_tune
+from rlprm.trainers.supervised.examples import check_classes
+from rlprm.trainers.supervised.warm_start import Example, WarmStartSettings, fine_tune
 from rlprm.types import LabelledTrace, Passage
 
 
@@ -48,7 +49,7 @@ class JudgeTraining(Settings):
 
 
 @dataclass(frozen=True)
-class Case:
+class JudgeExample:
     prompt: str
     critique: str
     label: bool
@@ -59,7 +60,7 @@ def train_judge(
 ) -> None:
     """Every rank must call it."""
     check_classes(label for item in traces for label in item.labels)
-    cases = balanced_cases(traces, Retriever(knowledge, settings.evidence), settings.seed)
+    cases = balanced_examples(traces, Retriever(knowledge, settings.evidence), settings.seed)
     prompter, ranks = Prompter(load_tokenizer(settings.backbone), system=None), PartialState()
     options = {"dtype": "bfloat16" if bf16_is_fast() and settings.lora else "float32"}
     start = settings.backbone
@@ -67,7 +68,7 @@ def train_judge(
         set_seed(settings.seed)
         with unsharded():
             model = load_policy(start, settings.lora, options)
-        examples = [_example(prompter, case) for case in cases[: settings.sft.examples]]
+        examples = [_tokenize(prompter, case) for case in cases[: settings.sft.examples]]
         fine_tune(model, examples, settings.sft, seed=settings.seed, bf16=bf16_is_fast())
         start = str(folder / "sft" if settings.grpo.updates else folder)
         if ranks.is_main_process:
@@ -78,22 +79,26 @@ def train_judge(
     elif not settings.grpo.updates:
         raise UserError("With `sft` null and grpo.updates 0, there is nothing to train. Set one of them.")
     if settings.grpo.updates:
-        _reinforce(start, options, prompter, cases, settings, folder)
+        args = _grpo_arguments(settings, folder)
+        rows = [{"prompt": prompter.plain(case.prompt), "label": case.label} for case in cases]
+        set_seed(settings.seed)
+        model = load_policy(start, settings.lora, options)
+        trainer = GRPOTrainer(model, right_verdict, args, rows, processing_class=prompter.tokenizer)
+        show_progress(trainer, "Judge")
+        trainer.train()
+        trainer.save_model(str(folder))
     if ranks.is_main_process:
         shutil.rmtree(folder / "sft", ignore_errors=True)
         reading = {"evidence": settings.evidence.model_dump(), "max_tokens": settings.max_tokens}
         SavedPrm(folder, "judge", reading).write(knowledge)
 
 
-def balanced_cases(traces: Sequence[LabelledTrace], retriever: Retriever, seed: int) -> list[Case]:
+def balanced_examples(traces: Sequence[LabelledTrace], retriever: Retriever, seed: int) -> list[JudgeExample]:
     """As many right steps as wrong ones, in turn. Trained on more of one, a judge learns to say that."""
-    steps: dict[bool | None, list[tuple[LabelledTrace, int]]] = {True: [], False: [], None: []}
-    for item in traces:
-        for index, label in enumerate(item.labels):
-            steps[label].append((item, index))
-    size, rng = min(len(steps[True]), len(steps[False])), Random(seed)
-    pairs = zip(rng.sample(steps[True], size), rng.sample(steps[False], size), strict=True)
-    return [_case(item, index, retriever) for pair in pairs for item, index in pair]
+    steps = [(item, index) for item in traces for index, label in enumerate(item.labels) if label is not None]
+    wrong, right = map(list, partition(lambda step: step[0].labels[step[1]], steps))
+    size, rng = min(len(right), len(wrong)), Random(seed)
+    return [_example(*step, retriever) for step in interleave(rng.sample(right, size), rng.sample(wrong, size))]
 
 
 def right_verdict(completions: list[Any], label: list[bool], **_: Any) -> list[float]:
@@ -101,25 +106,23 @@ def right_verdict(completions: list[Any], label: list[bool], **_: Any) -> list[f
     return [float(read_verdict(text) == wanted) for text, wanted in zip(texts, label, strict=True)]
 
 
-def _case(item: LabelledTrace, index: int, retriever: Retriever) -> Case:
+def _example(item: LabelledTrace, index: int, retriever: Retriever) -> JudgeExample:
     """A step with no critique gets one made from its first passage and its label."""
     evidence, label = retriever.evidence(item.trace.query, item.trace.steps[index]), bool(item.labels[index])
     recalled = [f"The evidence says: {passage.text.partition('. ')[0].rstrip('.')}." for passage in evidence[:1]]
     finding = "The step holds." if label else f"The step has an error of {item.errors[index] or 'reasoning'}."
     critique = (item.critiques and item.critiques[index]) or " ".join([*recalled, finding])
-    return Case(step_prompt(item.trace, index, evidence), critique, label)
+    return JudgeExample(step_prompt(item.trace, index, evidence), critique, label)
 
 
-def _example(prompter: Prompter, case: Case) -> tuple[tuple[int, ...], tuple[int, ...], list[bool]]:
+def _tokenize(prompter: Prompter, case: JudgeExample) -> Example:
     reply = (*prompter.encode_text(f"{case.critique}\n{CUE}{YES if case.label else NO}"), prompter.end_token)
     return prompter.encode(prompter.plain(case.prompt)), reply, [True] * len(reply)
 
 
-def _reinforce(
-    start: str, options: dict[str, str], prompter: Prompter, cases: list[Case], settings: JudgeTraining, folder: Path
-) -> None:
+def _grpo_arguments(settings: JudgeTraining, folder: Path) -> GRPOConfig:
     grpo, on_gpu = settings.grpo, torch.cuda.is_available()
-    args = GRPOConfig(
+    return GRPOConfig(
         output_dir=str(folder),
         max_steps=grpo.updates,
         num_generations=grpo.samples,
@@ -139,10 +142,3 @@ def _reinforce(
         report_to="none",
         disable_tqdm=False,
     )
-    rows = [{"prompt": prompter.plain(case.prompt), "label": case.label} for case in cases]
-    set_seed(settings.seed)
-    model = load_policy(start, settings.lora, options)
-    trainer = GRPOTrainer(model, right_verdict, args, rows, processing_class=prompter.tokenizer)
-    show_progress(trainer, "Judge")
-    trainer.train()
-    trainer.save_model(str(folder))

@@ -6,6 +6,7 @@ It is preference training with no reference model and no gold answer, not a poli
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from random import Random
 from statistics import fmean
@@ -68,21 +69,21 @@ class RlagSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     prompt: Ids
     ids: Ids
     rollout: Rollout
 
 
 @dataclass(frozen=True)
-class Pair:
+class PreferencePair:
     snippets: Ids
-    answers: tuple[Reply, ...]
-    """The informed one and the plain one; none if they are the same."""
+    answers: tuple[Response, ...]
+    """The one written with the snippets and the one without; none if they are the same."""
 
 
 def rlag_loss(knowledge: Tensor, answers: Sequence[Tensor], settings: RlagSettings) -> Tensor:
-    """Of one question, from mean log-probabilities a token: of its snippets, and of `Pair.answers`."""
+    """Of one question, from mean log-probabilities a token: of its snippets, and of `PreferencePair.answers`."""
     if settings.objective == "passages":
         return -knowledge
     reward = settings.agreed_weight * knowledge
@@ -119,7 +120,7 @@ class Rlag:
         """One round."""
         settings, found = self._settings, list(map(self._snippets, queries))
         queries = [query for query, ids in zip(queries, found, strict=True) if ids]
-        pairs = [Pair(ids[: settings.snippet_tokens], ()) for ids in found if ids]
+        pairs = [PreferencePair(ids[: settings.snippet_tokens], ()) for ids in found if ids]
         if settings.objective == "rlag":
             texts = [self._chains.prompter.tokenizer.decode(pair.snippets) for pair in pairs]
             shown = [replace(q, context=f"{z}\n\n{q.context}".strip()) for q, z in zip(queries, texts, strict=True)]
@@ -130,27 +131,17 @@ class Rlag:
             return {"questions": 0}
         losses: list[float] = []
         set_seed(seed)
-        fit(
-            "RLAG",
-            self._model,
-            pairs,
-            lambda model, batch: self._loss(model, batch, losses),
-            num_train_epochs=settings.epochs,
-            per_device_train_batch_size=settings.batch_size,
-            learning_rate=settings.learning_rate,
-            lr_scheduler_type="constant",
-            seed=seed,
-            bf16=self._bf16,
-        )
+        loss = partial(self._loss, losses)
+        fit("RLAG", self._model, pairs, loss, settings, lr_scheduler_type="constant", seed=seed, bf16=self._bf16)
         changed = fmean(bool(pair.answers) for pair in pairs)
         return {"questions": len(pairs), "changed_answers": changed, "loss": fmean(gather_object(losses))}
 
-    def answer(self, queries: Sequence[Query]) -> list[Reply]:
+    def answer(self, queries: Sequence[Query]) -> list[Response]:
         """The option whose text is likeliest, with the options unseen; or else the greedy completion."""
         ranks = PartialState(cpu=not torch.cuda.is_available())
         self._model.to(ranks.device).eval()
         own = list(enumerate(queries))[ranks.process_index :: ranks.num_processes]
-        replies: list[tuple[int, Reply]] = []
+        replies: list[tuple[int, Response]] = []
         for has_options, answer in ((True, self._choose), (False, self._write)):
             places = [place for place, query in own if bool(query.options) == has_options]
             replies += zip(places, answer([queries[place] for place in places]) if places else (), strict=True)
@@ -160,30 +151,27 @@ class Rlag:
         passages = self._index.search(query.question, self._settings.snippets, query.document)
         return self._chains.prompter.encode_text("\n".join(passage.text for passage in passages))
 
-    def _choose(self, queries: Sequence[Query]) -> list[Reply]:
-        prompter, replies = self._chains.prompter, []
+    def _choose(self, queries: Sequence[Query]) -> list[Response]:
+        replies = []
         with torch.no_grad(), packed_linears(self._model):
-            for batch in sliced(queries, _ANSWERED_TOGETHER):
-                choices = [
-                    [
-                        Reply(prompt, prompter.encode_text(text or " "), Rollout((), f"Answer: {letter}"))
-                        for letter, text in query.options.items()
-                    ]
-                    for query in batch
-                    for prompt in [self._chains.empty_group(_unanswered(replace(query, options={}))).prompt_ids]
-                ]
-                flat = [(reply.prompt, reply.ids) for own in choices for reply in own]
-                scores = mean_logprobs(self._model, flat).split([len(own) for own in choices])
-                replies += [own[int(score.argmax())] for own, score in zip(choices, scores, strict=True)]
+            for batch in sliced(list(map(self._options, queries)), _ANSWERED_TOGETHER):
+                flat = [(reply.prompt, reply.ids) for own in batch for reply in own]
+                scores = mean_logprobs(self._model, flat).split([len(own) for own in batch])
+                replies += [own[int(score.argmax())] for own, score in zip(batch, scores, strict=True)]
         return replies
 
-    def _write(self, queries: Sequence[Query]) -> list[Reply]:
+    def _options(self, query: Query) -> list[Response]:
+        prompt = self._chains.empty_group(_unanswered(replace(query, options={}))).prompt_ids
+        encoded = {letter: self._chains.prompter.encode_text(text or " ") for letter, text in query.options.items()}
+        return [Response(prompt, ids, Rollout((), f"Answer: {letter}")) for letter, ids in encoded.items()]
+
+    def _write(self, queries: Sequence[Query]) -> list[Response]:
         batches = sliced(list(map(_unanswered, queries)), _ANSWERED_TOGETHER)
         with local_backend(self._model) as backend:
             groups = [group for batch in batches for group in self._chains.sample(backend, batch, [(0,)] * len(batch))]
-        return [Reply(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]
+        return [Response(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]
 
-    def _loss(self, model: Any, batch: list[Pair], losses: list[float]) -> Tensor:
+    def _loss(self, losses: list[float], model: Any, batch: list[PreferencePair]) -> Tensor:
         tokenizer = self._chains.prompter.tokenizer
         start = (tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id,)
         rows = [row for pair in batch for row in [(start, pair.snippets), *((a.prompt, a.ids) for a in pair.answers)]]

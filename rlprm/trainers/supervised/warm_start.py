@@ -6,15 +6,13 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 
-import torch
 from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel
-from trl.trainer.utils import pad
 
 from rlprm.errors import UserError
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import share_if_possible
+from rlprm.models.packing import right_padded, share_if_possible
 from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings, cut_steps
@@ -88,31 +86,20 @@ def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Pr
 def fine_tune(
     model: PreTrainedModel, examples: Sequence[Example], settings: WarmStartSettings, *, seed: int, bf16: bool
 ) -> None:
-    packs = share_if_possible(model)
-    fit(
-        "Warm start",
-        model,
-        examples,
-        _packed_loss if packs else _plain_loss,
-        num_train_epochs=settings.epochs,
-        per_device_train_batch_size=settings.batch_size,
-        learning_rate=settings.learning_rate,
-        seed=seed,
-        bf16=bf16,
-    )
+    loss = _packed_loss if share_if_possible(model) else _plain_loss
+    fit("Warm start", model, examples, loss, settings, seed=seed, bf16=bf16)
 
 
 def _packed_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
     device = next(model.parameters()).device
-    prompts, solutions, _ = zip(*batch, strict=True)
+    prompts, solutions, masks = zip(*batch, strict=True)
     logprobs, _ = packed_logprobs(model, PackedRows(prompts, solutions, max(map(len, solutions)), device))
-    written = pad([torch.tensor(mask) for _, _, mask in batch]).to(device)
+    written = right_padded(masks, device)
     return -(logprobs * written).sum() / written.sum()
 
 
 def _plain_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
-    """Padding is on the right, where no real token sees it."""
     device = next(model.parameters()).device
-    ids = pad([torch.tensor([*prompt, *solution]) for prompt, solution, _ in batch])
-    written = pad([torch.tensor([*[False] * len(prompt), *mask]) for prompt, _, mask in batch])
-    return model(input_ids=ids.to(device), labels=ids.where(written, _IGNORED).to(device)).loss
+    ids = right_padded([[*prompt, *solution] for prompt, solution, _ in batch], device)
+    written = right_padded([[*[False] * len(prompt), *mask] for prompt, _, mask in batch], device)
+    return model(input_ids=ids, labels=ids.where(written, _IGNORED)).loss
