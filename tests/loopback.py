@@ -18,14 +18,16 @@ def free_port():
 
 @contextmanager
 def stand_in(answer):
-    """`answer(path, body, headers)` returns a status and JSON data, or a status and an iterator of bytes."""
+    """`answer(path, body, headers)` returns a status and JSON data, or an iterator of bytes; then any headers."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply = answer(self.path, json.loads(body or "null"), self.headers)
+            status, reply, *headers = answer(self.path, json.loads(body or "null"), self.headers)
             with suppress(OSError):
                 self.send_response(status)
+                for header in headers:
+                    self.send_header(*header)
                 self.end_headers()
                 for chunk in reply if hasattr(reply, "__next__") else [json.dumps(reply).encode()]:
                     self.wfile.write(chunk)

@@ -25,7 +25,7 @@ FORMAT = 2
 """Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""
 SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
 
-Method = Literal["temperature", "platt", "isotonic"]
+CalibrationMethod = Literal["temperature", "platt", "isotonic"]
 
 _EDGE = 1e-6
 _SLOPES = (0.02, 50.0)  # kept positive, so that no fit can reverse the order of scores
@@ -49,7 +49,7 @@ class Calibration(Settings):
     """Scores and their probabilities, between which an isotonic fit interpolates."""
 
     @classmethod
-    def fit(cls, method: Method, scores: Sequence[float], labels: Sequence[bool]) -> "Calibration":
+    def fit(cls, method: CalibrationMethod, scores: Sequence[float], labels: Sequence[bool]) -> "Calibration":
         """`platt` is a temperature with a bias, for when the share of right steps has changed too."""
         if len(set(labels)) < 2:
             raise UserError("Calibration needs both right and wrong steps with scores. Give more labels.")

@@ -49,6 +49,14 @@ def test_a_passing_fault_costs_nothing_and_a_lasting_one_only_its_own_request():
     assert verdicts[0].scores == (0.5, None) and verdicts[1] is None
 
 
+def test_pauses_double_unless_the_server_asks_for_longer_and_are_bounded(monkeypatch):
+    replies = iter([(500, {}), (500, {}), (429, {}, ("Retry-After", "7")), (503, {}, ("Retry-After", "900")), GOOD])
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    with stand_in(lambda *_: next(replies)) as url:
+        (verdict,) = load_scorer({"server": {"url": url, "retries": 4}}).score([TRACE])
+    assert verdict.scores == (0.5, None) and pauses == [0.25, 0.5, 7, 20]
+
+
 def test_an_outage_is_not_waited_out_for_every_request():
     calls = itertools.count()
     with stand_in(lambda *_: next(calls) * () or (500, {})) as url:

@@ -16,7 +16,7 @@ from rlprm.files.text import printable
 from rlprm.metrics.steps import Metrics, Scored, counted_steps
 from rlprm.runs.cache import cache_root
 from rlprm.scorers.base import StepScorer
-from rlprm.scorers.saved import Calibration, Method, SavedPrm
+from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
 from rlprm.tasks.readers.columns import as_list, as_text
 from rlprm.types import LabelledTrace, Trace, Verdict
 
@@ -67,7 +67,7 @@ def given_scores(path: Path, traces: Sequence[LabelledTrace], partial: bool = Fa
 def calibrate(
     scorer: Any,
     folder: str | None,
-    method: Method,
+    method: CalibrationMethod,
     traces: Sequence[LabelledTrace],
     measured_on: Sequence[LabelledTrace],
 ) -> None:
