@@ -92,8 +92,7 @@ def evaluate(
     if (prm is None) == (scores is None) or (scores and (knowledge or calibrate_on)):
         raise UserError("Give either --prm or --scores. Only --prm takes --knowledge and --calibrate-on.")
     with working():
-        from rlprm.labelling.files import read_labels
-        from rlprm.labelling.spreadsheets import read_sheet
+        from rlprm.labelling.files import read_labels, read_sheet
         from rlprm.metrics import steps
         from rlprm.pipeline.prm import scoring
 
@@ -187,8 +186,7 @@ def sheet(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Export a blind sheet of steps for your analysts to mark. `prm eval --sheet` reads it back."""
-    from rlprm.labelling.files import read_labels
-    from rlprm.labelling.spreadsheets import blind_sheet
+    from rlprm.labelling.files import blind_sheet, read_labels
 
     text = blind_sheet(read_labels(labels, need_labels=False, encoding=encoding), steps, seed)
     try:

@@ -8,8 +8,15 @@ from pydantic import Field, model_validator
 
 from rlprm.labelling import Solution, about_problem, with_first_error
 from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.judged import FinPrmSettings, consensus, fin_prm_labels, judge_labels
-from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
+from rlprm.labelling.methods import (
+    Completer,
+    FinPrmSettings,
+    MonteCarloSettings,
+    consensus,
+    fin_prm_labels,
+    judge_labels,
+    monte_carlo_labels,
+)
 from rlprm.rollout.chains import FrozenPolicy
 from rlprm.rollout.grading import Grader
 from rlprm.scorers.base import Aggregation, StepScorer, aggregate_scores
@@ -70,15 +77,12 @@ class Labeller:
     def batches(self, problems: Sequence[Problem], skip: int = 0) -> Iterator[list[LabelledTrace]]:
         """`samples` traces a problem, `batch_problems` at a time. No batch depends on those before it."""
         settings, problems = self._settings, problems[: self._settings.problems]
-        if settings.method == "corruptions":
-            planted = corrupted_traces(problems, len(problems) * settings.samples, settings.seed)
+        count = len(problems) * settings.samples
+        planted = corrupted_traces(problems, count, settings.seed) if settings.method == "corruptions" else []
         for start in range(skip * settings.batch_problems, len(problems), settings.batch_problems):
             batch = problems[start : start + settings.batch_problems]
             first = start * settings.samples
-            if settings.method == "corruptions":
-                labelled = planted[first : first + len(batch) * settings.samples]
-            else:
-                labelled = self._sample_and_label(batch, start)
+            labelled = planted[first : first + len(batch) * settings.samples] or self._sample_and_label(batch, start)
             yield [
                 replace(item, id=str(number), about={**item.about, "labelling": settings.described()})
                 for number, item in enumerate(labelled, start=first + 1)

@@ -11,7 +11,8 @@ from rlprm.knowledge.retrieval import tokenize
 from rlprm.rewards.base import CallReward
 from rlprm.tasks.answers import extract_answer
 from rlprm.tasks.answers.spans import holds_span
-from rlprm.tools.calculator import as_number, gold_calls, is_calculation, yields
+from rlprm.tools.calculator import is_calculation
+from rlprm.tools.gold import as_number, gold_calls, yields
 from rlprm.types import Call, GoldCall, Group, Problem, Rollout
 
 

@@ -7,7 +7,7 @@ from rlprm.rollout.backend import Continuation
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import THINK_CLOSE, Draft, StepSettings
 from rlprm.rollout.toolbox import Turn
-from rlprm.tools.calculator import gold_calls, yields
+from rlprm.tools.gold import gold_calls, yields
 from rlprm.types import GoldCall, Problem, Reference
 
 

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from rlprm.knowledge.contexts import split_context
 from rlprm.knowledge.retrieval import DenseIndex, Glossary, HybridIndex, Index, tokenize, words_of
-from rlprm.scorers.arithmetic import checks
 from rlprm.settings import Settings
+from rlprm.tools.calculator import check_equations
 from rlprm.types import Passage, Query
 
 CALCULATOR, TERMS = MADE_FOR_THE_STEP = "calculator:step", "terms:question"
@@ -55,7 +55,7 @@ class Retriever:
         ]
         if terms := self._glossary.reached_from(query.question, self._settings.terms):
             passages.append(Passage(TERMS, f"Relevant: {', '.join(terms)}"))
-        if self._settings.calculator and (said := " ".join(checks(step))):
+        if self._settings.calculator and (said := " ".join(check_equations(step))):
             passages.append(Passage(CALCULATOR, f"Calculator: {said}"))
         return tuple(dict.fromkeys(passages))
 

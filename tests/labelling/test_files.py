@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from rlprm import UserError, read_labels
-from rlprm.labelling.files import label_line
-from rlprm.labelling.spreadsheets import blind_sheet, read_sheet
+from rlprm.labelling.files import blind_sheet, label_line, read_sheet
 from rlprm.metrics.steps import counted_steps
 from rlprm.types import LabelledTrace, Problem, Query, Reference, Trace
 

@@ -7,9 +7,17 @@ from hypothesis import strategies as st
 from tiny import byte_tokenizer, continuation, problem
 
 from rlprm.labelling import Solution
-from rlprm.labelling.judged import FinPrmSettings, consensus, fin_prm_labels, judge_labels, step_score
 from rlprm.labelling.labeller import Labeller, LabelSettings, best_traces
-from rlprm.labelling.monte_carlo import Completer, MonteCarloSettings, monte_carlo_labels
+from rlprm.labelling.methods import (
+    Completer,
+    FinPrmSettings,
+    MonteCarloSettings,
+    consensus,
+    fin_prm_labels,
+    judge_labels,
+    monte_carlo_labels,
+    step_score,
+)
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains, FrozenPolicy

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlprm import calculator, read_problems
-from rlprm.tools.calculator import gold_calls
+from rlprm.tools.gold import gold_calls
 from rlprm.types import GoldCall, Reference
 
 

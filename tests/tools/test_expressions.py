@@ -10,7 +10,7 @@ from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import cut_steps
 from rlprm.tasks.answers import CheckerSettings
-from rlprm.tools.expressions import find_solution, in_one_expression, join_operations
+from rlprm.tools.gold import find_solution, in_one_expression, join_operations
 from rlprm.trainers.supervised.warm_start import WarmStartSettings, worked_problems
 from rlprm.types import Problem, Query, Reference
 

@@ -38,7 +38,7 @@ from rlprm.experiments.audit.measures import (
 )
 from rlprm.experiments.audit.signals import CreditedGroup, ExpertLikeness, credit_groups, fit_sprm
 from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, SignalCost, SignalFindings
-from rlprm.labelling.monte_carlo import Completer
+from rlprm.labelling.methods import Completer
 from rlprm.models.loading import device_name
 from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
 from rlprm.pipeline.stages import ready_prm, starting_policy

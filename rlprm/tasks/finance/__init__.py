@@ -1,26 +1,34 @@
 """Generated table problems with an exact answer key for every step: in finance, and likewise medicine and maths."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cache
 from hashlib import sha256
+from itertools import product
 from random import Random
 from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from rlprm.arithmetic import format_number
+from rlprm.arithmetic import format_number, operate
 from rlprm.errors import UserError, suggest
 from rlprm.settings import Settings
-from rlprm.tasks.finance.case import Case, Formula, load_catalogue
+from rlprm.tasks.finance.case import Case, Formula, Scale, load_catalogue
 from rlprm.tasks.finance.checker import check_steps as check_steps
-from rlprm.tasks.finance.tables import choose_rows, realistic_figures, small_figures, suits_digits
 from rlprm.types import Problem, Query, Reference, Split
 
 SPLITS: tuple[Split, ...] = get_args(Split)
-
 _LATEST_YEARS = range(2019, 2025)
 _DECIMALS = {"digits": 2, "small": 2, "realistic": 3}
 _HELD_OUT_ONE_IN = 6
 """Validation and evaluation each take one in this many of the wordings or formulas."""
+_TRIES_PER_ANSWER = 200
+_DIGITS = tuple(map(Decimal, range(1, 10)))
+_MOST_DIGIT_STEPS = 3
+_YEARLY_GROWTH = (0.97, 1.16)
+_YEARLY_DRIFT = 0.25
+"""How much of a row's share of its parent is drawn afresh each year."""
 
 
 class GeneratorSettings(Settings):
@@ -76,7 +84,7 @@ def generate_problems(settings: GeneratorSettings, split: Split, size: int, seed
     while len(problems) < size:
         formula = formulas[len(problems) % len(formulas)]
         case, wording = _draw_case(formula, settings, rng), rng.choice(wordings)
-        query = Query(_question(case, wording, settings), case.table())
+        query = Query(case.question(wording, settings.figures == "realistic"), case.table())
         if SPLITS[_stable_hash(f"{query.question}\n{query.context}") % len(SPLITS)] != split:
             continue
         steps = case.solution()
@@ -92,19 +100,12 @@ def _draw_case(formula: Formula, settings: GeneratorSettings, rng: Random) -> Ca
     latest = rng.choice(_LATEST_YEARS)
     years = range(latest - settings.years + 1, latest + 1)
     asked = latest if settings.asked_year == "latest" else rng.choice(years[formula.years - 1 :])
-    rows = choose_rows(formula, settings.distractor_rows, settings.shuffle_rows, rng)
+    rows = _choose_rows(formula, settings.distractor_rows, settings.shuffle_rows, rng)
     if settings.figures == "realistic":
-        figures = realistic_figures(formula, rows, len(years), rng)
+        figures = _realistic_figures(formula, rows, len(years), rng)
     else:
-        figures = small_figures(formula, rows, len(years), years.index(asked), settings.figures == "digits", rng)
+        figures = _small_figures(formula, rows, len(years), years.index(asked), settings.figures == "digits", rng)
     return Case(formula, asked, years, figures, _DECIMALS[settings.figures])
-
-
-def _question(case: Case, wording: int, settings: GeneratorSettings) -> str:
-    question = case.formula.catalogue.wordings[wording].format(metric=case.formula.name, year=case.asked_year)
-    if settings.figures != "realistic":
-        return question
-    return f"{question[:-1]}, rounding each step to {case.decimals} decimals{question[-1]}"
 
 
 def _selected_formulas(settings: GeneratorSettings) -> list[Formula]:
@@ -114,7 +115,7 @@ def _selected_formulas(settings: GeneratorSettings) -> list[Formula]:
             raise UserError(f"There is no formula '{name}'. {suggest(name, known)}")
         if known[name].years > settings.years:
             raise UserError(f"Formula '{name}' compares two years. Set years to 2 or more, or leave it out.")
-        if settings.figures == "digits" and not suits_digits(known[name]):
+        if settings.figures == "digits" and not _suits_digits(known[name]):
             raise UserError(f"Formula '{name}' has no exact problems in single digits. Set figures to small.")
     named = known.values() if settings.formulas is None else [known[name] for name in dict.fromkeys(settings.formulas)]
     selected = [
@@ -122,7 +123,7 @@ def _selected_formulas(settings: GeneratorSettings) -> list[Formula]:
         for formula in named
         if formula.years <= settings.years
         and settings.min_steps <= len(formula.steps) <= settings.max_steps
-        and (settings.figures != "digits" or suits_digits(formula))
+        and (settings.figures != "digits" or _suits_digits(formula))
     ]
     if not selected:
         raise UserError(
@@ -162,3 +163,108 @@ def _split_wordings(settings: GeneratorSettings, split: Split) -> Sequence[int]:
 
 def _stable_hash(text: str) -> int:
     return int.from_bytes(sha256(text.encode()).digest()[:8])
+
+
+def _choose_rows(formula: Formula, distractors: int, shuffle: bool, rng: Random) -> list[str]:
+    """The rows that a formula needs, then those most easily taken for them, then others from the same sector."""
+    items = formula.catalogue.items
+    needed = list(dict.fromkeys(operand.name for operand in formula.inputs))
+    confusers = [confuser for name in needed for confuser in items[name].confusers]
+    sector = [name for name, item in items.items() if item.sector == items[needed[0]].sector]
+    rng.shuffle(confusers)
+    candidates = dict.fromkeys([*needed, *confusers])
+    if len(candidates) < len(needed) + distractors:
+        candidates |= dict.fromkeys(rng.sample(sector, len(sector)))
+    rows = list(candidates)[: len(needed) + distractors]
+    return rng.sample(rows, len(rows)) if shuffle else sorted(rows, key=sector.index)
+
+
+def _small_figures(
+    formula: Formula, rows: Sequence[str], columns: int, asked_column: int, digits: bool, rng: Random
+) -> dict[str, list[int]]:
+    """Round figures for which every step is exact. A needed figure occurs once in its row and once in its column.
+
+    With `digits`, amounts run from 1 to 9.
+    """
+    items = formula.catalogue.items
+    if not (answers := _reachable_answers(formula, digits)):
+        raise ValueError(f"No small figures give '{formula.id}' an answer on its scale; widen its scales.")
+    # The answer is drawn first, so that no answer is much likelier than another.
+    while not (inputs := _inputs_for(formula, rng.choice(answers), digits, rng)):
+        pass
+    needed = {(name, asked_column - lag): int(value) for (name, lag), value in inputs.items()}
+
+    def fill(row: str, column: int) -> int:
+        if (row, column) in needed:
+            return needed[row, column]
+        taken = {value for (name, position), value in needed.items() if name == row or position == column}
+        while (value := int(rng.choice(_DIGITS if digits else items[row].scale))) in taken:
+            pass
+        return value
+
+    return {row: [fill(row, column) for column in range(columns)] for row in rows}
+
+
+def _realistic_figures(formula: Formula, rows: Sequence[str], columns: int, rng: Random) -> dict[str, list[int]]:
+    """Figures of three to six digits, each row a steady share of the total that it belongs to."""
+    items = formula.catalogue.items
+
+    @cache
+    def history(name: str) -> list[float]:
+        item = items[name]
+        usual = rng.uniform(*item.size)
+        if item.share_of:
+            shares = [usual + _YEARLY_DRIFT * (rng.uniform(*item.size) - usual) for _ in range(columns)]
+            return [total * share for total, share in zip(history(item.share_of), shares, strict=True)]
+        figures = [usual]
+        while len(figures) < columns:
+            figures.append(figures[-1] * rng.uniform(*_YEARLY_GROWTH))
+        return figures
+
+    return {row: [round(figure) for figure in history(row)] for row in rows}
+
+
+def _suits_digits(formula: Formula) -> bool:
+    """Whether a formula has exact problems whose figures are all single digits."""
+    is_short = len(formula.steps) <= _MOST_DIGIT_STEPS
+    has_only_amounts = all(_scale(formula, operand.scale, digits=True) == _DIGITS for operand in formula.inputs)
+    return is_short and has_only_amounts and len(_reachable_answers(formula, digits=True)) > 1
+
+
+def _scale(formula: Formula, scale: Scale, digits: bool) -> Scale:
+    return _DIGITS if digits and scale == formula.catalogue.amounts else scale
+
+
+@cache
+def _reachable_answers(formula: Formula, digits: bool) -> Scale:
+    answers = _scale(formula, formula.scale, digits)
+    return tuple(answer for answer in answers if _inputs_for(formula, answer, digits, Random(0)))
+
+
+def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) -> dict[tuple[str, int], Decimal] | None:
+    """The needed figures by (item, lag), found by splitting each result into two operands; None if that fails."""
+    for _ in range(_TRIES_PER_ANSWER):
+        values = {(formula.name, 0): answer}
+        for step in reversed(formula.steps):
+            left, right = (step.left.name, step.left.lag), (step.right.name, step.right.lag)
+            lefts, rights = (_scale(formula, operand.scale, digits) for operand in step.operands)
+            pairs = _operand_pairs(lefts, step.symbol, rights).get(values[step.name, 0], [])
+            if left in values or right in values:
+                pairs = [(a, b) for a, b in pairs if values.get(left, a) == a and values.get(right, b) == b]
+            if not pairs:
+                break
+            values[left], values[right] = rng.choice(pairs)
+        else:
+            inputs = {(operand.name, operand.lag): values[operand.name, operand.lag] for operand in formula.inputs}
+            if len(set(inputs.values())) == len(inputs):
+                return inputs
+    return None
+
+
+@cache
+def _operand_pairs(left: Scale, symbol: str, right: Scale) -> Mapping[Decimal, list[tuple[Decimal, Decimal]]]:
+    """For each exact result, the operands that give it."""
+    pairs = defaultdict(list)
+    for a, b in product(left, right):
+        pairs[operate(a, symbol, b)].append((a, b))
+    return dict(pairs)

@@ -187,6 +187,10 @@ class Case:
             "decimals": self.decimals,
         }
 
+    def question(self, wording: int, states_rounding: bool) -> str:
+        text = self.formula.catalogue.wordings[wording].format(metric=self.formula.name, year=self.asked_year)
+        return f"{text[:-1]}, rounding each step to {self.decimals} decimals{text[-1]}" if states_rounding else text
+
     def table(self) -> str:
         lines = [("Item", *self.years), *((_capitalised(item), *figures) for item, figures in self.rows.items())]
         return "\n".join(" | ".join(map(str, cells)) for cells in lines)

@@ -86,7 +86,9 @@ class _Marker:
             return "formula" if missing else "logic"
         left, right = self._term(words[0], to_decimal(figures[1])), self._term(words[2], to_decimal(figures[3]))
         step = Calculation(name, left, figures[2], right, result)
-        return self._operation_error(step, self.plan[name]) or self._arithmetic_error(step)
+        decimals = max(self.case.decimals, decimal_places(result))
+        adds_up = (step.symbol != "/" or right.value != 0) and rounds_to(step.exact, result, decimals)
+        return self._operation_error(step, self.plan[name]) or (None if adds_up else "arithmetic")
 
     def _operation_error(self, step: Calculation, formula: Formula) -> str | None:
         if step.symbol != formula.symbol:
@@ -137,12 +139,6 @@ class _Marker:
         if is_base and self.case.asked_year in years_read:
             return "base"
         return "year" if years_read else "row"
-
-    def _arithmetic_error(self, step: Calculation) -> str | None:
-        if step.symbol == "/" and not step.right.value:
-            return "arithmetic"
-        decimals = max(self.case.decimals, decimal_places(step.result))
-        return None if rounds_to(step.exact, step.result, decimals) else "arithmetic"
 
 
 def _number(text: str) -> Decimal | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
+from itertools import product
 from random import Random
 from typing import NamedTuple
 
@@ -20,55 +21,48 @@ class Mistake(NamedTuple):
     """The index of the one wrong line. The answer's comes after the steps."""
 
 
-Finder = Callable[[int], Iterator[Mistake]]
-"""Every mistake of one kind that can be made at the step with the given index."""
-
-
 def plant_mistake(problem: Problem, rng: Random) -> tuple[list[str], int, str]:
     """The lines of a solution with one mistake, its index and its type."""
-    planter = _Planter(Case.of(problem), rng)
-    error_types, finders, weights = zip(*planter.kinds(), strict=True)
-    while True:
-        [kind] = rng.choices(range(len(finders)), weights)
-        index = rng.randrange(len(planter.steps))
-        mistakes = list(finders[kind](index))
-        if rng.random() >= CONSPICUOUS_SHARE:
-            mistakes = [mistake for mistake in mistakes if planter.is_inconspicuous(mistake)]
-        if mistakes:
-            steps, answer, position = rng.choice(mistakes)
-            return [*map(str, steps), f"Answer: {format_number(answer)}"], position, error_types[kind]
+    (steps, answer, position), error_type = _Planter(Case.of(problem), rng).draw()
+    return [*map(str, steps), f"Answer: {format_number(answer)}"], position, error_type
 
 
 class _Planter:
     def __init__(self, case: Case, rng: Random) -> None:
-        self.case = case
-        self.catalogue = case.formula.catalogue
-        self.rng = rng
-        self.steps = case.solution()
+        self.case, self.rng = case, rng
+        self.catalogue, self.steps = case.formula.catalogue, case.solution()
 
-    def kinds(self) -> list[tuple[str, Finder, float]]:
-        """Each kind's error type and weight. Kinds that apply to few steps weigh more, to be drawn often enough."""
-
-        return [
-            ("formula", self._rewriting(self._swapped_operands), 2),
-            ("formula", self._rewriting(self._other_operators), 2),
-            ("formula", self._rewriting(self._other_items), 5),
-            ("formula", self._rewriting(self._borrowed_operations), 1),
-            ("formula", self._rewriting(self._borrowed_steps), 2),
-            ("formula", self._rewriting(self._invented_names), 1),
+    def draw(self) -> tuple[Mistake, str]:
+        # Each kind's error type and weight. Kinds that apply to few steps weigh more, to be drawn often enough.
+        kinds: list[tuple[str, Callable[[Calculation], Iterator[Calculation | Mistake | None]], float]] = [
+            ("formula", self._swapped_operands, 2),
+            ("formula", self._other_operators, 2),
+            ("formula", self._other_items, 5),
+            ("formula", self._borrowed_operations, 1),
+            ("formula", self._borrowed_steps, 2),
+            ("formula", self._invented_names, 1),
             ("formula", self._skipped_intermediates, 3),
-            ("rule", self._rewriting(self._other_rules), 12),
-            ("row", self._rewriting(self._other_rows), 4),
-            ("year", self._rewriting(partial(self._other_years, as_base=False)), 4),
-            ("base", self._rewriting(partial(self._other_years, as_base=True)), 24),
+            ("rule", self._other_rules, 12),
+            ("row", self._other_rows, 4),
+            ("year", partial(self._other_years, as_base=False), 4),
+            ("base", partial(self._other_years, as_base=True), 24),
             ("arithmetic", self._slips, 3),
             ("logic", self._underived_values, 1),
             ("logic", self._repeats, 0.5),
             ("logic", self._irrelevant_steps, 1),
             ("logic", self._wrong_answers, 1.5),
         ]
+        while True:
+            [(error_type, find, _)] = self.rng.choices(kinds, [weight for _, _, weight in kinds])
+            step = self.rng.choice(self.steps)
+            found = (self._carry_forward(step, each) if isinstance(each, Calculation) else each for each in find(step))
+            mistakes = list(filter(None, found))
+            if self.rng.random() >= CONSPICUOUS_SHARE:
+                mistakes = list(filter(self._is_inconspicuous, mistakes))
+            if mistakes:
+                return self.rng.choice(mistakes), error_type
 
-    def is_inconspicuous(self, mistake: Mistake) -> bool:
+    def _is_inconspicuous(self, mistake: Mistake) -> bool:
         if mistake.position == len(mistake.steps):
             return True
         wrong = mistake.steps[mistake.position]
@@ -78,7 +72,7 @@ class _Planter:
     def _is_exact(self, step: Calculation) -> bool:
         return not step.exact.scaleb(self.case.decimals) % 1
 
-    # Wrong versions of one step. Their results are recomputed by `_rewriting`.
+    # Wrong versions of one step. `draw` recomputes their results, and carries them forward.
 
     def _swapped_operands(self, step: Calculation) -> Iterator[Calculation]:
         if step.symbol not in COMMUTATIVE:
@@ -89,39 +83,35 @@ class _Planter:
 
     def _other_items(self, step: Calculation) -> Iterator[Calculation]:
         unused = [item for item in self.case.rows if item not in (step.left.name, step.right.name)]
-        for term in step.terms:
-            for item in unused:
-                yield _substitute(step, term, self.case.read(item, self._year_of(term)))
+        for term, item in product(step.terms, unused):
+            yield _substitute(step, term, self.case.read(item, self._year_of(term)))
 
     def _borrowed_operations(self, step: Calculation) -> Iterator[Calculation]:
-        for other in self._stray_steps(self.steps.index(step)):
+        for other in self._stray_steps(self._up_to(step)[:-1]):
             yield replace(other, name=step.name)
 
     def _borrowed_steps(self, step: Calculation) -> Iterator[Calculation]:
         if step is not self.steps[-1]:
-            yield from self._stray_steps(self.steps.index(step))
+            yield from self._stray_steps(self._up_to(step)[:-1])
 
     def _invented_names(self, step: Calculation) -> Iterator[Calculation]:
         name = " ".join(map(self.rng.choice, self.catalogue.invented))
         if step is not self.steps[-1] and name not in self.catalogue.spellings:
-            return (replace(variant, name=name) for variant in (step, *self._other_items(step)))
-        return iter(())
+            yield from (replace(variant, name=name) for variant in (step, *self._other_items(step)))
 
     def _other_rules(self, step: Calculation) -> Iterator[Calculation]:
         rules = self.catalogue.rules
-        for term in step.terms:
-            for name, value in rules.items():
-                if term.name in rules and value != term.value:
-                    yield _substitute(step, term, Term(name, value))
-                    yield _substitute(step, term, Term(term.name, value))
+        for term, (name, value) in product(step.terms, rules.items()):
+            if term.name in rules and value != term.value:
+                yield _substitute(step, term, Term(name, value))
+                yield _substitute(step, term, Term(term.name, value))
 
     def _other_rows(self, step: Calculation) -> Iterator[Calculation]:
-        for term in self._readings(step):
-            for item in self.case.rows:
-                figure = self.case.figure(item, self._year_of(term))
-                # A figure that is also in the right row would pass for a wrong year.
-                if figure not in self.case.rows[term.name]:
-                    yield _substitute(step, term, term._replace(value=figure))
+        for term, item in product(self._readings(step), self.case.rows):
+            figure = self.case.figure(item, self._year_of(term))
+            # A figure that is also in the right row would pass for a wrong year.
+            if figure not in self.case.rows[term.name]:
+                yield _substitute(step, term, term._replace(value=figure))
 
     def _other_years(self, step: Calculation, as_base: bool) -> Iterator[Calculation]:
         """With `as_base`, dividing a change by the new figure and not the old; otherwise any other wrong year."""
@@ -137,86 +127,75 @@ class _Planter:
 
     # Whole solutions.
 
-    def _rewriting(self, variants: Callable[[Calculation], Iterator[Calculation]]) -> Finder:
-        def find(index: int) -> Iterator[Mistake]:
-            for variant in variants(self.steps[index]):
-                yield from self._carry_forward(self.steps, index, variant)
-
-        return find
-
-    def _slips(self, index: int) -> Iterator[Mistake]:
-        step = self.steps[index]
+    def _slips(self, step: Calculation) -> Iterator[Mistake | None]:
         for slip in slips(step.result, step.exact):
-            yield from self._carry_forward(self.steps, index, replace(step, result=slip), recompute=False)
+            yield self._carry_forward(step, replace(step, result=slip), recompute=False)
 
-    def _skipped_intermediates(self, index: int) -> Iterator[Mistake]:
+    def _skipped_intermediates(self, step: Calculation) -> Iterator[Mistake | None]:
         """The step takes an intermediate's first ingredient in place of the intermediate."""
-        for skipped, term, rest in self._omissions(index):
-            shortcut = _substitute(self.steps[index], term, skipped.left)
-            yield from self._carry_forward(rest, index - 1, shortcut)
+        for term, source in self._sources(step, used_once=True):
+            yield self._carry_forward(step, _substitute(step, term, source.left), omitted=source)
 
-    def _underived_values(self, index: int) -> Iterator[Mistake]:
-        step = self.steps[index]
-        for _, term, rest in self._omissions(index):
+    def _underived_values(self, step: Calculation) -> Iterator[Mistake | None]:
+        for term, source in self._sources(step, used_once=True):
             for value in (term.value, self.rng.choice(slips(term.value))):
-                yield from self._carry_forward(rest, index - 1, _substitute(step, term, term._replace(value=value)))
-        for term in step.terms:
-            if any(term.name == earlier.name for earlier in self.steps):
-                miscopied = term._replace(value=self.rng.choice(slips(term.value)))
-                yield from self._carry_forward(self.steps, index, _substitute(step, term, miscopied))
+                yield self._carry_forward(step, _substitute(step, term, term._replace(value=value)), omitted=source)
+        for term, _ in self._sources(step, used_once=False):
+            miscopied = term._replace(value=self.rng.choice(slips(term.value)))
+            yield self._carry_forward(step, _substitute(step, term, miscopied))
 
-    def _repeats(self, index: int) -> Iterator[Mistake]:
-        return (self._insert(step, index + 1) for step in self.steps[: index + 1])
+    def _repeats(self, step: Calculation) -> Iterator[Mistake]:
+        return (self._insert_after(step, earlier) for earlier in self._up_to(step))
 
-    def _irrelevant_steps(self, index: int) -> Iterator[Mistake]:
+    def _irrelevant_steps(self, step: Calculation) -> Iterator[Mistake]:
         # Any earlier, a stray step could not be told from a wrong attempt at an intermediate.
-        if index >= len(self.steps) - 2:
-            for stray in self._stray_steps(index + 1):
-                yield self._insert(stray, index + 1)
+        if step in self.steps[-2:]:
+            yield from (self._insert_after(step, stray) for stray in self._stray_steps(self._up_to(step)))
 
-    def _wrong_answers(self, index: int) -> Iterator[Mistake]:
-        written, answer = self.steps[: index + 1], self.steps[-1].result
-        if len(written) < len(self.steps):
-            values = [written[-1].result]
-        else:
-            values = [value for value in (*slips(answer), *(step.result for step in written)) if value != answer]
-        return (Mistake(written, value, index + 1) for value in values)
+    def _wrong_answers(self, step: Calculation) -> Iterator[Mistake]:
+        written, values = self._up_to(step), [step.result]
+        if step is self.steps[-1]:
+            values = [each for each in (*slips(step.result), *(each.result for each in written)) if each != step.result]
+        return (Mistake(written, value, len(written)) for value in values)
 
     def _carry_forward(
-        self, steps: Sequence[Calculation], index: int, wrong: Calculation, recompute: bool = True
-    ) -> Iterator[Mistake]:
-        """The solution that builds on `wrong` in place of `steps[index]`, unless it would divide by zero."""
-        lines, changed = list(steps[:index]), dict[str, Term]()
-        for original in steps[index:]:
+        self, right: Calculation, wrong: Calculation, omitted: Calculation | None = None, recompute: bool = True
+    ) -> Mistake | None:
+        """The solution that builds on `wrong` in place of `right`; None if it would divide by zero."""
+        steps = [step for step in self.steps if step is not omitted]
+        index, changed = steps.index(right), dict[str, Term]()
+        for position, original in enumerate(steps[index:], start=index):
             step = original if changed else wrong
             if changed or recompute:
-                left, right = (changed.get(term.name, term) for term in step.terms)
+                first, second = (changed.get(term.name, term) for term in step.terms)
                 try:
-                    step = self.case.calculate(step.name, left, step.symbol, right)
+                    step = self.case.calculate(step.name, first, step.symbol, second)
                 except ArithmeticError:
-                    return
-            lines.append(step)
-            changed[original.name] = Term(step.name, step.result)
-        yield Mistake(lines, lines[-1].result, index)
+                    return None
+            steps[position], changed[original.name] = step, Term(step.name, step.result)
+        return Mistake(steps, steps[-1].result, index)
 
-    def _insert(self, step: Calculation, position: int) -> Mistake:
-        return Mistake([*self.steps[:position], step, *self.steps[position:]], self.steps[-1].result, position)
+    def _insert_after(self, step: Calculation, extra: Calculation) -> Mistake:
+        position = self.steps.index(step) + 1
+        return Mistake([*self.steps[:position], extra, *self.steps[position:]], self.steps[-1].result, position)
 
-    def _omissions(self, index: int) -> Iterator[tuple[Calculation, Term, list[Calculation]]]:
-        """Each intermediate that only this step uses, the term that cites it, and the solution without it."""
-        cited = [term.name for step in self.steps for term in step.terms]
-        for term in self.steps[index].terms:
-            for earlier in self.steps[:index]:
-                if earlier.name == term.name and cited.count(term.name) == 1:
-                    yield earlier, term, [step for step in self.steps if step is not earlier]
+    def _up_to(self, step: Calculation) -> list[Calculation]:
+        return self.steps[: self.steps.index(step) + 1]
 
-    def _stray_steps(self, index: int) -> Iterator[Calculation]:
-        """Other formulas' steps that the table and the results before `index` are enough for."""
-        available = {*(step.name for step in self.steps[:index]), *self.case.rows}
+    def _sources(self, step: Calculation, used_once: bool) -> Iterator[tuple[Term, Calculation]]:
+        """Each term that cites an earlier step, with that step."""
+        cited = [term.name for each in self.steps for term in each.terms]
+        for term, source in product(step.terms, self.steps):
+            if source.name == term.name and (not used_once or cited.count(term.name) == 1):
+                yield term, source
+
+    def _stray_steps(self, earlier: Sequence[Calculation]) -> Iterator[Calculation]:
+        """Other formulas' steps that the table and the earlier results are enough for."""
+        available = {*(step.name for step in earlier), *self.case.rows}
         for formula in self.catalogue.quantities.values():
             is_ready = all(each.name in available and each.lag < self.case.formula.years for each in formula.operands)
             if is_ready and formula not in self.case.formula.steps:
-                yield self.case.work_out(formula, self.steps[:index])
+                yield self.case.work_out(formula, earlier)
 
     def _readings(self, step: Calculation) -> list[Term]:
         return [term for term in step.terms if term.name in self.case.rows]

@@ -18,7 +18,7 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings, cut_steps
 from rlprm.settings import Settings
 from rlprm.tasks.answers import CheckerSettings
-from rlprm.tools.expressions import find_solution, in_one_expression
+from rlprm.tools.gold import find_solution, in_one_expression
 from rlprm.trainers.supervised.fit import fit
 from rlprm.types import Problem
 

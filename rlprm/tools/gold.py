@@ -1,4 +1,4 @@
-"""A solution as one expression for the calculator, and then the calculator's result as the answer."""
+"""Gold solutions for a policy with tools: the calls that a derivation makes, and a derivation as one expression."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,12 @@ from decimal import Decimal
 from functools import partial
 from itertools import combinations, permutations
 
-from rlprm.arithmetic import INTEGER, numbers_in
+from rlprm.arithmetic import INTEGER, decimal_places, numbers_in, rounds_to
 from rlprm.files.numbers import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
-from rlprm.tools.calculator import calculator, is_calculation
-from rlprm.types import Problem, Reference
+from rlprm.tasks.answers.spans import holds_span
+from rlprm.tools.calculator import DECIMALS, calculator, is_calculation
+from rlprm.types import Call, GoldCall, Problem, Reference
 
 _OPERATION = re.compile(r"(-?[\d.]+) ([-+*/^>]) (-?[\d.]+)")
 _PRECEDENCE = {">": 0, "+": 1, "-": 1, "*": 2, "/": 2, "^": 3}
@@ -20,6 +21,43 @@ _ATOM = 4
 _UNIT = re.compile(r"\D*$")
 _FIGURE = re.compile(rf"(?<![\w.,])-?{INTEGER}(?:\.\d+)?(?!\w)")
 _MOST_FIGURES = 6  # with more, some expression would too often reach the answer by chance
+_RELATIVE_TOLERANCE = Decimal("1e-4")
+
+
+def gold_calls(reference: Reference) -> list[GoldCall]:
+    """The calls that the data lists, or else one for each step that ends in true arithmetic."""
+    return list(reference.calls or _calculations(reference))
+
+
+def yields(call: Call, gold: GoldCall) -> bool:
+    """Whether a call came to a gold call's value, or its output holds that call's text."""
+    if call.tool != gold.tool or call.failure:
+        return False
+    found, expected = as_number(call.output), as_number(gold.result)
+    if found is None or expected is None:
+        return holds_span(call.output, gold.result)
+    return abs(found - expected) <= _RELATIVE_TOLERANCE * abs(expected)
+
+
+def _calculations(reference: Reference) -> Iterator[GoldCall]:
+    for index, step in enumerate(reference.steps):
+        *before, written = (part.strip() for part in step.split("="))
+        if before and is_calculation(before[-1]):
+            with suppress(ValueError):
+                if _is_written_as(result := calculator(before[-1]), written):
+                    yield GoldCall("calculator", before[-1], result, index)
+
+
+def _is_written_as(result: str, written: str) -> bool:
+    exact, shown = as_number(result), as_number(written)
+    if exact is None or shown is None:
+        return result == written
+    decimals = min(decimal_places(shown), DECIMALS)
+    return rounds_to(exact, shown, decimals, slack=Decimal("0.01").scaleb(-decimals))  # It is rounded already.
+
+
+def as_number(text: str) -> Decimal | None:
+    return Decimal(text) if re.fullmatch(r"-?(?:\d+\.?\d*|\.\d+)", text.strip(), re.ASCII) else None
 
 
 def in_one_expression(problem: Problem, checker: CheckerSettings) -> Problem:

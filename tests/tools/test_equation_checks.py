@@ -3,8 +3,8 @@ from random import Random
 import pytest
 
 from rlprm import read_problems
-from rlprm.scorers.arithmetic import checks
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
+from rlprm.tools.calculator import check_equations
 from rlprm.types import Query
 
 
@@ -45,7 +45,7 @@ def test_the_calculators_note(step, said):
     ],
 )
 def test_a_whole_expression_is_checked(step, right):
-    (good,), (bad,) = checks(step.format(right)), checks(step.format(right + 2))
+    (good,), (bad,) = check_equations(step.format(right)), check_equations(step.format(right + 2))
     assert good.endswith("is right.") and ", not " in bad
 
 
@@ -76,7 +76,7 @@ def test_a_whole_expression_is_checked(step, right):
     ],
 )
 def test_a_right_step_that_is_not_plain_arithmetic_is_not_called_wrong(step):
-    assert all(said.endswith("is right.") for said in checks(step))
+    assert all(said.endswith("is right.") for said in check_equations(step))
 
 
 def test_random_expressions_agree_with_python():
@@ -90,12 +90,12 @@ def test_random_expressions_agree_with_python():
 
     for text in (expression(2) for _ in range(200)):
         value = eval(text)
-        assert list(checks(f"Total = {text} = {value:.2f}")) == [f"{text} = {value:.2f} is right."]
+        assert list(check_equations(f"Total = {text} = {value:.2f}")) == [f"{text} = {value:.2f} is right."]
 
 
 def flagged(file):
     steps = [step for problem in read_problems(str(file)) for step in problem.reference.steps]
-    notes = [" ".join(checks(step)) for step in steps]
+    notes = [" ".join(check_equations(step)) for step in steps]
     assert sum(map(bool, notes)) > 0.7 * len(steps)
     return [note for note in notes if ", not " in note or "cannot" in note]
 
