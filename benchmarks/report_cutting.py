@@ -11,9 +11,8 @@ import sys
 from collections.abc import Callable
 from statistics import mean
 
-from rlprm.knowledge.contexts import EvidenceSettings, cut_context, select_evidence
+from rlprm.knowledge.contexts import EvidenceSettings, cut_context, figures_in, gold_operands, select_evidence
 from rlprm.knowledge.retrieval import tokenize
-from rlprm.tasks.excerpts import figures_in, gold_operands
 from rlprm.tasks.readers import read_problems
 from rlprm.types import Problem
 

@@ -12,9 +12,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError, suggest
 from rlprm.knowledge.base import load_knowledge
-from rlprm.knowledge.contexts import EvidenceSettings
+from rlprm.knowledge.contexts import EvidenceSettings, with_excerpts
 from rlprm.settings import Settings
-from rlprm.tasks.excerpts import with_excerpts
 from rlprm.tasks.generated import GENERATORS, GeneratorSections, names_generator
 from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import Reading, read_source

@@ -91,13 +91,11 @@ def _tables(lines: list[Line], rows: list[int]) -> Iterator[list[int]]:
         upper, lower, between = lines[above], lines[below], lines[above + 1 : below]
         edge, indent = min(upper[1].left, lower[1].left), min(upper[0].left, lower[0].left) + _INDENT * upper[0].size
         is_retitled = len(lower) != len(upper) and _spacing(upper, lower) > _TABLE_SPACING
-        is_header = not _has_amount(lower) and (
-            YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left or is_retitled
-        )
+        is_header = YEAR.search(text_of(lower[1:])) or lower[0].centre > upper[1].left or is_retitled
         is_section = _has_amount(lower) and text_of(lines[below - 1]).endswith(":")  # its title may be as wide as prose
         is_prose = any(line[0].left < min(indent, edge) and edge < line[0].right for line in between)
         return (
-            bool(is_header and _has_amount(upper))
+            bool(is_header and _has_amount(upper) and not _has_amount(lower))
             or len(between) > _MOST_TITLES
             or any(_spacing(lines[number], lines[number + 1]) > _TABLE_SPACING for number in range(above, below))
             or (is_prose and not is_section)
@@ -128,9 +126,8 @@ def _header_height(lines: list[Line], edge: float) -> int:
 
 def _runs_on(line: Line, above: Line, edge: float) -> bool:
     is_in_column = line[-1].right < edge or line[0].left > edge - line[0].size
-    return (
-        not is_row(line) and is_in_column and line[0].text[0].islower() and _spacing(above, line) < _PARAGRAPH_SPACING
-    )
+    is_close = _spacing(above, line) < _PARAGRAPH_SPACING
+    return not is_row(line) and is_in_column and line[0].text[0].islower() and is_close
 
 
 def _spacing(upper: Line, lower: Line) -> float:
@@ -238,10 +235,8 @@ def _are_centred(cells: Line, columns: Sequence[Span]) -> bool:
     """Whether each is over the middle of an equal share of the columns."""
     if len(columns) % len(cells):
         return False
-    shares = sliced(columns, len(columns) // len(cells))
-    return all(
-        fmean(own[0]) < cell.centre < fmean(own[-1]) - cell.size for cell, own in zip(cells, shares, strict=True)
-    )
+    shares = zip(cells, sliced(columns, len(columns) // len(cells)), strict=True)
+    return all(fmean(own[0]) < cell.centre < fmean(own[-1]) - cell.size for cell, own in shares)
 
 
 def _stacked(upper: Cells, lower: Cells) -> Cells:

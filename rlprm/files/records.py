@@ -1,22 +1,33 @@
-"""Records that know where they came from, read from JSON, JSON Lines and Parquet; and JSON within a cell."""
+"""Records from JSON, JSON Lines and Parquet, and checks on their values whose messages name the row and key."""
 
 import ast
 import json
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from rlprm.arithmetic import format_number
 from rlprm.errors import UserError
 from rlprm.files.text import read_bytes, read_text, reading_as
 
 # No real file comes near these limits. Past them a mistake is likelier than a need, and reading on could take hours.
 ROW_CHARACTERS = 10_000_000
 NESTING = 100
+MOST_STEPS = 5_000  # in one gold derivation or labelled trace
 
+_JSON_NAMES: dict[type, str] = {object: "values", str: "strings", list: "lists", dict: "objects"}
+TRUTHS: dict[Any, bool | None] = {
+    **dict.fromkeys([True, "true", "right", "correct", "yes", "y", "1", "1.0"], True),
+    **dict.fromkeys([False, "false", "wrong", "incorrect", "no", "n", "0", "0.0"], False),
+    **dict.fromkeys([None, "", "?", "unsure"]),
+}
 _EXPECTED_LAYOUT = "Write one JSON object a line, or one array of objects."
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _LATEX = re.compile(r"(?<!\\)\\(?:frac|times|text|theta|beta|begin|boxed|right|neq)")
@@ -72,8 +83,7 @@ def _remedy(error: json.JSONDecodeError) -> str:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
+    if len(fields := dict(pairs)) < len(pairs):
         return _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return fields
 
@@ -87,16 +97,12 @@ def checked_record(value: Any, where: str) -> Record:
         if repeated := [item.key for item in level if isinstance(item, _RepeatedKey)]:
             raise UserError(f"{where}: the key '{repeated[0]}' is repeated. Keep one of them.")
         size += sum(len(item) if isinstance(item, str) else 1 for item in level)
-        check_size(size, where)
+        if size > ROW_CHARACTERS:
+            raise UserError(f"{where}: it has over {ROW_CHARACTERS:,} characters. Split it, or use a knowledge base.")
         parents = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
         if not (level := [child for parent in parents for child in parent]):
             return Record(value, where)
     raise UserError(f"{where}: values are nested over {NESTING} deep. Flatten them.")
-
-
-def check_size(characters: int, where: str) -> None:
-    if characters > ROW_CHARACTERS:
-        raise UserError(f"{where}: the row has over {ROW_CHARACTERS:,} characters. Move its text to a knowledge base.")
 
 
 def claim_ids(ids: Iterable[tuple[str, str]], taken: Mapping[str, str]) -> dict[str, str]:
@@ -124,28 +130,72 @@ def read_parquet(path: str | Path) -> list[Record]:
     return [checked_record(row, f"{path}, row {number}") for number, row in enumerate(rows, start=1)]
 
 
-def class_names(path: str | Path) -> dict[str, list[str]]:
-    """The class names of each column of a Parquet file in which `datasets` has stored classes by number."""
-    from pyarrow import parquet
-
-    described = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {})
-    return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
-
-
 def structure_in(cell: str, where: str, of_text: bool = False) -> Any:
     """The list or object in a cell, in JSON or Python; otherwise the cell. With `of_text`, "[0, 1]" stays text."""
     is_bracketed = cell[:1] + cell[-1:] in ("[]", "{}")
     if not is_bracketed or (of_text and not _OPENS_STRUCTURE.match(cell)):
         return cell
     if _LATEX.search(cell):
-        raise UserError(f"{where}: a backslash in {cell:.60} would be read as an escape. Double it.")
+        remedy = "Double it, or write an item a line."
+        raise UserError(f"{where}: a backslash in {cell:.60} would be read as an escape. {remedy}")
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     # NumPy leaves out the commas, and Python would join the strings.
     if re.search(r"\x00\s*\x00", _STRING.sub("\0", cell)):
         raise UserError(f"{where}: the list {cell:.60} has no commas between its items. Write it as JSON.")
-    try:
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return json.loads(json.dumps(ast.literal_eval(cell)))
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return cell
+    return cell
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a value stands for an empty cell; pandas writes those as NaN."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, Sequence | Mapping) and not value)
+
+
+def as_text(value: Any, key: str, where: str) -> str:
+    """A string, number or boolean as text that is not empty."""
+    if is_blank(value):
+        raise UserError(f"{where}: '{key}' is missing or empty. Fill it in, or remove the row.")
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float | Decimal) and Decimal(value).is_finite():
+        return format_number(value)
+    if isinstance(value, date):
+        return str(value).removesuffix(" 00:00:00")
+    if not isinstance(value, str):
+        raise _wrong_type(value, key, where, "text or a number")
+    return value.strip()
+
+
+def as_list(value: Any, key: str, where: str, of: type = object) -> list[Any]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, of) for item in value):
+        raise _wrong_type(value, key, where, f"a list of {_JSON_NAMES[of]}")
+    return list(value)
+
+
+def as_mapping(value: Any, key: str, where: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise _wrong_type(value, key, where, "an object in braces")
+    return dict(value)
+
+
+def check_step_count(steps: tuple[str, ...], where: str) -> None:
+    if len(steps) > MOST_STEPS:
+        raise UserError(f"{where}: there are {len(steps):,} steps, and the limit is {MOST_STEPS:,}. Join some.")
+
+
+def _wrong_type(value: Any, key: str, where: str, expected: str) -> UserError:
+    found = "missing" if value is None else f"{value!r:.60}"
+    return UserError(f"{where}: '{key}' is {found}. Write it as {expected}.")
+
+
+def as_truth(value: Any, key: str, where: str) -> bool | None:
+    try:
+        return TRUTHS[value.strip().lower() if isinstance(value, str) else value]
+    except (KeyError, TypeError):
+        raise UserError(f"{where}: '{key}' holds {value!r:.60}. Write true, false or null.") from None

@@ -7,7 +7,6 @@ import csv
 import io
 import logging
 import re
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from decimal import Decimal
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 from zipfile import ZipFile
 
 from rlprm.errors import UserError, suggest
-from rlprm.files.records import Record, check_size
+from rlprm.files.records import Record, checked_record
 from rlprm.files.text import read_bytes, read_text, reading_as
 
 logger = logging.getLogger(__name__)
@@ -91,16 +91,14 @@ class Grid:
         records, headings = [], _words(header)
         for number, cells in body:
             where = f"{self.place} {number}"
-            check_size(sum(map(len, cells)), where)
             if _words(cells) == headings:
                 logger.warning("%s repeats the header, and is left out.", where)
             elif self.delimiter and any(cells[len(header) :]):
                 raise UserError(f"{where}: there are {len(cells)} cells under {len(header)} headings. {advice}")
             else:
                 named = enumerate(zip_longest(header, cells, fillvalue=""), start=1)
-                records.append(
-                    Record({name or f"column {n}": cell for n, (name, cell) in named if name or cell}, where)
-                )
+                fields = {name or f"column {n}": cell for n, (name, cell) in named if name or cell}
+                records.append(checked_record(fields, where))
         return records
 
 
@@ -206,10 +204,7 @@ def _read_workbook(path: str | Path) -> dict[str, Grid]:
 
     data = io.BytesIO(read_bytes(path))
     # It warns of styles and extensions that it would lose in saving.
-    with (
-        reading_as("a workbook", path, "Save it as .xlsx, with no password."),
-        warnings.catch_warnings(action="ignore"),
-    ):
+    with reading_as("a workbook", path, "Save it as .xlsx, with no password."), catch_warnings(action="ignore"):
         if sum(member.file_size for member in ZipFile(data).infolist()) > WORKBOOK_BYTES:
             raise UserError(f"{path}: it unpacks to over {WORKBOOK_BYTES:,} bytes. Export the sheet as CSV.")
         book = load_workbook(data, keep_links=False)

@@ -1,9 +1,10 @@
-"""A problem's context as passages, and two ways of cutting it down to what a question needs. Neither sees gold."""
+"""A problem's context as passages, and two ways of cutting it down to what its question needs without seeing gold."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import lru_cache
 from itertools import groupby, pairwise
 from string import ascii_letters, digits, punctuation
@@ -16,8 +17,12 @@ from rlprm.arithmetic import GROUPED
 from rlprm.knowledge.retrieval import Index, tokenize
 from rlprm.knowledge.tables import TableRow, is_table_line, table_rows, with_years_across, write_row
 from rlprm.settings import Settings
-from rlprm.types import Passage
+from rlprm.types import Passage, Problem
 
+FILE_CHARS = 1500
+"""What is kept of a context that was read from a file, unless the user says otherwise."""
+
+_CONSTANT = re.compile(r"\d|10+")
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[\"“(]?[A-Z])")
 _ABBREVIATION = re.compile(r"(?:\b[A-Za-z]|\b(?:Inc|Corp|Co|Ltd|No|Mr|Mrs|Ms|Dr|St|vs|approx))\.$")
 _AMOUNT = re.compile(r"[$€£]\s*\d|\d\s*%|\d\.\d|\d,\d{3}|\d (?:thousand|million|billion)|\b(?!19\d\d|20\d\d)\d{3,}")
@@ -157,14 +162,13 @@ def select_evidence(question: str, context: str, settings: EvidenceSettings) -> 
     """A few passages, one a line, written so that a small policy can copy from them."""
     pieces = _in_order_asked(_evidence_ranker(context).choose(question, settings), question)
     labels = [piece.row.label for piece in pieces if piece.row]
-    lines = (
-        write_row(piece.row, question, has_namesake=labels.count(piece.row.label) > 1)
-        if piece.row
-        else _THOUSANDS.sub(
-            lambda number: number[0].replace(",", ""), _shortened(piece.passage.text, _LONGEST_SENTENCE)
-        )
-        for piece in pieces
-    )
+    lines = []
+    for piece in pieces:
+        if piece.row:
+            lines.append(write_row(piece.row, question, has_namesake=labels.count(piece.row.label) > 1))
+        else:
+            sentence = _shortened(piece.passage.text, _LONGEST_SENTENCE)
+            lines.append(_THOUSANDS.sub(lambda number: number[0].replace(",", ""), sentence))
     return "\n".join(dict.fromkeys(lines))
 
 
@@ -245,3 +249,48 @@ def _words(piece: _Piece) -> set[str]:
 
 def _phrase(text: str) -> str:
     return f" {' '.join(tokenize(text))} "
+
+
+def with_excerpts(
+    problems: Sequence[Problem], evidence: EvidenceSettings | None, max_chars: int | None
+) -> list[Problem]:
+    """The questions on one context are taken together, so that it is indexed once."""
+    order = sorted(range(len(problems)), key=lambda index: hash(problems[index].query.context))
+    cut = {index: with_excerpt(problems[index], evidence, max_chars) for index in order}
+    return [cut[index] for index in range(len(problems))]
+
+
+def with_excerpt(problem: Problem, evidence: EvidenceSettings | None, max_chars: int | None) -> Problem:
+    """Gold steps that use a figure which the evidence lacks are dropped: they would teach a policy to invent it."""
+    question, excerpt = problem.query.question, problem.query.context
+    reference = problem.reference
+    if evidence and excerpt:
+        excerpt = select_evidence(question, excerpt, evidence)
+        if not gold_operands(problem) <= figures_in(f"{excerpt} {question}"):
+            reference = replace(reference, steps=(), calls=())
+    elif problem.file and max_chars is None:
+        max_chars = FILE_CHARS
+    if max_chars is not None:
+        excerpt = cut_context(question, excerpt, max_chars)
+    return replace(problem, query=replace(problem.query, context=excerpt), reference=reference)
+
+
+def gold_operands(problem: Problem) -> set[Decimal]:
+    """The context's figures that the gold steps calculate with. Digits and powers of ten count as constants."""
+    in_context = _figures_in_context(problem.query.context)
+    operands: set[Decimal] = set()
+    results: set[Decimal] = set()
+    for step in problem.reference.steps:
+        operation, _, result = step.rpartition("=")
+        operands |= {number for number in figures_in(operation) - results if not _CONSTANT.fullmatch(str(number))}
+        results |= figures_in(result)
+    # Steps write a context's "8%" as 0.08.
+    return {number if number in in_context or number >= 1 else number * 100 for number in operands} & in_context
+
+
+def figures_in(text: str) -> set[Decimal]:
+    """Without their signs."""
+    return {Decimal(token) for token in tokenize(text) if token[0].isdecimal()}
+
+
+_figures_in_context = lru_cache(maxsize=1)(figures_in)

@@ -24,9 +24,7 @@ DOCUMENTS = (".pdf", ".txt", ".md", ".markdown", *HTML, *TABLES)
 Rows = list[list[str]]
 
 _BAR = re.compile(r"(?<!\\)\|")
-_FILE_NAME = re.compile(
-    r"(?!.*[:?!] )(?:\S+ ){0,7}\S+\.(?:pdf|txt|md|markdown|html?|[ct]sv|xls[xm]?|docx?)", re.IGNORECASE
-)
+_FILE_NAME = re.compile(r"(?!.*[:?!] )(?:\S+ ){0,7}\S+\.(?:pdf|txt|md|markdown|html?|[ct]sv|xls[xm]?|docx?)", re.I)
 _RULE = re.compile(r"[\s|:+]*--[-\s|:+]*")
 _WIDEST_SPAN = 200
 _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
@@ -48,19 +46,15 @@ def report_text(file: Path) -> str:
 
 @cache
 def _report_text(file: Path, *_version: int) -> str:
+    if file.suffix.lower() == ".pdf":
+        blocks: Iterable[Block] = blocks_of(read_pdf_words(file))
+    else:
+        blocks = _sheet_blocks(file) if file.suffix.lower() in TABLES else _text_blocks(file)
     # A bar in prose would make it a table's line, and two tables with no line between would be one.
-    texts = (
-        block.replace("|", "/") if isinstance(block, str) else f"{format_table(block)}\n" for block in _blocks(file)
-    )
+    texts = (block.replace("|", "/") if isinstance(block, str) else f"{format_table(block)}\n" for block in blocks)
     if not (text := "\n".join(texts).strip("\n")).strip():
         raise UserError(f"{file}: it holds no text. Name another file.")
     return text
-
-
-def _blocks(file: Path) -> Iterable[Block]:
-    if file.suffix.lower() == ".pdf":
-        return blocks_of(read_pdf_words(file))
-    return _sheet_blocks(file) if file.suffix.lower() in TABLES else _text_blocks(file)
 
 
 def _text_blocks(file: Path) -> Iterator[Block]:

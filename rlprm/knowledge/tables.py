@@ -14,6 +14,8 @@ _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
 _UNIT = re.compile(r"thousand|million|billion|000|[$€£%]", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"[\s|:]*---[-\s|:]*")
+
+# For writing a row in few tokens.
 _SCALE = re.compile(r"\b(thousand|million|billion)s?\b|[$€£]\s?(?:m|bn|['\u2019]?000)\b", re.IGNORECASE)
 _OWN_UNIT = re.compile(r"per (?:\w+ )?share|\bEPS\b|%", re.IGNORECASE)
 _MONTH = r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
@@ -27,9 +29,7 @@ _PART_OF_YEAR = re.compile(rf"\b[QH][1-4]\b|quarter|{_MONTH}", re.IGNORECASE)
 _SEVERAL_YEARS = re.compile(r"years|-year|(?:\d|two|three|four|five|ten) year|cumulative", re.IGNORECASE)
 _OPEN_ENDED = re.compile(r"\b(?:since|after|before|beyond|prior to|until|onwards?|thereafter)\s+(?:\w+ )?\d", re.I)
 _COMPARES_CHANGES = re.compile(r"(?:change|difference) .*(?:average|growth|(?:in|de)crease)|than", re.IGNORECASE)
-_CHANGE = re.compile(
-    r"\b(?:change|increase|decrease|variance|difference|growth|inc\W*dec|vs\b)|\d over \d", re.IGNORECASE
-)
+_CHANGE = re.compile(r"\b(?:change|increase|decrease|variance|difference|growth|inc\W*dec|vs\b)|\d over \d", re.I)
 _PLAIN_FIGURE = re.compile(rf"(?P<sign>[-\u2212\u2013(]?)(?P<digits>{NUMBER})(?P<close>%?\)?%?)")
 _DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # may be 1250 or 1.25, so it stays as written
 _DASH = re.compile(r"[-\u2012-\u2015]+%?")

@@ -9,10 +9,9 @@ from typing import Self
 
 from rlprm.errors import UserError
 from rlprm.files.text import files_in
-from rlprm.knowledge.contexts import EvidenceSettings, split_context
+from rlprm.knowledge.contexts import FILE_CHARS, EvidenceSettings, split_context, with_excerpt
 from rlprm.knowledge.report_files import DOCUMENTS, is_file_name, report_text
 from rlprm.knowledge.retrieval import Index
-from rlprm.tasks.excerpts import FILE_CHARS, with_excerpt
 from rlprm.types import Passage, Problem, Query, Reference
 
 logger = logging.getLogger(__name__)

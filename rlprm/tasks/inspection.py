@@ -1,11 +1,13 @@
 """What is worth knowing about datasets before training on them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import combinations
 from statistics import median_low
+
+from more_itertools import always_iterable, map_reduce
 
 from rlprm.tasks.answers import extract_answer, grade
 from rlprm.tasks.answers.spans import gold_letter
@@ -55,10 +57,7 @@ class Overlap:
 
 
 def inspect_set(problems: Sequence[Problem], measure: Callable[[list[str]], list[int]]) -> SetReport:
-    alike = defaultdict(list)
-    for problem in problems:
-        alike[_question(problem)].append(problem)
-    repeated = [group for group in alike.values() if len(group) > 1]
+    repeated = [group for group in map_reduce(problems, _question).values() if len(group) > 1]
     reasons = {each.id: _why_unreadable(each.reference.answer, (*each.query.options.items(),)) for each in problems}
     files = Counter(str(each.file) for each in problems if each.file)
     bare = (each for each in problems if not each.query.context and not _given_prompt(each))
@@ -104,8 +103,7 @@ def _gold(problem: Problem) -> str:
 
 
 def _given_prompt(problem: Problem) -> str:
-    prompt = problem.columns.get("prompt")
-    if isinstance(prompt, str):
+    if isinstance(prompt := problem.columns.get("prompt"), str):
         return prompt
     messages = prompt if isinstance(prompt, list) else ()
     return "\n".join(str(message.get("content")) for message in messages if isinstance(message, Mapping))
@@ -118,14 +116,12 @@ def prompt_text(problem: Problem) -> str:
 
 @lru_cache(maxsize=4096)
 def _why_unreadable(gold: Answer, options: tuple[tuple[str, str], ...]) -> str | None:
-    spans = [gold] if isinstance(gold, str) else gold
     if not gold:
         return None
     if options and isinstance(gold, str):
-        return (
-            None if gold_letter(plain(gold), dict(options)) in dict(options) else f"{gold!r:.60} is none of its options"
-        )
-    spans = [extract_answer(span) or span for span in spans]
+        is_option = gold_letter(plain(gold), dict(options)) in dict(options)
+        return None if is_option else f"{gold!r:.60} is none of its options"
+    spans = [extract_answer(span) or span for span in always_iterable(gold)]
     if not grade(f"Answer: {'; '.join(spans)}", gold).correct:
         return f"{gold!r:.60} is marked wrong against itself"
     if any(len(span.split()) > _MOST_WORDS for span in spans):

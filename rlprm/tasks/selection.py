@@ -1,14 +1,15 @@
-"""Choosing problems by what their columns hold."""
+"""Choosing problems by what their columns hold, mixing datasets, and holding part of one out."""
 
 from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any
 
 from rlprm.arithmetic import format_number
 from rlprm.errors import UserError
-from rlprm.tasks.readers.columns import is_blank, normalise
+from rlprm.files.records import is_blank
+from rlprm.tasks.readers.plain import normalise
 from rlprm.types import Problem
 
 Value = str | bool | int | float
@@ -16,6 +17,7 @@ Conditions = dict[str, Value | list[Value] | None]
 """For each column, the value or values to keep; None keeps any."""
 
 _SHOWN = 20
+_LARGEST_MIXTURE = 20_000_000
 
 
 def select(problems: Sequence[Problem], conditions: Conditions) -> list[Problem]:
@@ -54,21 +56,13 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_SHOWN]) + ", ..." * (len(names) > _SHOWN)
 
 
-_LARGEST_MIXTURE = 20_000_000
-
-
 def mix(datasets: Sequence[Sequence[Problem]], weights: Sequence[float]) -> list[Problem]:
     """An epoch in which each dataset has its weight's share. Nothing is dropped; datasets repeat to fill it."""
     scale = max(len(dataset) / weight for dataset, weight in zip(datasets, weights, strict=True))
     if scale * sum(weights) > _LARGEST_MIXTURE:
-        raise UserError(
-            f"These weights make an epoch of over {_LARGEST_MIXTURE:,} problems. Bring them closer together."
-        )
-    return [
-        problem
-        for dataset, weight in zip(datasets, weights, strict=True)
-        for problem in islice(cycle(dataset), round(scale * weight))
-    ]
+        raise UserError(f"These weights make an epoch of over {_LARGEST_MIXTURE:,} problems. Bring them closer.")
+    parts = (islice(cycle(dataset), round(scale * weight)) for dataset, weight in zip(datasets, weights, strict=True))
+    return [*chain(*parts)]
 
 
 def hold_out(problems: Sequence[Problem], share: float, by: str | None = None) -> tuple[list[Problem], list[Problem]]:
@@ -85,15 +79,12 @@ def hold_out(problems: Sequence[Problem], share: float, by: str | None = None) -
             break
         held += groups.pop(name)
     if not groups:
-        raise UserError(
-            "data.validation: holding out that share leaves nothing to train on. Lower it, or make it null."
-        )
+        raise UserError("data.validation: that share leaves nothing to train on. Lower it, or make it null.")
     return [problem for name, problem in zip(names, problems, strict=True) if name in groups], held
 
 
 def _group(problem: Problem, column: str | None) -> str:
     if column and (values := values_in(problem, column)):
         return min(values)
-    return (
-        problem.file.name if problem.file else problem.query.document or problem.query.context or problem.query.question
-    )
+    query = problem.query
+    return problem.file.name if problem.file else query.document or query.context or query.question

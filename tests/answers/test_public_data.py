@@ -7,7 +7,7 @@ import pytest
 from rlprm.files.records import read_records
 from rlprm.tasks.answers import CheckerSettings, grade
 from rlprm.tasks.readers.derivations import program_value
-from rlprm.tasks.readers.finqa import read_finqa
+from rlprm.tasks.readers.formats import read_finqa
 
 POWERS = {"": 0, "percent": -2, "thousand": 3, "million": 6, "billion": 9}
 

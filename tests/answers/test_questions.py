@@ -7,7 +7,7 @@ import pytest
 from rlprm.files.records import read_records
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.tasks.answers import grade
-from rlprm.tasks.readers.finqa import read_convfinqa_pot
+from rlprm.tasks.readers.formats import read_convfinqa_pot
 from rlprm.types import Problem, Query, Reference, Rollout
 
 CHANGE = "What was the change in revenue from 2018 to 2019?"

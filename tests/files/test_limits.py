@@ -4,8 +4,8 @@ import pytest
 
 from rlprm import UserError, read_labels, read_problems
 from rlprm.files import tables
+from rlprm.files.records import MOST_STEPS
 from rlprm.files.yaml import parse_yaml_value, read_yaml
-from rlprm.tasks.readers.columns import MOST_STEPS
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))
 LONG = ["step"] * (MOST_STEPS + 1)

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlprm.knowledge.contexts import EvidenceSettings, select_evidence
-from rlprm.tasks.excerpts import with_excerpt
+from rlprm.knowledge.contexts import EvidenceSettings, select_evidence, with_excerpt
 from rlprm.types import Problem, Query, Reference
 
 REPORT = """\

@@ -7,8 +7,8 @@ from reports import statement, write_pdf
 from rlprm import UserError, read_problems
 from rlprm.config.data import DataSettings, load_datasets
 from rlprm.knowledge import report_files
+from rlprm.knowledge.contexts import FILE_CHARS
 from rlprm.pipeline.contexts import ContextSource
-from rlprm.tasks.excerpts import FILE_CHARS
 from rlprm.tasks.readers import sources
 
 FILLER = "".join(f"Plant {number} was painted in the spring.\n\n" for number in range(200))

@@ -5,7 +5,7 @@ import pytest
 
 from rlprm.errors import UserError
 from rlprm.tasks.readers import read_problems
-from rlprm.tasks.readers.finqa import clean_text
+from rlprm.tasks.readers.formats import clean_text
 from rlprm.types import GoldCall, Reference
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -14,7 +14,7 @@ from rlprm.errors import UserError, suggest
 from rlprm.files.tables import TABLES, read_grids
 from rlprm.files.text import HIDDEN, files_in
 from rlprm.knowledge.report_files import DOCUMENTS, is_file_name, report_text
-from rlprm.tasks.readers.columns import has_headings, normalise
+from rlprm.tasks.readers.plain import has_headings, normalise
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _REMEDY = (
 
 
 def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: str | None) -> list[Problem]:
-    """Each problem is given after its place. One that names a file comes back with all its text as the context."""
+    """`rows` are places and their problems. A problem that names a file gets all of its text as the context."""
     problems = [problem for _, problem in rows]
     files = _ReportFiles(Path(source).expanduser(), documents)
     read = cache(files.read)
@@ -65,7 +65,7 @@ def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: st
 
 
 def _named_contexts(problems: Sequence[Problem], is_file: Callable[[str], bool]) -> dict[int, str]:
-    """Among files' names, a single word is a mistyped one; a sentence is the row's own text."""
+    """The contexts that are files' names. Where some are, a single word is taken for a mistyped one."""
     contexts = ((row, problem.query.context.strip()) for row, problem in enumerate(problems))
     short = {row: text for row, text in contexts if 0 < len(text) <= _LONGEST_NAME and "\n" not in text}
     has_files = any(map(is_file, short.values()))
@@ -73,7 +73,7 @@ def _named_contexts(problems: Sequence[Problem], is_file: Callable[[str], bool])
 
 
 def _file_columns(problems: Sequence[Problem]) -> dict[str, dict[int, str]]:
-    """Those that may name files, `document` first, each with its cells in the rows that have no text of their own."""
+    """The columns that may name files, `document` first, with their cells in the rows that have no context."""
     columns: dict[str, dict[int, str]] = {"document": {}}
     for row, problem in enumerate(problems):
         if problem.query.context.strip() or "prompt" in problem.columns:

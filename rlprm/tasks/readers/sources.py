@@ -1,8 +1,9 @@
-"""Reading a file or a Hugging Face dataset as records, and handing each record to its format's reader."""
+"""Reading a file or a Hugging Face dataset as problems."""
 
+import json
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,14 @@ from pydantic import Field
 
 from rlprm.errors import UserError
 from rlprm.files.numbers import DecimalMark
-from rlprm.files.records import Record, checked_record, claim_ids, class_names, read_parquet, read_records
+from rlprm.files.records import Record, check_step_count, checked_record, claim_ids, read_parquet, read_records
 from rlprm.files.tables import TABLES, read_table
 from rlprm.files.text import read_text, reading_as
+from rlprm.knowledge.contexts import with_excerpts
 from rlprm.settings import Settings
-from rlprm.tasks.excerpts import with_excerpts
 from rlprm.tasks.readers.attachments import with_reports
-from rlprm.tasks.readers.benchmarks import (
-    read_hotpotqa,
-    read_medqa,
-    read_musique,
-    read_pubmedqa,
-    read_tatqa,
-    unpack_solution,
-)
-from rlprm.tasks.readers.columns import ColumnMap, Role, answer_key, check_step_count, has_headings, mapped
-from rlprm.tasks.readers.finqa import read_convfinqa, read_convfinqa_pot, read_finqa
-from rlprm.tasks.readers.plain import problem_from_row
-from rlprm.tasks.readers.spreadsheets import plain_rows
+from rlprm.tasks.readers.formats import problems_in
+from rlprm.tasks.readers.plain import ColumnMap, Role, answer_key, has_headings, mapped, spreadsheet_rows
 from rlprm.types import Problem
 from rlprm.validation import validate
 
@@ -73,7 +64,7 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
     name = "-".join(filter(None, [Path(source).stem, reading.subset, reading.split, reading.sheet]))
     rows: list[tuple[str, Problem]] = []
     for number, record in enumerate(_records(source, reading), start=1):
-        for problem in _problems_in(record, f"{name}-{number}", reading.columns.get("answer", "")):
+        for problem in problems_in(record, f"{name}-{number}", reading.columns.get("answer", "")):
             check_step_count(problem.reference.steps, record.where)
             rows.append((record.where, problem))
     if not rows:
@@ -82,28 +73,6 @@ def read_source(source: str, reading: Reading) -> list[Problem]:
     if reading.columns.get("document", "") is None:
         return [problem for _, problem in rows]
     return with_reports(rows, source, reading.documents)
-
-
-def _problems_in(record: Record, default_id: str, answer_column: str | None) -> Iterable[Problem]:
-    """Its fields tell its format."""
-    fields, keys = record.fields, record.fields.keys()
-    if keys >= {"pre_text", "table", "annotation"}:
-        return read_convfinqa(record, default_id)
-    if keys >= {"questions", "programs"} and "question" not in keys:
-        return read_convfinqa_pot(record, default_id)
-    if "options" in keys and isinstance(fields.get("answer_idx"), str):
-        return [read_medqa(record, default_id)]
-    if fields and all(isinstance(each, dict) and "CONTEXTS" in each for each in fields.values()):
-        return read_pubmedqa(record)
-    if keys >= {"pre_text", "table"}:
-        return [read_finqa(record, default_id)]
-    if keys >= {"paragraphs", "questions"}:
-        return read_tatqa(record, default_id)
-    if keys >= {"paragraphs", "question_decomposition"}:
-        return [read_musique(record, default_id)]
-    if keys >= {"context", "supporting_facts"}:
-        return [read_hotpotqa(record, default_id)]
-    return [unpack_solution(problem_from_row(fields, record.where, default_id=default_id, answer_column=answer_column))]
 
 
 def _records(source: str, reading: Reading) -> list[Record]:
@@ -119,11 +88,10 @@ def _records(source: str, reading: Reading) -> list[Record]:
         raise UserError(f"{source}: {suffix} files are not read. Save the questions as xlsx, CSV or JSON Lines.")
     if path.is_file() and (reading.split or reading.subset):
         raise UserError(f"{source}: a file has no splits or subsets. Leave out `split` and `subset`.")
-    if not is_dataset and (
-        suffix in TABLES or (suffix == ".txt" and read_text(path, encoding).lstrip()[:1] not in "[{")
-    ):
+    is_text_table = suffix == ".txt" and not is_dataset and read_text(path, encoding).lstrip()[:1] not in "[{"
+    if is_text_table or (suffix in TABLES and not is_dataset):
         table = read_table(path, lambda cells: has_headings(cells, columns), reading.sheet, encoding)
-        return plain_rows(table, columns, reading.decimal)
+        return spreadsheet_rows(table, columns, reading.decimal)
     if reading.sheet or reading.decimal:
         raise UserError(f"{source}: `sheet` and `decimal` are for CSV, TSV and xlsx files. Leave them out.")
     if is_dataset and encoding != "utf-8":
@@ -132,7 +100,7 @@ def _records(source: str, reading: Reading) -> list[Record]:
         with reading_as("a Hugging Face dataset", source, _HUB_REMEDY):
             records = read_dataset(str(path), reading.split, reading.subset, columns)
     elif suffix == ".parquet":
-        records = _with_class_names(read_parquet(path), class_names(path), columns)
+        records = _with_class_names(read_parquet(path), _class_names(path), columns)
     else:
         records = read_records(path, encoding)
     return [Record(mapped(each.fields, columns, each.where), each.where) for each in records]
@@ -149,11 +117,11 @@ def read_dataset(source: str, split: str | None, subset: str | None, columns: Co
         found = found[split := split or next(iter(found))]
     files = []
     if Path(source).is_dir() and not is_saved and not Path(source, "README.md").exists():  # which may configure it
-        files = _files_of_split(source, split, datasets.load_dataset_builder(source, name=subset).config.data_files)
+        by_split = datasets.load_dataset_builder(source, name=subset).config.data_files or {}
+        files = _files_of_split(source, split, by_split)
     if files and all(file.suffix == ".jsonl" for file in files):  # Arrow would give a column's values one type
         return [record for file in files for record in read_records(file)]
     rows = list(found)
-    key = answer_key(rows[0], columns, source) if rows else None
     if found.builder_name == "csv" and not is_saved:
         for file in (file for file in files if file.suffix in TABLES):
             read_table(file)  # it refuses the stray delimiters that pandas lets shift a row
@@ -161,8 +129,10 @@ def read_dataset(source: str, split: str | None, subset: str | None, columns: Co
         features = datasets.Features(dict.fromkeys(found.features, datasets.Value("string")))
         texts = datasets.load_dataset(source, name=subset, split=split, features=features, keep_default_na=False)
         for row, text in zip(rows, texts, strict=True):
-            row |= {own: text[own]} if (own := answer_key(text, columns, source)) else {}
-    elif getattr(found.features.get(key), "dtype", None) == "float32":  # widened, 0.1 has become 0.10000000149
+            if key := answer_key(text, columns, source):
+                row[key] = text[key]
+    key = answer_key(rows[0], columns, source) if rows else None
+    if getattr(found.features.get(key), "dtype", None) == "float32":  # widened, 0.1 has become 0.10000000149
         rows = [row | {key: row[key] and float(str(np.float32(row[key])))} for row in rows]
     place = f"{source} ({split})" if split else source
     records = [checked_record(row, f"{place}, row {number}") for number, row in enumerate(rows, start=1)]
@@ -170,13 +140,22 @@ def read_dataset(source: str, split: str | None, subset: str | None, columns: Co
     return _with_class_names(records, classes, columns)
 
 
-def _files_of_split(folder: str, split: str | None, by_split: Mapping[Any, list[str]] | None) -> list[Path]:
+def _files_of_split(folder: str, split: str | None, by_split: Mapping[Any, list[str]]) -> list[Path]:
     """`datasets` chooses among a folder's files by their names and kinds, and does not say which it leaves out."""
-    used = {Path(file).resolve() for files in (by_split or {}).values() for file in files}
+    used = {Path(file).resolve() for files in by_split.values() for file in files}
     data = (file for file in sorted(Path(folder).glob("[!.]*")) if file.suffix in (*TABLES, ".jsonl", ".parquet"))
     if unused := ", ".join(file.name for file in data if file.resolve() not in used):
         logger.warning("%s: these are in no split, and are not read: %s. List them as sources.", folder, unused)
-    return list(map(Path, (by_split or {}).get(split, ())))
+    return list(map(Path, by_split.get(split, ())))
+
+
+def _class_names(path: str | Path) -> dict[str, list[str]]:
+    """The class names of each column of a Parquet file in which `datasets` has stored classes by number."""
+    from pyarrow import parquet
+
+    described = json.loads((parquet.read_schema(path).metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {})
+    return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
 
 
 def _with_class_names(records: list[Record], classes: Mapping[str, Sequence[str]], columns: ColumnMap) -> list[Record]:

@@ -9,8 +9,9 @@ from typing import Any
 from trl import GRPOConfig
 
 from rlprm.errors import UserError
+from rlprm.files.records import is_blank
 from rlprm.tasks.readers import problem_from_row
-from rlprm.tasks.readers.columns import find_key, is_blank, mapped, names_of, normalise
+from rlprm.tasks.readers.plain import find_key, mapped, names_of, normalise
 from rlprm.trainers.rl.checks import micro_batches_per_generation
 from rlprm.types import Problem, Query, Reference
 
