@@ -61,8 +61,7 @@ def with_plain_numbers(
     headings = dict.fromkeys(heading for record in table.records for heading in record.fields)
     numeric = [name for name in headings if name not in {*exact, *text} and _is_numeric(table, name)]
     is_guess = mark is None and table.delimiter != ";"
-    mark = mark or _decimal_mark(table, exact, numeric)
-    if mark is None:
+    if not (mark := mark or _decimal_mark(table, exact, numeric)):
         return table.records
     if is_guess and mark == ",":
         numeric = [name for name in numeric if not _ambiguous(table, [name])]

@@ -277,7 +277,7 @@ def with_excerpt(problem: Problem, evidence: EvidenceSettings | None, max_chars:
 
 def gold_operands(problem: Problem) -> set[Decimal]:
     """The context's figures that the gold steps calculate with. Digits and powers of ten count as constants."""
-    in_context = _figures_in_context(problem.query.context)
+    in_context = figures_in(problem.query.context)
     operands: set[Decimal] = set()
     results: set[Decimal] = set()
     for step in problem.reference.steps:
@@ -288,9 +288,7 @@ def gold_operands(problem: Problem) -> set[Decimal]:
     return {number if number in in_context or number >= 1 else number * 100 for number in operands} & in_context
 
 
-def figures_in(text: str) -> set[Decimal]:
+@lru_cache(maxsize=64)  # a context is asked about once for each of its questions
+def figures_in(text: str) -> frozenset[Decimal]:
     """Without their signs."""
-    return {Decimal(token) for token in tokenize(text) if token[0].isdecimal()}
-
-
-_figures_in_context = lru_cache(maxsize=1)(figures_in)
+    return frozenset(Decimal(token) for token in tokenize(text) if token[0].isdecimal())

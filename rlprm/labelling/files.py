@@ -10,11 +10,21 @@ from random import Random
 from typing import Any
 
 from rlprm.errors import UserError
-from rlprm.files.records import Record, read_parquet, read_records, structure_in
+from rlprm.files.records import (
+    TRUTHS,
+    Record,
+    as_list,
+    as_mapping,
+    as_text,
+    as_truth,
+    check_step_count,
+    read_parquet,
+    read_records,
+    structure_in,
+)
 from rlprm.files.tables import TABLES, read_table, table_text
 from rlprm.labelling import with_first_error
 from rlprm.tasks.layout import split_steps
-from rlprm.tasks.readers.columns import TRUTHS, as_list, as_mapping, as_text, as_truth, check_step_count
 from rlprm.types import LabelledTrace, Query, Trace
 
 FORMAT = 1

@@ -11,13 +11,12 @@ from more_itertools import sliced
 from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
-from rlprm.files.records import read_records
+from rlprm.files.records import as_list, as_text, read_records
 from rlprm.files.text import printable
 from rlprm.metrics.steps import Metrics, Scored, counted_steps
 from rlprm.runs.cache import cache_root
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
-from rlprm.tasks.readers.columns import as_list, as_text
 from rlprm.types import LabelledTrace, Trace, Verdict
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from itertools import product
 
 from rlprm.arithmetic import evaluate, format_number, operate, parse_expression, rounded, to_decimal
 
-Table = Sequence[Sequence[object]]
+RawTable = Sequence[Sequence[object]]
 
 _FINQA_DECIMALS, _TATQA_DECIMALS = 5, 2  # of their gold answers
 _STEP_DECIMALS, _WORKING_DECIMALS = range(5, 13), 10
@@ -54,12 +54,12 @@ class _Worksheet:
         return result
 
 
-def program_steps(program: str, table: Table, answer: str) -> tuple[str, ...]:
+def program_steps(program: str, table: RawTable, answer: str) -> tuple[str, ...]:
     """The steps of a FinQA program such as "subtract(640, 500), divide(#0, 500)"; none unless it gives `answer`."""
     return _steps_reaching(answer, _FINQA_DECIMALS, partial(_run_program, program, table))
 
 
-def program_value(program: str, table: Table = ()) -> str | None:
+def program_value(program: str, table: RawTable = ()) -> str | None:
     """What a program, or a bare number, comes to; None if it cannot be run."""
     with suppress(*_CANNOT_RUN):
         value = _run_program(program, table, _Worksheet(_WORKING_DECIMALS)) if "(" in program else _operand(program, [])
@@ -102,7 +102,7 @@ def _run_expression(expression: str, sheet: _Worksheet) -> Decimal:
     return evaluate(parse_expression(expression), sheet.calculate)
 
 
-def _run_program(program: str, table: Table, sheet: _Worksheet) -> Decimal | str:
+def _run_program(program: str, table: RawTable, sheet: _Worksheet) -> Decimal | str:
     results: list[Decimal | str] = []
     for text in _BETWEEN_CALLS.split(program.strip()):
         if not (call := _CALL.fullmatch(text)):

@@ -12,7 +12,7 @@ from rlprm.errors import UserError, suggest
 from rlprm.files.records import Record, as_list, as_mapping, as_text, is_blank
 from rlprm.knowledge.tables import format_table
 from rlprm.tasks.answers.wording import asked_for
-from rlprm.tasks.readers.derivations import Table, derivation_steps, program_steps, program_value
+from rlprm.tasks.readers.derivations import RawTable, derivation_steps, program_steps, program_value
 from rlprm.tasks.readers.plain import problem_from_row
 from rlprm.types import GoldCall, Problem, Query, Reference
 
@@ -175,7 +175,7 @@ def clean_text(text: str) -> str:
     return text.strip()
 
 
-def _clean_table(table: Table, original: Table) -> str:
+def _clean_table(table: RawTable, original: RawTable) -> str:
     """`original` is the table before FinQA processed it, if known. It shows which "2014" was a dash."""
     rows = [[clean_text("" if cell is None else str(cell)) for cell in row] for row in table]
     # Aligned from the bottom, because FinQA merges header rows.

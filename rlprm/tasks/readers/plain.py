@@ -87,8 +87,9 @@ def problem_to_row(problem: Problem) -> dict[str, Any]:
     if clashes := [key for key in problem.columns if normalise(key) in SYNONYMS]:
         raise UserError(f"Problem {problem.id}: the column '{clashes[0]}' has a reserved name. Rename it.")
     query, reference = problem.query, problem.reference
-    optional = {"options": dict(query.options), "steps": list(reference.steps), "truth": dict(reference.truth)}
-    optional |= {"answer_aliases": list(reference.aliases), "gold_calls": list(map(asdict, reference.calls))}
+    optional: dict[str, Any] = {"options": dict(query.options), "steps": list(reference.steps)}
+    optional |= {"truth": dict(reference.truth), "answer_aliases": list(reference.aliases)}
+    optional |= {"gold_calls": list(map(asdict, reference.calls))}
     return {
         "id": problem.id,
         "question": query.question,
