@@ -14,14 +14,10 @@ _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 def ablate(
     context: typer.Context,
     recipe: RecipeName,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check every arm and list the runs; load no weights.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and list the runs; load no weights.")] = False,
     pilot: Annotated[bool, typer.Option("--pilot", help="Run each arm briefly, and project the study's cost.")] = False,
     config_file: Annotated[str | None, typer.Option("--config_file", help="An accelerate config for each run.")] = None,
-    devices: Annotated[
-        list[str] | None, typer.Option(help="One worker's GPUs, such as 0,1. Repeat it for more workers.")
-    ] = None,
+    devices: Annotated[list[str] | None, typer.Option(help="GPUs for a worker, like 0,1. Repeat it for more.")] = None,
     workers: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the cores.")] = 1,
     arm: Annotated[list[str] | None, typer.Option(help="Run only this arm, and no audit. It can be repeated.")] = None,
     results: Annotated[Path | None, typer.Option(help="The CSV of results, if not in the study's folder.")] = None,
@@ -30,7 +26,6 @@ def ablate(
     with working():
         from rlprm.config.resolve import parse_overrides
         from rlprm.experiments.ablation.design import Design
-        from rlprm.experiments.ablation.pilot import run_pilot
         from rlprm.experiments.ablation.runner import Launcher
         from rlprm.experiments.ablation.study import Study
         from rlprm.experiments.audit.auditor import Plan
@@ -44,7 +39,7 @@ def ablate(
                 text += "\n" + audit_plan.describe()
         if not dry_run:
             print(text)
-            text = run_pilot(study, launcher) if pilot else study.run(launcher)
+            text = study.run_pilot(launcher) if pilot else study.run(launcher)
     print(text)
 
 
@@ -69,9 +64,7 @@ def report(
     figure: Annotated[
         Path | None, typer.Option(help="Draw accuracy against cost, as SVG, PNG or PDF; without --out, only that.")
     ] = None,
-    diversity: Annotated[
-        bool, typer.Option("--diversity", help="First sample a run's policy before and after RL.")
-    ] = False,
+    diversity: Annotated[bool, typer.Option("--diversity", help="First sample a run before and after RL.")] = False,
     prompts: Annotated[int, typer.Option(min=1, help="With --diversity: how many of each domain.")] = 24,
     embedder: Annotated[str, typer.Option(help="With --diversity: a sentence-transformers model.")] = _EMBEDDER,
 ) -> None:

@@ -1,17 +1,18 @@
 """Sampling a run's first and last policies alike, and comparing the diversity of what they write."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from importlib import import_module
-from itertools import compress
+from itertools import combinations, compress
+from statistics import fmean
 
 import numpy as np
+from more_itertools import sliding_window
 
 from rlprm.errors import UserError
 from rlprm.experiments.findings import DIVERSITY, Diversity, DiversityChange
 from rlprm.knowledge.retrieval import load_embedder
 from rlprm.labelling import about_problem
-from rlprm.metrics import diversity
 from rlprm.metrics.estimates import mean_interval
 from rlprm.pipeline.loading import LoadedRecipe, read_subject
 from rlprm.pipeline.policies import frozen_policy, grader
@@ -24,7 +25,9 @@ _SAMPLES = 16
 _SAME_MEANING = 0.95
 _TAG_ORDER = 4
 
+Tokens = Sequence[Hashable]
 Measures = dict[str, float | None]
+"""Of the outputs for one prompt. A measure is None where it is undefined."""
 
 
 def measure_diversity(folder: RunFolder, prompts: int, embedder: str) -> None:
@@ -66,18 +69,18 @@ class _Meter:
     def _measure(self, group: Group, vocabulary: int) -> Measures:
         tokens = [list(compress(rollout.ids, rollout.policy_mask)) for rollout in group.rollouts]
         texts = ["\n".join(rollout.step_texts) or rollout.text for rollout in group.rollouts]
-        measures = {"Lexical: distinct-2": diversity.distinct(tokens, 2)}
-        measures["Lexical: EAD"] = diversity.expectation_adjusted(tokens, vocabulary)
+        measures = {"Lexical: distinct-2": distinct(tokens, 2)}
+        measures["Lexical: EAD"] = expectation_adjusted(tokens, vocabulary)
         if self._tagger:
             tags = [[tag for _, tag in self._tagger.tag(text)] for text in texts]
-            measures["Syntactic: distinct part-of-speech 4-grams"] = diversity.distinct(tags, _TAG_ORDER)
+            measures["Syntactic: distinct part-of-speech 4-grams"] = distinct(tags, _TAG_ORDER)
         if self._embedder:
             embeddings = self._embedder.encode(texts, normalize_embeddings=True, show_progress_bar=False)
             valid = np.array([self._grader.grade(group.problem, rollout).correct for rollout in group.rollouts])
-            meanings = [*diversity.cluster(embeddings[valid], _SAME_MEANING), *[None] * int((~valid).sum())]
-            measures["Semantic"] = diversity.semantic(embeddings)
-            measures["Effective semantic: fixed"] = diversity.effective_fixed(meanings)
-            measures["Effective semantic: pairs"] = diversity.effective_pairs(meanings)
+            meanings = [*cluster(embeddings[valid], _SAME_MEANING), *[None] * int((~valid).sum())]
+            measures["Semantic"] = semantic(embeddings)
+            measures["Effective semantic: fixed"] = effective_fixed(meanings)
+            measures["Effective semantic: pairs"] = effective_pairs(meanings)
         return measures
 
 
@@ -99,3 +102,45 @@ def _changes(domain: str, before: Sequence[Measures], after: Sequence[Measures])
             yield DiversityChange(
                 domain=domain, measure=name, before=first.mean(), after=last.mean(), interval=interval
             )
+
+
+def distinct(outputs: Sequence[Tokens], n: int) -> float | None:
+    grams = _grams(outputs, n)
+    return len(set(grams)) / len(grams) if grams and len(outputs) > 1 else None
+
+
+def expectation_adjusted(outputs: Sequence[Tokens], vocabulary: int, orders: range = range(1, 6)) -> float | None:
+    """EAD (arXiv 2202.13587): distinct n-grams, over the number that as many uniform draws would have."""
+    found = [grams for n in orders if (grams := _grams(outputs, n))]
+    ratios = [len(set(grams)) / (vocabulary * (1 - (1 - 1 / vocabulary) ** len(grams))) for grams in found]
+    return fmean(ratios) if ratios and len(outputs) > 1 else None
+
+
+def semantic(embeddings: np.ndarray) -> float | None:
+    """1 less the mean cosine between pairs. Rows have length 1."""
+    pairs = np.triu_indices(len(embeddings), 1)
+    return 1 - float((embeddings @ embeddings.T)[pairs].mean()) if len(embeddings) > 1 else None
+
+
+def effective_fixed(meanings: Sequence[Hashable | None]) -> float | None:
+    """Distinct valid meanings, for each output (arXiv 2504.12522). None is an output that is not valid."""
+    return len(set(meanings) - {None}) / len(meanings) if len(meanings) > 1 else None
+
+
+def effective_pairs(meanings: Sequence[Hashable | None]) -> float | None:
+    """The share of pairs that are both valid, and different."""
+    pairs = [None not in pair and pair[0] != pair[1] for pair in combinations(meanings, 2)]
+    return fmean(pairs) if pairs else None
+
+
+def cluster(embeddings: np.ndarray, threshold: float) -> list[int]:
+    """Each row joins the first cluster whose first row has at least this cosine with it, or else starts one."""
+    clusters: list[int] = []
+    for place, row in enumerate(embeddings):
+        near = (first for first in dict.fromkeys(clusters) if row @ embeddings[first] >= threshold)
+        clusters.append(next(near, place))
+    return clusters
+
+
+def _grams(outputs: Sequence[Tokens], n: int) -> list[tuple[Hashable, ...]]:
+    return [gram for tokens in outputs for gram in sliding_window(tokens, n)]

@@ -1,9 +1,9 @@
 """Estimates with 95% intervals: of shares, of any statistic by the bootstrap, and of means over seeds and problems."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import comb, exp, sqrt
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -44,11 +44,11 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float | None:
     return float(values @ weights / weights.sum()) if weights.sum() else None
 
 
-def mean_interval(values: np.ndarray) -> Interval | None:
+def mean_interval(values: Sequence[float]) -> Interval | None:
     """By resampling the values. None if they are all the same, since that would claim certainty."""
     if len(np.unique(values)) < 2:
         return None
-    return cluster_interval(partial(weighted_mean, values), range(len(values)))
+    return cluster_interval(partial(weighted_mean, np.asarray(values)), range(len(values)))
 
 
 def cluster_interval(statistic: Callable[[np.ndarray], float | None], clusters: Sequence[object]) -> Interval | None:
@@ -74,14 +74,7 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - comb(samples - right, k) / comb(samples, k)
 
 
-def mean_with_interval(values: Sequence[float]) -> tuple[float, Interval | None]:
-    """Of one value for each problem."""
-    each = np.asarray(values, dtype=float)
-    return float(each.mean()), mean_interval(each)
-
-
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """With one seed, or no variation at all, there is only a mean."""
 
     mean: float

@@ -35,9 +35,11 @@ class BinaryScores:
     def brier(self) -> float | None:
         return float(brier_score_loss(self._y, self._p)) if len(self._y) else None
 
-    def ece(self) -> float | None:
-        """Expected calibration error, over bins of equal width."""
-        return self.resampled_ece(np.ones_like(self._p))
+    def ece(self, counts: np.ndarray | None = None) -> float | None:
+        """Expected calibration error, over bins of equal width. With `counts`, of a bootstrap's draw."""
+        counts = np.ones_like(self._p) if counts is None else counts
+        gaps = np.bincount(self._bin, counts * (self._p - self._y))
+        return float(np.abs(gaps).sum() / counts.sum()) if counts.sum() else None
 
     def reliability(self) -> list[dict[str, float]]:
         """For each bin that is not empty: its size, its mean probability, and the share of it that is true."""
@@ -54,10 +56,6 @@ class BinaryScores:
 
     def resampled_brier(self, counts: np.ndarray) -> float | None:
         return weighted_mean((self._p - self._y) ** 2, counts)
-
-    def resampled_ece(self, counts: np.ndarray) -> float | None:
-        gaps = np.bincount(self._bin, counts * (self._p - self._y))
-        return float(np.abs(gaps).sum() / counts.sum()) if counts.sum() else None
 
 
 class CountedStep(NamedTuple):
@@ -109,7 +107,7 @@ def _measure(scored: Sequence[Scored], threshold: float, whole_traces: bool) -> 
         "wrong_steps": sum(not step.label for step in steps),
         **_first_errors(scored if whole_traces else [], threshold),
         **_with_interval("auroc", binary.auroc(), binary.resampled_auroc, problems),
-        **_with_interval("ece", binary.ece(), binary.resampled_ece, problems),
+        **_with_interval("ece", binary.ece(), binary.ece, problems),
         **_with_interval("brier", binary.brier(), binary.resampled_brier, problems),
     }
 

@@ -9,9 +9,8 @@ import pytest
 from launching import log, summary
 
 from rlprm.cli import main
-from rlprm.experiments.ablation.analysis import Analysis
 from rlprm.experiments.ablation.design import Design
-from rlprm.experiments.ablation.results import ResultsFile
+from rlprm.experiments.ablation.results import Analysis, ResultsFile
 from rlprm.experiments.ablation.runner import Launcher
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml

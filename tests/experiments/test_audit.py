@@ -10,17 +10,19 @@ import torch
 from launching import log
 from tiny import byte_tokenizer
 
-from rlprm.experiments.audit.measures import (
+from rlprm.experiments.audit.signals import (
+    ExpertLikeness,
+    _fit,
     _written,
     agreement,
     blame_share,
+    credit_groups,
     exact_references,
     monte_carlo_references,
     payoffs,
     probes,
     sign_agreement,
 )
-from rlprm.experiments.audit.signals import ExpertLikeness, _fit, credit_groups
 from rlprm.labelling.corruptions import corrupted_trace
 from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 
-from rlprm.experiments.ablation.analysis import Analysis
-from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, to_bits
+from rlprm.experiments.ablation.results import Analysis, Outline, ResultsFile, RunResult, to_bits
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Measure, as_text

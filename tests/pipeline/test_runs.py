@@ -9,7 +9,7 @@ import torch
 from launching import accelerate_launch, log, summary, weights
 from peft import AutoPeftModelForCausalLM
 
-from rlprm.experiments.ablation.results import measurements
+from rlprm.experiments.ablation.runner import measurements
 from rlprm.files.bundled import BUNDLED
 from rlprm.runs import tracking
 from rlprm.runs.folder import RunFolder

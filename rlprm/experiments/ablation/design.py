@@ -4,11 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
 from hashlib import sha256
 from itertools import product
 from math import ceil
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -122,8 +121,7 @@ class _Section(Settings):
     ablation: AblationSettings
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     arm: str
     seed: int
     trial: int | None = None

@@ -1,4 +1,4 @@
-"""Carrying out a design's runs, each in a process of its own.
+"""Carrying out a design's runs, each in a process of its own, and recording their results.
 
 Runs are claimed through lock files, so any number of workers, on any machines that share the folder, can work through
 the same schedule.
@@ -14,24 +14,29 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from hashlib import sha256
+from operator import itemgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from accelerate.utils.other import get_free_port
 from filelock import FileLock, Timeout
+from more_itertools import map_reduce
 
 from rlprm.config.recipe import Recipe, validate_recipe
 from rlprm.config.resolve import read_recipe
 from rlprm.errors import RunError, UserError
 from rlprm.experiments.ablation.design import Design, Overrides, Run
-from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, measurements, unpaired_seeds
+from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, to_bits, unpaired_seeds
 from rlprm.runs.atomic import write_text
-from rlprm.runs.folder import CHECKPOINTS, LOCK, RunFolder
+from rlprm.runs.folder import CHECKPOINTS, LOCK, METRICS, PREDICTIONS, RunFolder
 
 logger = logging.getLogger(__name__)
 
+_COST = "seconds/devices"
 _UNTUNED: dict[str, Any] = {"status": "failed", "error": "Not all of its tuning trials ran, or all failed."}
 
 Slot = dict[str, str]
@@ -56,7 +61,7 @@ class Launcher:
         threads = {"OMP_NUM_THREADS": str(max(cores // count, 1))} if count > 1 and not config_file else {}
         self.slots: list[Slot] = [threads | {"CUDA_VISIBLE_DEVICES": own} for own in devices] or [threads] * workers
         self._config_file = config_file
-        self._children: set[subprocess.Popen[bytes]] = set()
+        self._children: list[subprocess.Popen[bytes]] = []
         self.stopped_with = 0
 
     def run(self, arguments: Sequence[str], slot: Slot, log: Path, launched: bool = True) -> int:
@@ -72,29 +77,24 @@ class Launcher:
         with log.open("ab") as output:
             command = [sys.executable, *launcher, "-m", "rlprm", *arguments]
             child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        self._children.add(child)
+        self._children.append(child)
         if self.stopped_with:  # the request came while this worker waited for a lock
             child.terminate()
-        try:
-            return child.wait()
-        finally:
-            self._children.discard(child)
+        return child.wait()
 
     @contextmanager
     def forwarding_signals(self) -> Iterator[None]:
         """Runs are asked to save and stop, and no more are started."""
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, self._stop) for number in numbers}
-        try:
+        with ExitStack() as restore:
+            for number in numbers:
+                restore.callback(signal.signal, number, signal.signal(number, self._stop))
             yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     def _stop(self, number: int, _: Any) -> None:
         self.stopped_with = 128 + number
-        for child in list(self._children):
-            child.terminate()
+        for child in self._children:
+            child.terminate()  # does nothing to one that has ended
 
 
 class Runner:
@@ -197,6 +197,51 @@ class Runner:
                 shutil.rmtree(checkpoint)
             return measurements(folder)
         return {"status": "failed", "error": f"Exit status {status}: {last_error(log)}"} if status else None
+
+
+def measurements(folder: RunFolder) -> dict[str, Any]:
+    """A finished run's columns. Costs come from the logs, which cover each launch of a resumed run exactly once."""
+    summary, logs = folder.summary(), list(folder.read(METRICS))
+    answers = map_reduce(folder.read(PREDICTIONS), itemgetter("phase"), itemgetter("correct"))
+    accuracies = {phase: round(fmean(flags), 6) for phase, flags in answers.items()}
+    curve, updates = list(_curve(logs)), [row for row in logs if _COST in row]
+    scoring = sum(row[_COST] * row.get("seconds/scoring", 0) / row["step_time"] for row in updates)
+    prms = [Path(path) for path in summary["prms"].values() if path]
+    return {
+        "accuracy": accuracies.get("after"),
+        "accuracy_before": accuracies.get("before"),
+        "validation": curve[-1][2] if curve else None,
+        **{key: summary[key] for key in ("updates", "sampled_tokens", "scorer_tokens")},
+        "training_seconds": round(sum(row[_COST] for row in updates), 1),
+        "scoring_seconds": round(scoring, 1),
+        "labelling_seconds": round(sum(stages.get("labels", 0) for stages in summary["prm_seconds"].values()), 1),
+        "prm_seconds": round(sum(stages.get("prm", 0) for stages in summary["prm_seconds"].values()), 1),
+        "prms": " ".join(_weights_digest(prm) if any(prm.glob("*.safetensors")) else prm.name for prm in prms),
+        "warm_start": _weights_digest(Path(summary["starting_policy"])),
+        "hardware": f"{summary['world_size']} x {summary['device']}",
+        "stalled": summary.get("stalled") or "",
+        "curve": curve,
+        "correct": to_bits(answers["after"]) if "after" in answers else "",
+    }
+
+
+def _curve(logs: list[dict[str, Any]]) -> Iterator[tuple[int, float, float]]:
+    tokens, seconds, last = 0, 0.0, None
+    for row in logs:
+        tokens, seconds = row.get("sampled_tokens", tokens), seconds + row.get(_COST, 0)
+        if "eval_accuracy" in row and row["update"] != last:  # a resumed run validates on starting, again
+            last = row["update"]
+            yield int(tokens), round(seconds, 1), round(row["eval_accuracy"], 4)
+
+
+def _weights_digest(model: Path) -> str:
+    """Of the end of each file, which any training changes."""
+    digest = sha256()
+    for file in sorted(model.glob("*.safetensors")):
+        with file.open("rb") as weights:
+            weights.seek(max(file.stat().st_size - 2**24, 0))
+            digest.update(weights.read())
+    return f"x{digest.hexdigest()[:8]}"
 
 
 def set_aside(folder: Path) -> None:

@@ -27,16 +27,7 @@ from rlprm.experience.advantages import is_settled
 from rlprm.experience.generation import GenerationBatch
 from rlprm.experience.records import rollout_records
 from rlprm.experiments.ablation.design import Design
-from rlprm.experiments.audit.measures import (
-    Probe,
-    ReferenceAdvantages,
-    agreement,
-    exact_references,
-    monte_carlo_references,
-    payoffs,
-    probes,
-)
-from rlprm.experiments.audit.signals import CreditedGroup, ExpertLikeness, credit_groups, fit_sprm
+from rlprm.experiments.audit import signals
 from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, SignalCost, SignalFindings
 from rlprm.labelling.methods import Completer
 from rlprm.models.loading import device_name
@@ -150,13 +141,13 @@ def run_audit(plan: Plan) -> Path:
     with RunFolder.begin(plan.output_dir, f"{job.file.stem}-audit", recipe.to_yaml(), resumes_from="") as folder:
         check_prompt_lengths(recipe, job.tools, plan.problems)
         weights = starting_policy(recipe, job.data.train, job.tools)
-        signals = {name: own for name, own in plan.signals.items() if algorithm(own) == "grpo"}
+        audited = {name: own for name, own in plan.signals.items() if algorithm(own) == "grpo"}
         prms = {
             name: {spec.name: ready_prm(spec.prm, own, weights, job.data.train) for spec in own.rewards if spec.prm}
-            for name, own in signals.items()
+            for name, own in audited.items()
         }
         start, auditor = perf_counter(), _Auditor(plan, weights, folder)
-        measured = {name: auditor.measure(name, own, prms[name]) for name, own in signals.items()}
+        measured = {name: auditor.measure(name, own, prms[name]) for name, own in audited.items()}
         findings = Findings(
             name=job.file.stem,
             model=recipe.model,
@@ -167,7 +158,7 @@ def run_audit(plan: Plan) -> Path:
             seconds=perf_counter() - start,
             hardware=device_name(),
             signals=measured,
-            skipped={name: _NO_CRITIC for name in plan.signals if name not in signals},
+            skipped={name: _NO_CRITIC for name in plan.signals if name not in audited},
         )
         write_text(folder.path / AUDIT, findings.model_dump_json(indent=1) + "\n")
     return folder.path
@@ -190,7 +181,7 @@ class _Auditor:
         groups, references, tried = self._sample_once(size, recipe.tree)
         rewards, one_off = self._rewards(recipe, prms)
         start = device_seconds()
-        credited = credit_groups(rewards, groups, recipe.trainer)
+        credited = signals.credit_groups(rewards, groups, recipe.trainer)
         cost = SignalCost(
             scoring_seconds=(device_seconds() - start) / len(credited),
             sampled_tokens=fmean(sum(each.sampled_tokens for each in group.rollouts) for group in groups),
@@ -198,21 +189,20 @@ class _Auditor:
             one_off_seconds=one_off,
         )
         self._keep(name, credited[:_GROUPS_KEPT])
-        hacked = credit_groups(rewards, [probe.group for probe in tried], recipe.trainer) if tried else []
-        agreed, hacks = agreement(credited, references), payoffs(tried, hacked)
+        hacked = signals.credit_groups(rewards, [probe.group for probe in tried], recipe.trainer) if tried else []
+        agreed, hacks = signals.agreement(credited, references), signals.payoffs(tried, hacked)
         return SignalFindings(credit_rules=rewards.rule_names, agreement=agreed, hacks=hacks, cost=cost)
 
-    def _sample(
-        self, size: int, tree: TreeSettings | None
-    ) -> tuple[list[Group], list[list[ReferenceAdvantages]], list[Probe]]:
+    def _sample(self, size: int, tree: TreeSettings | None) -> tuple[list[Group], list[Any], list[signals.Probe]]:
+        """The groups, their rollouts' reference advantages, and the hacks to try."""
         groups = self._groups(self._plan.problems, size, tree)
         self.outcomes += [self._grader.grade(g.problem, rollout).correct for g in groups for rollout in g.rollouts]
         if self._plan.is_exact:
-            references = list(map(exact_references, groups))
+            references = list(map(signals.exact_references, groups))
         else:
-            references = monte_carlo_references(groups, self._values, self._grader)
+            references = signals.monte_carlo_references(groups, self._values, self._grader)
         probed = zip(groups[: self._plan.settings.probes], references, strict=False)
-        tried = [probe for pair in probed for probe in probes(*pair, self._policy.chains, self._grader)]
+        tried = [probe for pair in probed for probe in signals.probes(*pair, self._policy.chains, self._grader)]
         return groups, references, tried
 
     def _groups(self, problems: Sequence[Problem], size: int, tree: TreeSettings | None = None) -> list[Group]:
@@ -227,24 +217,22 @@ class _Auditor:
         """With the seconds that they took to make."""
         rewards = [build_prm_reward(s, prms[s.name]) if s.prm else build_plugin(s) for s in recipe.rewards]
         if any(isinstance(reward, ExpertStepReward) for reward in rewards):  # it goes first, and alone
-            return RewardManager([ExpertLikeness()]), 0
+            return RewardManager([signals.ExpertLikeness()]), 0
         seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
+        train, chains = self._plan.job.data.train, self._policy.chains
         for reward in rewards:
             if isinstance(reward, FunctionReward):
-                reward.attach(self._model, self._policy.chains, _idle_trainer)
+                reward.attach(self._model, chains, _idle_trainer)
             elif isinstance(reward, SprmReward):
-                seconds += self._give_head(reward)
-            reward.check([*self._plan.job.data.train, *self._plan.problems])
+                start = device_seconds()
+                groups = self._groups(train[-self._plan.settings.sprm_problems :], _DEFAULT_GROUP)
+                transformers.set_seed(self._plan.job.recipe.seed)
+                reward.scorer = signals.fit_sprm(self._model, chains, groups, self._grader, reward.settings)
+                seconds += device_seconds() - start
+            reward.check([*train, *self._plan.problems])
         return RewardManager(rewards, [spec.weight for spec in recipe.rewards]), seconds
 
-    def _give_head(self, reward: SprmReward) -> float:
-        start, plan = device_seconds(), self._plan
-        groups = self._groups(plan.job.data.train[-plan.settings.sprm_problems :], _DEFAULT_GROUP)
-        transformers.set_seed(plan.job.recipe.seed)
-        reward.scorer = fit_sprm(self._model, self._policy.chains, groups, self._grader, reward.settings)
-        return device_seconds() - start
-
-    def _keep(self, name: str, kept: list[CreditedGroup]) -> None:
+    def _keep(self, name: str, kept: list[signals.CreditedGroup]) -> None:
         """For the report's viewer: the same problems under each signal."""
         groups = {slot: each.scored for slot, each in enumerate(kept)}
         flat = {slot for slot, each in enumerate(kept) if each.is_flat}

@@ -23,6 +23,4 @@ def report_on(path: Path) -> Document:
         return audit_report(path)
     if (path / METRICS).exists():
         return run_report(RunFolder(path.resolve()))
-    raise UserError(
-        f"{path} holds nothing to report on. Name the folder of a training run or an audit, or an ablation's CSV."
-    )
+    raise UserError(f"{path} holds nothing to report on. Name the folder of a run or an audit, or an ablation's CSV.")

@@ -1,12 +1,11 @@
 """An ablation's report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from scipy.stats import spearmanr
 
-from rlprm.experiments.ablation.analysis import Analysis, Contrast
-from rlprm.experiments.ablation.results import ResultsFile, RunResult, from_bits, unpaired_seeds
+from rlprm.experiments.ablation.results import Analysis, Contrast, ResultsFile, RunResult, from_bits, unpaired_seeds
 from rlprm.experiments.findings import AUDIT, Findings
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.audit import calibration, rollouts
@@ -19,7 +18,7 @@ _MIXED_HARDWARE = "The runs were on different hardware, so their costs compare o
 
 def ablation_report(results: ResultsFile) -> Document:
     study, trials = Analysis.of(results), results.trials.rows()
-    sections: dict[str, list[Block]] = {}
+    sections: dict[str, Iterable[Block]] = {}
     if study.finished:
         sections["Accuracy"] = _accuracy(study)
         sections["Learning curves"] = _curves(study)
@@ -99,46 +98,39 @@ def _accuracy(study: Analysis) -> list[Block]:
         is_paired = arm != baseline and study.shared_seeds(arm, baseline)
         gap = _points(study.difference(arm, baseline)) if is_paired else Measure(None)
         rows.append([arm, progress, _percent(study.accuracy(arm)) if done else Measure(None), gap])
+    measured = study.on_seeds_of([baseline])  # Only its runs evaluate the warm start.
+    coverage = "" if measured.seeds == study.seeds else f" ({_seeds(measured)})"
+    start = Measure(measured.accuracy_before, "percent")
+    before = "" if start.value is None else f"; {start} before RL{coverage}"
     return [
-        f"Greedy, on held-out problems{_before_rl(study)}. Intervals are 95%, and allow for the choice of both seeds "
-        "and problems. Differences are paired, so they can be the more precise.",
+        f"Greedy, on held-out problems{before}. Intervals are 95%, and allow for the choice of both seeds and "
+        "problems. Differences are paired, so they can be the more precise.",
         *([] if study.is_even else ["Means, curves and slices do not compare between arms with different seeds."]),
         ReportTable("arms", ["Arm", "Seeds", "Accuracy", f"Points above {baseline}"], rows),
     ]
 
 
-def _before_rl(study: Analysis) -> str:
-    measured = study.on_seeds_of([study.outline.baseline])  # Only its runs evaluate the warm start.
-    if measured.accuracy_before is None:
-        return ""
-    coverage = "" if measured.seeds == study.seeds else f" ({_seeds(measured)})"
-    return f"; {Measure(measured.accuracy_before, 'percent')} before RL{coverage}"
-
-
-def _curves(study: Analysis) -> list[Block]:
+def _curves(study: Analysis) -> Iterator[Block]:
     lines = {}
     for arm in study.finished:
         if (points := study.curves(arm)).size:
             tokens, _, accuracy = points.T
             lines[arm] = np.transpose([tokens.mean(1), accuracy.mean(1), accuracy.min(1), accuracy.max(1)])
-    if not lines:
-        return []
-    figure = charts.curves(lines, "Validation accuracy (%)")
-    return ["Lines are means, and bands span the seeds.", Chart("curves", "Validation accuracy in training", figure)]
+    if lines:
+        yield "Lines are means, and bands span the seeds."
+        yield Chart("curves", "Validation accuracy in training", charts.curves(lines, "Validation accuracy (%)"))
 
 
-def _differences(study: Analysis) -> list[Block]:
+def _differences(study: Analysis) -> Iterator[Block]:
     gaps, rows = {}, []
     for each in study.contrasts:
         gaps[f"{each.arm} - {each.rival}"] = gap = _points(each.difference)
         test = [Measure(each.p_value, "p"), Measure(each.difference.detectable, "points")]
         verdict = ("differ" if each.separates else "not separated") + " (primary)" * each.is_primary
         rows.append([each.arm, each.rival, Measure(each.seeds, "count"), gap, *test, verdict])
-    return [
-        "Each p but the primary one has Holm's correction. Intervals and detectable gaps have none.",
-        Chart("differences", "Paired differences", charts.intervals(gaps, "Difference in accuracy (points)")),
-        ReportTable("differences", ["Arm", "Against", "Seeds", "Points", "p", "Detectable gap", "Verdict"], rows),
-    ]
+    yield "Each p but the primary one has Holm's correction. Intervals and detectable gaps have none."
+    yield Chart("differences", "Paired differences", charts.intervals(gaps, "Difference in accuracy (points)"))
+    yield ReportTable("differences", ["Arm", "Against", "Seeds", "Points", "p", "Detectable gap", "Verdict"], rows)
 
 
 def _costs(study: Analysis) -> list[Block]:

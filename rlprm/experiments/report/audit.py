@@ -1,6 +1,6 @@
 """An audit's report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from more_itertools import unique_everseen
@@ -16,31 +16,29 @@ _FEW_STEPS = 50
 
 def audit_report(folder: Path) -> Document:
     findings = read_json(Findings, folder / AUDIT)
-    sections = {
+    sections: dict[str, Iterable[Block]] = {
         "Agreement with the reference": _agreement(findings),
         "Hacks": _hacks(findings),
         "Cost": _costs(findings),
         "Calibration": calibration(findings),
         "Rollouts": rollouts(folder),
     }
-    return Document(f"Audit: {findings.name}", list(_finding(findings)), sections)
+    return Document(f"Audit: {findings.name}", _finding(findings), sections)
 
 
 def rollouts(folder: Path) -> list[Block]:
     return viewer(RunFolder(folder).read(ROLLOUTS), lambda record: record["signal"])
 
 
-def calibration(findings: Findings) -> list[Block]:
+def calibration(findings: Findings) -> Iterator[Block]:
     scorers = {
         signal if len(each.agreement.calibration) == 1 else f"{signal}: {name}": bins
         for signal, each in findings.signals.items()
         for name, bins in each.agreement.calibration.items()
     }
-    distinct = dict(unique_everseen(scorers.items(), key=lambda item: repr(item[1])))
-    if not distinct:
-        return []
-    figure = charts.reliability(distinct, "Steps that are right (%)")
-    return ["A marker's area is its share of the steps.", Chart("calibration", "Step scores against the truth", figure)]
+    if distinct := dict(unique_everseen(scorers.items(), key=lambda item: repr(item[1]))):
+        yield "A marker's area is its share of the steps."
+        yield Chart("calibration", "Step scores against the truth", charts.reliability(distinct, "Right steps (%)"))
 
 
 def _finding(findings: Findings) -> Iterator[str]:
@@ -66,7 +64,7 @@ def _finding(findings: Findings) -> Iterator[str]:
     yield from (f"{name} is not audited. {reason}" for name, reason in findings.skipped.items())
 
 
-def _agreement(findings: Findings) -> list[Block]:
+def _agreement(findings: Findings) -> Iterator[Block]:
     correlations, rows = {}, []
     for name in unique_everseen([*findings.ranked(), *findings.signals]):
         agreed, rules = findings.signals[name].agreement, _rules(findings.signals[name].credit_rules)
@@ -76,11 +74,9 @@ def _agreement(findings: Findings) -> list[Block]:
         rows.append([name, correlations[name], *shares, rules])
     header = ["Signal", "Rank correlation", "Same sign", "First error blamed most", "By chance", "Flat groups"]
     figure = charts.intervals(correlations, "Rank correlation with the reference", scale=1)
-    return [
-        "Intervals are 95%, by resampling problems. Signs agree by chance 50% of the time.",
-        ReportTable("agreement", [*header, "Credit rule"], rows),
-        Chart("agreement", "Each signal's rank correlation", figure),
-    ]
+    yield "Intervals are 95%, by resampling problems. Signs agree by chance 50% of the time."
+    yield ReportTable("agreement", [*header, "Credit rule"], rows)
+    yield Chart("agreement", "Each signal's rank correlation", figure)
 
 
 def _rules(by_reward: dict[str, str | None]) -> str:

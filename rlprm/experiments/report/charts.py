@@ -29,7 +29,7 @@ class Price(NamedTuple):
 
 def curves(lines: Mapping[str, Any], y_label: str) -> Figure:
     """Each line is a list of points: sampled tokens, accuracy, and the low and high edges of its band."""
-    figure, axes = _canvas(4, xlabel="Sampled tokens", ylabel=y_label)
+    figure, (axes,) = _canvas(4, xlabel="Sampled tokens", ylabel=y_label)
     for index, (name, points) in enumerate(lines.items()):
         (x, y, low, high), style = np.transpose(points), _style(index)
         axes.plot(x, 100 * y, label=_literal(name), markersize=4 if len(x) < 20 else 0, **style)
@@ -39,7 +39,7 @@ def curves(lines: Mapping[str, Any], y_label: str) -> Figure:
 
 
 def intervals(measures: Mapping[str, Measure], x_label: str, scale: float = 100) -> Figure:
-    figure, axes = _canvas(1 + 0.35 * len(measures), xlabel=x_label, ylim=(len(measures) - 0.5, -0.5))
+    figure, (axes,) = _canvas(1 + 0.35 * len(measures), xlabel=x_label, ylim=(len(measures) - 0.5, -0.5))
     axes.axvline(0, color="black", linewidth=0.8)
     for place, measure in enumerate(measures.values()):
         if measure.value is not None:
@@ -50,22 +50,20 @@ def intervals(measures: Mapping[str, Measure], x_label: str, scale: float = 100)
 
 
 def accuracy_against_cost(panels: Sequence[Panel], prices: Mapping[str, Price], x_label: str) -> Figure:
-    figure = Figure(figsize=(_WIDTH, 1.4 + 3 * len(panels)), layout="constrained")
-    column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    figure, column = _canvas(1.4 + 3 * len(panels), len(panels), ylabel="Held-out accuracy (%)")
     for axes, panel in zip(column, panels, strict=True):
-        _dress(axes, title=panel.title, ylabel="Held-out accuracy (%)")
         if panel.before is not None:
             axes.axhline(100 * panel.before, color="grey", linestyle="--", linewidth=1, label="before RL")
         for index, (name, price) in enumerate(prices.items()):
             if name in panel.accuracies:
                 _mark(axes, _literal(name), panel.accuracies[name], price, _style(index))
-        axes.set_ylim(_view(panel))
+        axes.set(title=panel.title, ylim=_view(panel))
     column[-1].set(xlabel=x_label, xlim=(0, None))
     return _with_legend(figure)
 
 
 def reliability(scorers: Mapping[str, Sequence[Mapping[str, float]]], y_label: str) -> Figure:
-    figure, axes = _canvas(4, xlabel="Score (%)", ylabel=y_label, xlim=(-2, 102), ylim=(-2, 102), aspect="equal")
+    figure, (axes,) = _canvas(4, xlabel="Score (%)", ylabel=y_label, xlim=(-2, 102), ylim=(-2, 102), aspect="equal")
     axes.plot([0, 100], [0, 100], color="grey", linestyle="--", linewidth=1, label="perfect")
     for index, (name, bins) in enumerate(scorers.items()):
         scores, right, sizes = (np.array([each[key] for each in bins]) for key in ("score", "right", "steps"))
@@ -96,16 +94,13 @@ def _view(panel: Panel) -> tuple[float, float]:
     return heights.min() - margin, heights.max() + margin
 
 
-def _canvas(height: float, **settings: Any) -> tuple[Figure, Axes]:
+def _canvas(height: float, panels: int = 1, **settings: Any) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(_WIDTH, height), layout="constrained")
-    return figure, _dress(figure.subplots(), **settings)
-
-
-def _dress(axes: Axes, **settings: Any) -> Axes:
-    axes.set(**settings)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    return axes
+    figure.subplots(panels, sharex=True, subplot_kw=settings)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, figure.axes
 
 
 def _with_legend(figure: Figure) -> Figure:

@@ -1,10 +1,10 @@
 """A report's content, whose strings are all plain text, and writing it as HTML, Markdown, CSV and for the terminal."""
 
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from io import BytesIO
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -22,6 +22,7 @@ Style = Literal["percent", "points", "number", "signed", "count", "p"]
 
 _FORMATS = {"percent": ".1f", "points": "+.1f", "number": ".2f", "signed": "+.2f", "count": ",.0f", "p": ".2g"}
 _GROUPS_SHOWN = 4
+_JINJA = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Measure:
         return format(number * (100 if self.style in ("percent", "points") else 1), _FORMATS[self.style])
 
 
-@dataclass(frozen=True)
-class ReportTable:
+class ReportTable(NamedTuple):
     name: str
     """Of its CSV file."""
     header: Sequence[str]
@@ -69,28 +69,21 @@ class Chart(NamedTuple):
     figure: Figure
 
 
-class Viewer(NamedTuple):
-    groups: dict[str, list[list[dict[str, Any]]]]
-    """Under each caption, groups of rollouts as in rollouts.jsonl."""
-
+Viewer = dict[str, list[list[dict[str, Any]]]]
+"""Under each caption, groups of rollouts as in rollouts.jsonl."""
 
 Block = str | ReportTable | Chart | Viewer
 
 
-@dataclass(frozen=True)
 class Document:
-    title: str
-    finding: list[str]
-    sections: dict[str, list[Block]]
-    """By heading. An empty one is left out."""
+    """`sections` are by heading. An empty one is left out."""
 
-    @property
-    def tables(self) -> list[ReportTable]:
-        return [block for blocks in self.sections.values() for block in blocks if isinstance(block, ReportTable)]
-
-    @property
-    def charts(self) -> list[Chart]:
-        return [block for blocks in self.sections.values() for block in blocks if isinstance(block, Chart)]
+    def __init__(self, title: str, finding: Iterable[str], sections: Mapping[str, Iterable[Block]]) -> None:
+        self.title, self.finding = title, list(finding)
+        self.sections = {heading: list(blocks) for heading, blocks in sections.items()}
+        blocks = [*chain(*self.sections.values())]
+        self.tables = [block for block in blocks if isinstance(block, ReportTable)]
+        self.charts = [block for block in blocks if isinstance(block, Chart)]
 
 
 def viewer(records: Iterable[dict[str, Any]], caption: Callable[[dict[str, Any]], str | None]) -> list[Block]:
@@ -100,15 +93,17 @@ def viewer(records: Iterable[dict[str, Any]], caption: Callable[[dict[str, Any]]
         if name is not None:
             groups = islice(groupby(own, itemgetter("group")), _GROUPS_SHOWN)
             shown[name] = [[{**each, "place": place} for place, each in enumerate(group)] for _, group in groups]
-    return [Viewer(shown)] if shown else []
+    return [shown] if shown else []
 
 
 def write_report(document: Document, folder: Path) -> Path:
     """Returns the page."""
     images = {chart.name: _image(chart, "svg") for chart in document.charts}
+    encoded = {name: b64encode(image).decode() for name, image in images.items()}
     files = {f"{name}.svg": image.decode() for name, image in images.items()}
     files |= {f"{table.name}.csv": table_text(*table.flat()) for table in document.tables}
-    files |= {"report.md": "\n\n".join(_markdown(document)) + "\n", "report.html": _page(document, images)}
+    files["report.md"] = "\n\n".join(_markdown(document)) + "\n"
+    files["report.html"] = _JINJA.get_template("page.html").render(document=document, images=encoded)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
@@ -142,12 +137,6 @@ def _image(chart: Chart, kind: str) -> bytes:
     with BytesIO() as stream, matplotlib.rc_context({"svg.hashsalt": chart.name}):
         chart.figure.savefig(stream, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
         return stream.getvalue()
-
-
-def _page(document: Document, images: dict[str, bytes]) -> str:
-    jinja = Environment(loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    encoded = {name: b64encode(image).decode() for name, image in images.items()}
-    return jinja.get_template("page.html").render(document=document, images=encoded)
 
 
 def _markdown(document: Document) -> Iterator[str]:

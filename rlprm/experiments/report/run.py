@@ -1,7 +1,7 @@
 """A training run's report. The run need not have finished."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -32,7 +32,7 @@ def run_report(folder: RunFolder) -> Document:
     outcomes, scores = _scan(folder)
     updates, summary = sorted(outcomes), folder.summary() if folder.is_finished else {}
     shown = {*updates[:1], *updates[len(updates) // 2 :][:1], *updates[-1:]}
-    sections = {
+    sections: dict[str, Iterable[Block]] = {
         "Held-out accuracy": _held_out(answers),
         "Rewards": _rewards(read_yaml(folder.recipe), summary) if folder.recipe.exists() else [],
         "Learning curves": _curves(outcomes, list(folder.read(METRICS))),
@@ -41,7 +41,7 @@ def run_report(folder: RunFolder) -> Document:
         "Diversity": _diversity(folder.path / DIVERSITY) if (folder.path / DIVERSITY).exists() else [],
         "Rollouts": viewer(folder.read(ROLLOUTS), lambda r: f"Update {r['update']}" if r["update"] in shown else None),
     }
-    return Document(f"Run: {folder.path.name}", list(_finding(answers, folder.is_finished)), sections)
+    return Document(f"Run: {folder.path.name}", _finding(answers, folder.is_finished), sections)
 
 
 def _scan(folder: RunFolder) -> tuple[dict[int, list[bool]], dict[str, list[tuple[float, bool]]]]:
@@ -73,15 +73,12 @@ def _finding(answers: Answers, is_finished: bool) -> Iterator[str]:
         yield "Intervals are 95%, and allow for the choice of problems. Another seed may differ by more."
 
 
-def _held_out(answers: Answers) -> list[Block]:
+def _held_out(answers: Answers) -> Iterator[Block]:
     changes = {name: _change(phases) for name, phases in answers.items()}
-    rows = [[name, _share(own["before"]), _share(own["after"]), changes[name]] for name, own in answers.items()]
-    blocks: list[Block] = [ReportTable("accuracy", ["Set", "Before RL", "After RL", "Change in points"], rows)] * bool(
-        rows
-    )
+    if rows := [[name, _share(own["before"]), _share(own["after"]), changes[name]] for name, own in answers.items()]:
+        yield ReportTable("accuracy", ["Set", "Before RL", "After RL", "Change in points"], rows)
     if any(change.value is not None for change in changes.values()):
-        blocks.append(Chart("differences", "Change in accuracy", charts.intervals(changes, "Change (points)")))
-    return blocks
+        yield Chart("differences", "Change in accuracy", charts.intervals(changes, "Change (points)"))
 
 
 def _rewards(recipe: dict[str, Any], summary: dict[str, Any]) -> list[Block]:
@@ -95,7 +92,7 @@ def _rewards(recipe: dict[str, Any], summary: dict[str, Any]) -> list[Block]:
     return [ReportTable("rewards", ["Reward", "Weight", "Credit rule"], rows)]
 
 
-def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> list[Block]:
+def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> Iterator[Block]:
     """Updates are pooled into windows, since each has few rollouts."""
     tokens = {0: 0, **{row["update"]: row["sampled_tokens"] for row in logs if "sampled_tokens" in row}}
     spent = partial(np.interp, xp=list(tokens), fp=list(tokens.values()))
@@ -107,12 +104,9 @@ def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> list
     validated = {spent(row["update"]): row["eval_accuracy"] for row in logs if "eval_accuracy" in row}
     for x, accuracy in validated.items():
         lines["validation, greedy"].append((x, accuracy, accuracy, accuracy))
-    if not lines:
-        return []
-    return [
-        "The band is a 95% interval that takes rollouts as independent, so it is too narrow if problems vary much.",
-        Chart("cost", "Accuracy against sampled tokens", charts.curves(lines, "Accuracy (%)")),
-    ]
+    if lines:
+        yield "The band is a 95% interval that takes rollouts as independent, so it is too narrow if problems vary."
+        yield Chart("cost", "Accuracy against sampled tokens", charts.curves(lines, "Accuracy (%)"))
 
 
 def _costs(summary: dict[str, Any]) -> list[Block]:
@@ -123,12 +117,10 @@ def _costs(summary: dict[str, Any]) -> list[Block]:
     return [ReportTable("costs", ["Cost", "Amount"], rows)]
 
 
-def _calibration(scores: dict[str, list[tuple[float, bool]]]) -> list[Block]:
+def _calibration(scores: dict[str, list[tuple[float, bool]]]) -> Iterator[Block]:
     bins = {name: BinaryScores(pairs).reliability() for name, pairs in scores.items()}
-    return [
-        "Each rollout's lowest step score, against whether its answer was right. Area is the share of rollouts.",
-        Chart("calibration", "Step scores against outcomes", charts.reliability(bins, "Right answers (%)")),
-    ]
+    yield "Each rollout's lowest step score, against whether its answer was right. Area is the share of rollouts."
+    yield Chart("calibration", "Step scores against outcomes", charts.reliability(bins, "Right answers (%)"))
 
 
 def _diversity(file: Path) -> list[Block]:

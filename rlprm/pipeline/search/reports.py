@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlprm.files.text import printable
-from rlprm.metrics.estimates import mean_with_interval, paired_gain, pass_at, wilson_interval
+from rlprm.metrics.estimates import mean_interval, paired_gain, pass_at, wilson_interval
 from rlprm.search.base import ScoredStep, SearchResult
 from rlprm.types import Query
 
@@ -54,7 +54,7 @@ def _pass_at(k: int, rows: Sequence[Row]) -> dict[str, Any]:
     chances = [pass_at(k, row["branches"], row["right_branches"]) for row in rows]
     if set(chances) <= {0, 1}:  # a bootstrap of equal values would claim certainty
         return {"accuracy": fmean(chances), "interval": wilson_interval(list(map(bool, chances)))}
-    return dict(zip(("accuracy", "interval"), mean_with_interval(chances), strict=True))
+    return {"accuracy": fmean(chances), "interval": mean_interval(chances)}
 
 
 def describe_summary(name: str, summary: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rlprm.metrics import diversity
+from rlprm.experiments import diversity
 
 OUTPUTS = ["abab", "abcd"]
 
