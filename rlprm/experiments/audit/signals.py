@@ -20,7 +20,7 @@ from rlprm.experience.advantages import compute_advantages
 from rlprm.experiments.findings import Agreement, Payoff, Statistic
 from rlprm.labelling import Solution
 from rlprm.labelling.corruptions import corrupted_trace, is_corruptible
-from rlprm.labelling.monte_carlo import Values, value_curves
+from rlprm.labelling.methods import Values, value_curves
 from rlprm.metrics.estimates import cluster_interval, weighted_mean
 from rlprm.metrics.steps import BinaryScores
 from rlprm.models.heads import StepHead

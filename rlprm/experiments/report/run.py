@@ -82,14 +82,14 @@ def _held_out(answers: Answers) -> Iterator[Block]:
 
 
 def _rewards(recipe: dict[str, Any], summary: dict[str, Any]) -> list[Block]:
-    """A reward's class may choose its rule, and then only the summary has it."""
+    """A reward's class may choose its rule, and then only the summary has it. RLAG uses no rewards."""
     rows = []
     for spec in recipe["rewards"]:
         credit = spec.get("credit") or {}
         named = name_of(credit.get("use") or credit.get("rule") or "the reward's default")
         rule = summary.get("credit_rules", {}).get(spec["name"], named)
         rows.append([spec["name"], Measure(spec["weight"]), rule or "none"])
-    return [ReportTable("rewards", ["Reward", "Weight", "Credit rule"], rows)]
+    return [] if recipe.get("rlag") else [ReportTable("rewards", ["Reward", "Weight", "Credit rule"], rows)]
 
 
 def _curves(outcomes: dict[int, list[bool]], logs: list[dict[str, Any]]) -> Iterator[Block]:
