@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rlprm.files.bundled import BUNDLED
 from rlprm.knowledge.base import load_knowledge
-from rlprm.pipeline.loading import read_subject
+from rlprm.pipeline.loading import load_recipe
 
 PAIRS = [
     ("quick ratio", "cash ratio"),
@@ -38,7 +38,7 @@ def main():
     files = {
         "problems": [
             {"question": swapped(each.query.question), "context": each.query.context, "answer": each.reference.answer}
-            for each in read_subject("fin_search", {}).problems("eval")
+            for each in load_recipe("fin_search", {}).problems("eval")
         ],
         "knowledge": [
             asdict(each) | {"text": swapped(each.text)}

@@ -18,9 +18,9 @@ from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.config.trainer import model_options
 from rlprm.experience.schedule import Schedule
 from rlprm.models.loading import load_policy
-from rlprm.pipeline.policies import make_prompter
+from rlprm.pipeline.loading import make_prompter
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.train.job import prepare
+from rlprm.pipeline.train.rl import prepare
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rollout.backend import Sampling, local_backend
 from rlprm.rollout.chains import Chains
@@ -71,7 +71,7 @@ def continue_sft(name, flags, split):
     groups = args.generation_batch_size // args.num_generations
     schedule = Schedule(len(data.train), groups, recipe.seed)
     problems = [data.train[turn.number] for update in range(args.max_steps) for turn in schedule.deal(update)]
-    model = load_policy(starting_policy(recipe, data.train), recipe.lora, model_options(recipe)).to(args.device)
+    model = load_policy(starting_policy(job), recipe.lora, model_options(recipe)).to(args.device)
     prompter, start = make_prompter(recipe, job.tools), time.perf_counter()
     settings = WarmStartSettings(batch_size=groups, learning_rate=recipe.warm_start.learning_rate)
     set_seed(recipe.seed)

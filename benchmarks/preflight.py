@@ -23,8 +23,8 @@ from rlprm.files.bundled import BUNDLED
 from rlprm.models import packing
 from rlprm.models.loading import config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.pipeline.train.job import prepare
 from rlprm.pipeline.train.memory import Parallelism
+from rlprm.pipeline.train.rl import prepare
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
 
 GPUS = torch.cuda.device_count()

@@ -5,14 +5,12 @@ from dataclasses import replace
 from functools import cache
 from random import Random
 
-from rlprm.config.data import load_datasets
-from rlprm.config.recipe import validate_recipe
 from rlprm.files.records import read_records
 from rlprm.labelling import up_to_first_error
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
-from rlprm.pipeline.policies import frozen_policy, grader
+from rlprm.pipeline.loading import frozen_policy, load_recipe
 from rlprm.pipeline.stages import starting_policy
 from rlprm.tasks.finance import FinanceSettings, MathsSettings, generate_problems
 from rlprm.tasks.readers import read_problems
@@ -70,11 +68,11 @@ def rollouts(size, problems):
         "data": {"train": "finance", "finance": {"formulas": taught, "hold_out": "wordings"}},
         "warm_start": {"examples": POLICIES[size][0], "epochs": 2},
         "rewards": [{"use": "rlprm:OutcomeReward"}],
-        "trainer": {"max_completion_length": 160},
+        "trainer": {"preset": None, "max_completion_length": 160},
     }
-    recipe = validate_recipe(fields, __file__)
-    policy = frozen_policy(recipe, starting_policy(recipe, load_datasets(recipe.data).train), ())
-    labeller = Labeller(LabelSettings(method="exact", samples=2), policy, grader(recipe))
+    job = load_recipe(fields, {})
+    policy = frozen_policy(job.recipe, starting_policy(job), ())
+    labeller = Labeller(LabelSettings(method="exact", samples=2), policy, job.grader)
     return [item for batch in labeller.batches(problems) for item in batch]
 
 

@@ -21,9 +21,9 @@ import rlprm
 from rlprm.config.resolve import read_recipe
 from rlprm.models import cpu
 from rlprm.models.loading import LoraSettings, load_policy, load_tokenizer
-from rlprm.pipeline.policies import make_prompter
+from rlprm.pipeline.loading import make_prompter
 from rlprm.pipeline.stages import ready_prm, starting_policy
-from rlprm.pipeline.train.job import prepare
+from rlprm.pipeline.train.rl import prepare
 from rlprm.tasks.answers import grade
 from rlprm.types import Call
 
@@ -183,9 +183,9 @@ def quick_start(entry):
     job = prepare(*read_recipe("fin_grpo", {}))
     names = ("num_generations", "generation_batch_size", "max_completion_length", "temperature")
     settings = {name: getattr(job.args, name) for name in names}
-    policy, problems = starting_policy(job.recipe, job.data.train), job.data.train[: 4 * MOST_STEPS]
+    policy, problems = starting_policy(job), job.data.train[: 4 * MOST_STEPS]
     if not entry.stock:
-        prm = ready_prm(job.recipe.rewards[1].prm, job.recipe, policy, job.data.train).open()
+        prm = ready_prm(job, job.recipe.rewards[1].prm, policy).open()
         return policy, problems, [rlprm.OutcomeReward(), rlprm.ProcessReward(prm)], settings, {}
 
     def outcome(completions, answer, **_):

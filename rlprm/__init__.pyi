@@ -2,7 +2,7 @@ from .config.scorers import load_scorer as load_scorer
 from .credit.base import ScoredRollout as ScoredRollout
 from .errors import UserError as UserError
 from .labelling.files import read_labels as read_labels
-from .pipeline.search.searcher import Searcher as Searcher
+from .pipeline.search.run import Searcher as Searcher
 from .rewards.base import CallReward as CallReward
 from .rewards.base import Reward as Reward
 from .rewards.base import StepReward as StepReward

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 
 LESS_MEMORY = (
-    "Lower trainer.per_device_train_batch_size, per_device_eval_batch_size or max_completion_length; cut reports with "
+    "Lower trainer.per_device_train_batch_size, per_device_eval_batch_size or max_completion_length; cut contexts with "
     "data.max_context_chars; or use LoRA, a smaller model or ZeRO-3. `rlprm train --dry-run` shows what takes the most."
 )
 
@@ -29,12 +29,12 @@ class StoppedError(RunError):
 
 
 @contextmanager
-def naming(where: object) -> Iterator[None]:
-    """Puts `where` before the message of any `UserError`."""
+def naming(where: object, remedy: str = "") -> Iterator[None]:
+    """Puts `where` before the message of any `UserError`, and a `remedy` after it."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+        raise UserError(f"{where}: {error} {remedy}".rstrip()) from None
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -27,6 +27,10 @@ def summary(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 
 
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
 def weights(folder):
     """The policy's, and its heads'."""
     return {

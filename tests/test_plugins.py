@@ -14,7 +14,7 @@ from tiny import END, byte_tokenizer, continuation, group, rollout
 import rlprm
 from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.experience.advantages import compute_advantages, is_flat
-from rlprm.pipeline.train.job import prepare
+from rlprm.pipeline.train.rl import prepare
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.steps import Draft, cut_steps
 

@@ -3,34 +3,33 @@
 import io
 import os
 import sys
+from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from rlprm.cli import data, experiments, grade, init, prm, search, train
+from rlprm.cli import data, experiments, policy, prm
 from rlprm.cli.common import TAKES_OVERRIDES
 from rlprm.errors import LESS_MEMORY, RunError, UserError, is_out_of_memory, is_out_of_space
 
 _MORE_SPACE = "Free some space. Then a run or a search goes on with --resume, and any other command is given again."
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings=TAKES_OVERRIDES)(train.train)
-app.command("eval", context_settings=TAKES_OVERRIDES)(search.evaluate)
-app.command(context_settings=TAKES_OVERRIDES)(search.search)
+app.command(context_settings=TAKES_OVERRIDES)(policy.train)
+app.command("eval", context_settings=TAKES_OVERRIDES)(policy.evaluate)
+app.command(context_settings=TAKES_OVERRIDES)(policy.search)
 app.command(context_settings=TAKES_OVERRIDES)(experiments.ablate)
 app.command(context_settings=TAKES_OVERRIDES)(experiments.audit)
 app.command()(experiments.report)
-app.command()(init.init)
-app.command()(grade.grade)
+app.command()(policy.init)
+app.command()(data.grade)
 app.add_typer(data.app, name="data")
 app.add_typer(prm.app, name="prm")
 
 
 def _print_version(requested: bool) -> None:
     if requested:
-        from importlib.metadata import version
-
-        print(f"rlprm {version('rlprm')}")
+        print(f"rlprm {metadata.version('rlprm')}")
         raise typer.Exit
 
 

@@ -2,15 +2,17 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 import typer
 
+from rlprm.runs.threads import lift_default_thread_limit
+
 RecipeName = Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Report = Annotated[str, typer.Option("--context", help="With --question: its report, as text, a file or a folder.")]
+ContextOption = Annotated[str, typer.Option("--context", help="For --question: as text, a file or a folder.")]
 Encoding = Annotated[str, typer.Option(help="The encoding of the questions or labels, such as cp1252 or utf-16.")]
 TAKES_OVERRIDES = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -33,15 +35,17 @@ class _WarnOnce:
 
 
 @contextmanager
-def working() -> Iterator[None]:
-    """Logs go to stderr, and so does what libraries print, some as they are imported: stdout is for results."""
-    from rlprm.runs.threads import lift_default_thread_limit
+def working() -> Iterator[Callable[[str | None], None]]:
+    """Logs go to stderr, and so does what libraries print, some as they are imported.
 
+    stdout is for results, which the function that this yields prints.
+    """
     lift_default_thread_limit()
     logger = logging.getLogger("rlprm")
     handler = logging.StreamHandler()
     handler.addFilter(_WarnOnce())
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
+    stdout = sys.stdout
     with redirect_stdout(sys.stderr):
-        yield
+        yield lambda result: print(result, file=stdout, flush=True) if result else None

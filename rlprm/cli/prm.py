@@ -2,19 +2,21 @@
 
 import json
 import os
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from rlprm.cli.common import TAKES_OVERRIDES, AsJson, Encoding, Report, encoding_override, working
+from rlprm.cli.common import TAKES_OVERRIDES, AsJson, ContextOption, Encoding, encoding_override, working
+from rlprm.config.resolve import nest, parse_overrides
 from rlprm.errors import UserError
+from rlprm.types import Trace
+from rlprm.validation import validate
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
 
-_SCORER = "A PRM's folder, a server's URL, or a YAML file with the keys of a recipe's `prm`."
+_SCORER = "A PRM's folder or its run's, a server's URL, or a YAML file with the keys of a recipe's `prm`."
 Labels = Annotated[Path, typer.Argument(help="Step labels: ours, or ProcessBench's, PRM800K's, TRL's and others.")]
 Prm = Annotated[str, typer.Option(help=_SCORER)]
 Knowledge = Annotated[str | None, typer.Option(help="A knowledge base: a file, or a folder of documents.")]
@@ -33,14 +35,11 @@ def label(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Sample solutions and label their steps. Settings follow, as in `--model NAME --method consensus`."""
-    from rlprm.config.resolve import parse_overrides
-
     overrides = parse_overrides(context.args) | encoding_override("train", encoding)
-    with working():
+    with working() as show:
         from rlprm.pipeline.prm import training
 
-        report = training.label(source, out, split, knowledge, overrides)
-    print(report)
+        show(training.label(source, out, split, knowledge, overrides))
 
 
 @app.command(context_settings=TAKES_OVERRIDES)
@@ -58,15 +57,11 @@ def train(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Train a PRM on step labels. Settings follow, as in `--backbone NAME --lora.r 16`."""
-    from rlprm.config.resolve import parse_overrides
-
-    overrides = parse_overrides(context.args)
-    with working():
+    with working() as show:
         from rlprm.pipeline.prm import training
 
-        report = training.train([labels, *(also or ())], out, kind, knowledge, _NEUTRAL[neutral], encoding, overrides)
-    if report:
-        print(report)
+        files = [labels, *(also or ())]
+        show(training.train(files, out, kind, knowledge, _NEUTRAL[neutral], encoding, parse_overrides(context.args)))
 
 
 @app.command("eval")
@@ -109,12 +104,11 @@ def evaluate(
             if others:
                 scoring.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
             scored = scoring.scored_by(scorer, traces)
-        figures = steps.evaluate(scored, threshold, whole_traces=not sheet) | (
-            scoring.agreement(traces) if sheet else {}
-        )
-    print(json.dumps(figures) if as_json else scoring.describe_figures(figures))
+        metrics = steps.evaluate(scored, threshold, whole_traces=not sheet)
+        metrics |= scoring.agreement(traces) if sheet else {}
+    print(json.dumps(metrics) if as_json else scoring.describe_metrics(metrics))
     if plot:
-        scoring.plot_reliability(figures["reliability"], plot)
+        scoring.plot_reliability(metrics["reliability"], plot)
 
 
 @app.command()
@@ -125,7 +119,7 @@ def score(
     ] = None,
     question: Annotated[str | None, typer.Option(help="In place of a file.")] = None,
     step: Annotated[list[str] | None, typer.Option(help="With --question: one for each step.")] = None,
-    context: Report = "",
+    context: ContextOption = "",
     knowledge: Knowledge = None,
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
@@ -133,14 +127,12 @@ def score(
     """Print each step with its score and its evidence. The output of --json suits `prm eval --scores`."""
     if (file is None) != bool(question and step) or (file and (question or step or context)):
         raise UserError("Give a file, or else --question and at least one --step.")
-    results = sys.stdout
-    with working():
+    with working() as show:
         from rlprm.config.scorers import load_scorer
         from rlprm.labelling.files import read_labels
         from rlprm.pipeline.contexts import ContextSource
         from rlprm.pipeline.prm.scoring import describe_verdict, verdicts_of
         from rlprm.scorers.remote import verdict_json
-        from rlprm.types import Trace
 
         typed = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
         traces = (
@@ -149,7 +141,7 @@ def score(
         verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
             row = {"id": name, **(verdict_json(verdict) or {"scores": None})}
-            print(json.dumps(row) if as_json else describe_verdict(trace, verdict), file=results)
+            show(json.dumps(row) if as_json else describe_verdict(trace, verdict))
 
 
 @app.command()
@@ -206,22 +198,16 @@ def serve(
     knowledge: Knowledge = None,
 ) -> None:
     """Score over HTTP. If RLPRM_TOKEN is set, clients must send it. It takes `--limits.*` and `--placement.*`."""
-    from rlprm.config.resolve import nest, parse_overrides
-
     settings: dict[str, Any] = nest(parse_overrides(context.args))
-    results = sys.stdout
-    with working():
+    with working() as show:
         from rlprm.config.scorers import TOKEN_VARIABLE, scorer_spec
         from rlprm.serving import Limits, bind, make_app, run_server
-        from rlprm.validation import validate
 
-        limits, token = (
-            validate(Limits, settings.pop("limits", {}), "--limits"),
-            os.environ.get(TOKEN_VARIABLE, "").strip(),
-        )
+        limits = validate(Limits, settings.pop("limits", {}), "--limits")
+        token = os.environ.get(TOKEN_VARIABLE, "").strip()
         spec = scorer_spec(prm, knowledge=knowledge, **settings)
         listener, url = bind(host, port, has_token=bool(token))
         service = make_app(spec.open(), limits, token)
         listener.listen()
-        print(f"Serving on {url}", file=results, flush=True)
+        show(f"Serving on {url}")
         run_server(service, listener)

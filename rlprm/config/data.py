@@ -9,12 +9,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from rlprm.config.paths import RecipePaths
-from rlprm.errors import UserError, suggest
+from rlprm.errors import UserError, naming, suggest
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.contexts import EvidenceSettings, with_excerpts
 from rlprm.settings import Settings
-from rlprm.tasks.generated import GENERATORS, GeneratorSections, names_generator
+from rlprm.tasks.generated import GENERATORS, GeneratorSections
 from rlprm.tasks.quiz import quiz
 from rlprm.tasks.readers import Reading, read_source
 from rlprm.tasks.selection import Conditions, column_names, hold_out, mix, select, values_in
@@ -42,15 +41,18 @@ class Source(Reading):
     generator: dict[str, Any] = {}
     """For generated problems, the settings in which this source differs from its domain's."""
 
-    def located(self, paths: RecipePaths) -> Self:
-        found = {"source": paths.data(self.source), "documents": self.documents and paths.data(self.documents)}
-        return self if names_generator(self.source) else self.model_copy(update=found)
+    @property
+    def is_generated(self) -> bool:
+        return self.source in GENERATORS
+
+    @property
+    def is_dataset(self) -> bool:
+        return not self.quiz and not self.is_generated
 
 
 def _as_sources(value: Any) -> Any:
-    return [
-        {"source": item} if isinstance(item, str) else item for item in (value if isinstance(value, list) else [value])
-    ]
+    items = value if isinstance(value, list) else [value]
+    return [{"source": item} if isinstance(item, str) else item for item in items]
 
 
 Sources = Annotated[list[Source], BeforeValidator(_as_sources), Field(min_length=1)]
@@ -88,12 +90,6 @@ class _SourceSettings(Settings):
         if any(source.weight for source in others):
             raise ValueError("only training sources take a weight")
         return self
-
-    def located(self, paths: RecipePaths) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere."""
-        lists = {split: value for split in _GENERATED_SIZES if isinstance(value := getattr(self, split), list)}
-        sources = {split: [each.located(paths) for each in own] for split, own in lists.items()}
-        return self.model_copy(update={**sources, "documents": self.documents and paths.data(self.documents)})
 
 
 class DataSettings(GeneratorSections, _SourceSettings):
@@ -164,7 +160,7 @@ class _Loader:
 
     def load(self, source: Source, split: Split) -> list[Problem]:
         problems = self._selected(_read(source, split, self._settings), source)
-        if (column := self._settings.split_by) and _is_dataset(source) and not self._groups(problems):
+        if (column := self._settings.split_by) and source.is_dataset and not self._groups(problems):
             advice = suggest(column, column_names(problems))
             logger.warning("data.split_by: %s has no '%s', so it is not kept apart. %s", source.source, column, advice)
         for other in self._reserved:
@@ -176,14 +172,12 @@ class _Loader:
         return with_excerpts(problems[: source.size], evidence, max_chars)
 
     def _selected(self, problems: list[Problem], source: Source) -> list[Problem]:
-        is_shared = source.where is None and _is_dataset(source)
+        is_shared = source.where is None and source.is_dataset
         if not (conditions := self._settings.where if is_shared else source.where):
             return problems
-        try:
+        remedy = "data.where, or clear it with `--data.where null`" if is_shared else "its `where`, or remove that"
+        with naming(source.source, f"Correct {remedy}."):
             kept = select(problems, conditions)
-        except UserError as error:
-            remedy = "data.where, or clear it with `--data.where null`" if is_shared else "its `where`, or remove that"
-            raise UserError(f"{source.source}: {error} Correct {remedy}.") from None
         asked = " and ".join(f"{column} is {value}" for column, value in conditions.items() if value is not None)
         self._note(source, problems, kept, f"keeping the {len(kept):,} where {asked or 'anything holds'}")
         return kept
@@ -212,17 +206,12 @@ class _Loader:
         self.notes.append(note)
 
 
-def _is_dataset(source: Source) -> bool:
-    return not source.quiz and not names_generator(source.source)
-
-
 def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]:
-    if source.generator and not names_generator(source.source):
+    if source.generator and not source.is_generated:
         raise UserError(f"data.{split}: `generator` is for generated problems, and {source.source} is a dataset.")
-    if _is_dataset(source):
-        return read_source(
-            source.source, source.model_copy(update={"documents": source.documents or settings.documents})
-        )
+    if source.is_dataset:
+        reading = source.model_copy(update={"documents": source.documents or settings.documents})
+        return read_source(source.source, reading)
     for_datasets = {"columns", "sheet", "decimal", "encoding", "documents"}
     if given := source.model_dump(include=for_datasets, exclude_defaults=True):
         raise UserError(f"data.{split}: `{next(iter(given))}` and the like are for datasets. Remove them.")

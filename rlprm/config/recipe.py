@@ -1,32 +1,68 @@
-"""The typed recipe."""
+"""The typed recipe, with its sections for tools, search and RLAG."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from rlprm.client import EndpointSettings
 from rlprm.config.data import DataSettings
-from rlprm.config.paths import RecipePaths
-from rlprm.config.resolve import read_recipe
-from rlprm.config.rewards import PrmSpec, RewardSpec
-from rlprm.config.tools import ToolsSpec
+from rlprm.config.resolve import RecipePaths, nest, read_recipe
+from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards
 from rlprm.errors import UserError
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings
+from rlprm.plugins import load_plugin
+from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
+from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.tracking import WandbSettings
 from rlprm.search.base import Method, SearchSettings
 from rlprm.settings import Settings
+from rlprm.tools.base import Search, Tool, as_tools
+from rlprm.tools.calculator import calculator
 from rlprm.trainers.callbacks.budget import Budget
 from rlprm.trainers.supervised.rlag import RlagSettings
 from rlprm.trainers.supervised.warm_start import WarmStartSettings
 from rlprm.validation import validate
 
+_SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
+_EXPERIMENTS = ("ablation", "audit")
 _AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple | None) else [value])
+
+
+class SearchToolSpec(Settings):
+    knowledge: str | None = None
+    """A knowledge base. Without one, each problem's own context is searched."""
+    results: int = Field(default=2, gt=0)
+
+
+class ToolsSpec(ToolSettings):
+    use: Annotated[list[str], _AsList, Field(min_length=1)]
+    """calculator, search, or a function as `file.py:name` or `module:name`."""
+    search: SearchToolSpec = SearchToolSpec()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_alone(cls, value: Any) -> Any:
+        return {"use": value} if isinstance(value, str | list) else value
+
+    @model_validator(mode="after")
+    def _search_is_used(self) -> Self:
+        if self.search != SearchToolSpec() and "search" not in self.use:
+            raise ValueError("`search` has settings but is not in `use`")
+        return self
+
+
+def build_tools(spec: ToolsSpec | None) -> list[Tool]:
+    if spec is None:
+        return []
+    built_in = {"calculator": lambda: calculator, "search": lambda: Search(spec.search.knowledge, spec.search.results)}
+    tools = [built_in[name]() if name in built_in else load_plugin(name, "tool", built_in) for name in spec.use]
+    return list(as_tools(tools).values())
 
 
 class SearchSpec(SearchSettings):
@@ -42,20 +78,10 @@ class SearchSpec(SearchSettings):
     endpoint: EndpointSettings | None = None
     """It serves `model`, of which only the tokenizer is then loaded here."""
 
-    def located(self, paths: RecipePaths) -> Self:
-        return self.model_copy(update={"scorer": self.scorer and self.scorer.located(paths)})
-
-
-_SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
-_EXPERIMENTS = ("ablation", "audit")
-
 
 class RlagSpec(RlagSettings):
     knowledge: str
     """The knowledge base that the policy is to learn."""
-
-    def located(self, paths: RecipePaths) -> Self:
-        return self.model_copy(update={"knowledge": paths.data(self.knowledge)})
 
 
 class Recipe(Settings):
@@ -100,33 +126,29 @@ class Recipe(Settings):
     rlag: RlagSpec | None = None
     """With this, it is trained by RLAG and not by `trainer.algorithm`."""
 
-    def located(self, paths: RecipePaths) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere. `RecipePaths.model` has the one exception."""
-        steps = self.steps.located(paths.plugin)
-        _ = steps.splitter  # so that one that cannot be loaded is refused now
-        critic = self.trainer.get("critic_model")
-        return self.model_copy(
-            update={
-                "model": paths.data(self.model),
-                "trainer": self.trainer | ({"critic_model": paths.model(critic)} if isinstance(critic, str) else {}),
-                "data": self.data.located(paths),
-                "steps": steps,
-                "rewards": [spec.located(paths) for spec in self.rewards],
-                **{key: own.located(paths) for key in ("tools", "search", "rlag") if (own := getattr(self, key))},
-            }
-        )
+    @property
+    def prms(self) -> dict[str, PrmSpec]:
+        """By the names of their rewards."""
+        return {spec.name: spec.prm for spec in self.rewards if spec.prm}
 
-    def check_resumes(self, folder: RunFolder, may_change: dict[str, set[str]], *switches: str) -> None:
-        """That this is the folder's recipe, but for the named keys of the named sections, and top-level `switches`."""
-        saved = validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
-        left_out: Any = dict.fromkeys(["output_dir", *switches], True) | may_change
-        old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved, self))
+    @property
+    def scorer(self) -> PrmSpec | None:
+        """That a search would use."""
+        return (self.search and self.search.scorer) or next(iter(self.prms.values()), None)
+
+    def located(self, paths: RecipePaths) -> Self:
+        located = paths.locate(self)
+        _ = located.steps.splitter  # so that one that cannot be loaded is refused now
+        return located
+
+    def check_resumes(self, folder: RunFolder, may_change: Sequence[str]) -> None:
+        """That this is the folder's recipe, but for the keys that `may_change`."""
+        left_out = nest(dict.fromkeys(["output_dir", *may_change], True))
+        old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved_recipe(folder), self))
         if changed := [key for key in old if old[key] != new[key]]:
-            nested = (f"{section}.{key}" for section, keys in may_change.items() for key in sorted(keys))
-            allowed = " and ".join([*nested, *switches])
             raise UserError(
-                f"`{changed[0]}` differs from {folder.recipe}, and only {allowed} can change when a run resumes. "
-                f"Run `rlprm train {folder.recipe} --resume`."
+                f"`{changed[0]}` differs from {folder.recipe}, and only {' and '.join(may_change)} can change when a "
+                f"run resumes. Run `rlprm train {folder.recipe} --resume`."
             )
 
     def to_yaml(self) -> str:
@@ -140,3 +162,13 @@ def validate_recipe(fields: Mapping[str, Any], where: object) -> Recipe:
     """`ablation` and `audit` are read by their own commands."""
     own = {key: value for key, value in fields.items() if key not in _EXPERIMENTS}
     return validate(Recipe, own, where, other_keys=("extends", *_EXPERIMENTS))
+
+
+def saved_recipe(folder: RunFolder) -> Recipe:
+    return validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
+
+
+def grader(recipe: Recipe) -> Grader:
+    """The recipe's outcome reward, whose settings decide what counts as right. No other reward is built."""
+    outcomes = [spec for spec in recipe.rewards if spec.is_outcome]
+    return build_rewards(outcomes[:1]).grader if outcomes else Grader()

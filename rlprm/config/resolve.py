@@ -1,14 +1,19 @@
-"""A recipe's fields before they are checked. Later wins: presets, the recipes it extends, the file, the flags."""
+"""A recipe's fields before they are checked, and where the files that it names are looked for.
+
+Later wins: presets, the recipes that it extends, the file, the flags.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from more_itertools import peekable
 
-from rlprm.config.paths import RecipePaths
 from rlprm.errors import UserError, suggest
+from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import parse_yaml_value, read_yaml
+from rlprm.settings import Settings
 
 Fields = dict[str, Any]
 
@@ -17,6 +22,74 @@ _SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use", "server": 
     ("train", "validation", "eval"), "source"
 )
 _SPLITS = ("data.train", "data.validation", "data.eval")
+# The endings of the keys that name a file or a folder, and of those that name a plug-in.
+_FILE_KEYS = (".model", ".source", ".documents", ".knowledge", ".path", ".labels")
+_PLUGIN_KEYS = (".use", ".steps.split")
+# A relative path that works is kept in these, since stored searches and cached PRMs are known by it.
+_BASE_MODEL_KEYS = (".backbone", ".embedder", ".critic_model", ".labels.judge.model")
+
+
+@dataclass(frozen=True)
+class RecipePaths:
+    """Files are looked for near these, in the same way under every launcher."""
+
+    recipes: tuple[Path, ...] = ()
+    """The recipe's file, then those that it extends."""
+
+    def locate(self, value: Any, key: str = "") -> Any:
+        """A recipe, or any part of one, with absolute paths, so that a saved recipe runs from anywhere."""
+        if isinstance(value, Settings) and not getattr(value, "is_generated", False):  # whose source is no path
+            served = {"model"} if getattr(value, "endpoint", None) else set()  # a name, and no path
+            names = type(value).model_fields.keys() - served
+            return value.model_copy(update={name: self.locate(getattr(value, name), f"{key}.{name}") for name in names})
+        if key == ".trainer":
+            return {name: self.locate(each, f"{key}.{name}") for name, each in value.items()}
+        if isinstance(value, list):
+            return [self.locate(each, key) for each in value]
+        if not isinstance(value, str):
+            return value
+        if key.endswith(_BASE_MODEL_KEYS):
+            return value if Path(value).exists() else self.find_data(value)
+        if key.endswith(_PLUGIN_KEYS):
+            return self._find_plugin(value)
+        return self.find_data(value) if key.endswith(_FILE_KEYS) else value
+
+    def find_data(self, name: str) -> str:
+        """An absolute path if the name is a file or folder, which is looked for in the working folder first."""
+        for folder in (Path.cwd(), *(recipe.parent for recipe in self.recipes), BUNDLED):
+            if name and (path := folder / Path(name).expanduser()).exists():
+                return str(path.resolve())
+        return name
+
+    def find_yaml(self, name: str, kind: str) -> Path | None:
+        """A preset or another recipe. `kind` is the folder that holds such files, such as "rewards"."""
+        return self._find(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml", kind)
+
+    def require_yaml(self, name: str, kind: str) -> Path:
+        if found := self.find_yaml(name, kind):
+            return found
+        bundled = [path.stem for path in (BUNDLED / kind).glob("*.yaml")]
+        within = f"{self.recipes[-1]}: there" if self.recipes else "There"
+        raise UserError(f"{within} is no file '{name}', nor is it among the bundled {kind}. {suggest(name, bundled)}")
+
+    def _find_plugin(self, reference: str) -> str:
+        """The reference with an absolute path, if it names a file or a module that lies beside the recipe."""
+        module, colon, name = reference.rpartition(":")
+        found = self._find(module if module.endswith(".py") else f"{module}.py", "rewards") if colon else None
+        if found is None and module.endswith(".py"):
+            raise UserError(f"'{reference}' names a file that is not beside the recipe or in the working folder.")
+        return reference if found is None else f"{found}:{name}"
+
+    def _find(self, name: str, kind: str) -> Path | None:
+        """Never the recipe itself: `outcome.yaml` may be a recipe that uses the preset `outcome`."""
+        near = [folder for own in self.recipes for folder in (own.parent / kind, own.parent.parent / kind, own.parent)]
+        paths = ((folder / Path(name).expanduser()).resolve() for folder in (*near, Path.cwd(), BUNDLED / kind))
+        return next((path for path in paths if path.is_file() and path not in self.recipes), None)
+
+
+def is_recipe(source: str) -> bool:
+    is_bundled = not Path(source).exists() and RecipePaths().find_yaml(source, "recipes") is not None
+    return source.endswith((".yaml", ".yml")) or is_bundled
 
 
 def parse_overrides(arguments: Sequence[str]) -> Fields:
@@ -36,18 +109,19 @@ def parse_overrides(arguments: Sequence[str]) -> Fields:
     return overrides
 
 
-def read_recipe(name: str, overrides: Mapping[str, Any]) -> tuple[Fields, RecipePaths]:
-    paths = RecipePaths()
-    fields: Fields = {}
-    path: Path | None = Path(name).resolve() if Path(name).is_file() else paths.require_yaml(name, "recipes")
-    while path is not None:
-        paths = RecipePaths((*paths.recipes, path))
-        own = read_yaml(path)
-        _check_launch_line(own.pop("launch", ""), path)
-        parent = own.pop("extends", None)
-        fields = _merge(own, fields)
-        path = None if parent is None else _parent(str(parent), paths)
-    return finish_recipe(fields, overrides, paths), paths
+def read_recipe(source: str | Fields, overrides: Mapping[str, Any]) -> tuple[Fields, RecipePaths]:
+    """From a file, a bundled recipe's name or ready fields, with the overrides applied and the presets inlined."""
+    fields, paths = _read_files(source) if isinstance(source, str) else (source, RecipePaths())
+    for key, value in overrides.items():
+        # Rewards take their names from their presets, and an override may go by name.
+        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
+        _override(fields, key.split("."), value, f"--{key}")
+    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
+    trainer = _spelt_out("trainer", fields.get("trainer") or {})
+    fields["trainer"] = (
+        _expand({"preset": "grpo", **trainer}, "trainers", paths) if isinstance(trainer, dict) else trainer
+    )
+    return fields, paths
 
 
 def nest(overrides: Mapping[str, Any]) -> Fields:
@@ -58,32 +132,21 @@ def nest(overrides: Mapping[str, Any]) -> Fields:
     return fields
 
 
-def finish_recipe(fields: Fields, overrides: Mapping[str, Any], paths: RecipePaths) -> Fields:
-    """Applies the overrides, and inlines the presets."""
-    for key, value in overrides.items():
-        # Rewards take their names from their presets, and an override may go by name.
-        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
-        _override(fields, key.split("."), value, f"--{key}")
-    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
-    trainer = fields.get("trainer") or {}
-    trainer = {"preset": trainer} if isinstance(trainer, str) else trainer
-    fields["trainer"] = (
-        _expand({"preset": "grpo", **trainer}, "trainers", paths) if isinstance(trainer, dict) else trainer
-    )
-    return fields
-
-
-def _parent(name: str, paths: RecipePaths) -> Path:
-    """Looked for from the file that names it. A recipe may extend the bundled one of its own name."""
-    parent = RecipePaths(paths.recipes[-1:]).require_yaml(name, "recipes")
-    if parent in paths.recipes:
-        raise UserError(f"{paths.recipes[-1]}: `extends` leads back to {parent}. Remove one of them.")
-    return parent
-
-
-def _check_launch_line(value: Any, path: Path) -> None:
-    if value and "rlprm.launch(__file__)" not in str(value):
-        raise UserError(f"{path}: `launch` is the line that makes a recipe a script. Copy it from a bundled recipe.")
+def _read_files(name: str) -> tuple[Fields, RecipePaths]:
+    files = [Path(name).resolve() if Path(name).is_file() else RecipePaths().require_yaml(name, "recipes")]
+    fields: Fields = {}
+    for file in files:  # which grows by each file's parent
+        own = read_yaml(file)
+        if (line := own.pop("launch", "")) and "rlprm.launch(__file__)" not in str(line):
+            raise UserError(f"{file}: `launch` is the line that makes a recipe a script. Copy it from a bundled one.")
+        if (name_of_parent := own.pop("extends", None)) is not None:
+            # It is looked for from this file alone, so a recipe may extend the bundled one of its own name.
+            parent = RecipePaths((file,)).require_yaml(str(name_of_parent), "recipes")
+            if parent in files:
+                raise UserError(f"{file}: `extends` leads back to {parent}. Remove one of them.")
+            files.append(parent)
+        fields = _merge(own, fields)
+    return fields, RecipePaths(tuple(files))
 
 
 def _merge(base: Fields, changes: Fields) -> Fields:

@@ -1,23 +1,22 @@
-"""The `rewards` section of a recipe."""
+"""The `rewards` section of a recipe, and building what it names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
+from more_itertools import duplicates_everseen
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from rlprm.config.data import DataSettings, Source, load_source
-from rlprm.config.paths import RecipePaths
 from rlprm.config.scorers import ScorerSpec
-from rlprm.credit import DEFAULT_RULE, CreditRule, PluginRule
+from rlprm.credit import CreditRule
 from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
-from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.plugins import load_plugin, with_options
 from rlprm.rewards.base import BaseReward
 from rlprm.rewards.controls import ShuffledReward
-from rlprm.rewards.manager import as_reward
+from rlprm.rewards.manager import RewardManager, as_reward
+from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
@@ -26,7 +25,6 @@ from rlprm.trainers.supervised.prm import (
     AgentSettings,
     ClassifierTraining,
     check_agent_training,
-    check_labels,
     train_agent,
 )
 from rlprm.types import LabelledTrace, Passage, Problem
@@ -40,9 +38,6 @@ class PrmTraining(ClassifierTraining):
 class AgentSpec(AgentSettings):
     teacher: ScorerSpec | None = None
     """A judge or a classifier. By default the agent teaches itself."""
-
-    def located(self, paths: RecipePaths) -> Self:
-        return self.model_copy(update={"teacher": self.teacher and self.teacher.located(paths)})
 
     def check(self, training: ClassifierTraining, has_knowledge: bool) -> None:
         check_agent_training(training, has_knowledge)
@@ -90,11 +85,6 @@ class PrmSpec(ScorerSpec):
             raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
         return self
 
-    def located(self, paths: RecipePaths) -> Self:
-        labels = {"labels": paths.data(self.labels)} if isinstance(self.labels, str) else {}
-        sections = {key: own.located(paths) for key in ("agent", "problems") if (own := getattr(self, key))}
-        return super().located(paths).model_copy(update=labels | sections)
-
     def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
         return load_source(self.problems, "train", data) if self.problems else train
 
@@ -113,28 +103,6 @@ class PrmSpec(ScorerSpec):
         return self.kind == Agent.kind if self.is_ready_made else self.agent is not None
 
 
-def check_prm(prm: PrmSpec, problems: Sequence[Problem]) -> None:
-    prm.check()
-    if prm.is_ready_made:
-        return
-    if prm.agent:
-        prm.agent.check(prm.training, bool(prm.knowledge))
-    if isinstance(prm.labels, str):
-        traces = read_labels(prm.labels, need_labels=not prm.has_teacher, encoding=None)
-        if not prm.has_teacher:
-            check_labels(traces, prm.training)
-        return
-    if not problems:
-        raise UserError("There are no problems to train a PRM on. Set data.train, or name a PRM by its `path`.")
-    if prm.labels:
-        prm.labels.check(problems)
-        return
-    try:
-        corrupted_traces(problems, 1, prm.training.seed)
-    except UserError as error:
-        raise UserError(f"no PRM can be trained on data.train. {error} Or set `prm.labels` or `prm.path`.") from None
-
-
 class RewardSpec(Settings):
     name: str = ""
     use: str | None = None
@@ -146,6 +114,15 @@ class RewardSpec(Settings):
     credit: CreditRule | None = None
     """The rule that turns its scores into advantages: a name, `{rule: NAME, ...}` or `{use: "file.py:rule"}`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_name(cls, value: Any) -> Any:
+        return (
+            {**value, "name": value.get("name") or "prm"}
+            if isinstance(value, dict) and value.get("prm") is not None
+            else value
+        )
+
     @model_validator(mode="after")
     def _names_one_thing(self) -> Self:
         if (self.use is None) == (self.prm is None):
@@ -154,34 +131,34 @@ class RewardSpec(Settings):
             raise ValueError("a PRM takes no `options`; its settings are under `prm`")
         return self
 
-    def located(self, paths: RecipePaths) -> Self:
-        """With absolute paths, so that a saved recipe runs from anywhere."""
-        found: dict[str, Any] = (
-            {"prm": self.prm.located(paths), "name": self.name or "prm"}
-            if self.prm
-            else {"use": paths.plugin(str(self.use))}
-        )
-        if isinstance(self.credit, PluginRule):
-            found["credit"] = PluginRule(use=paths.plugin(str(self.credit.use)), options=self.credit.options)
-        return self.model_copy(update=found)
-
     def load(self) -> Any:
         """What `use` names."""
         return load_plugin(str(self.use), "reward", (path.stem for path in (BUNDLED / "rewards").glob("*.yaml")))
 
+    @property
+    def is_outcome(self) -> bool:
+        target = self.use and self.load()
+        return issubclass(target if isinstance(target, type) else type(target), OutcomeReward)
 
-def build_plugin(spec: RewardSpec) -> BaseReward:
-    reward = as_reward(with_options(spec.load(), spec.options, f"rewards.{spec.name}"))
-    reward.name = spec.name
-    if spec.credit is not None:
-        reward.credit = spec.credit
-    return reward
+    def build(self) -> BaseReward:
+        if self.prm:
+            kind: Any = ShuffledReward if self.prm.shuffled else ProcessReward
+            reward = kind(None, upkeep=self.prm.upkeep)
+        else:
+            reward = as_reward(with_options(self.load(), self.options, f"rewards.{self.name}"))
+        reward.name, reward.credit = self.name, self.credit or reward.credit
+        return reward
 
 
-def build_prm_reward(spec: RewardSpec, ready: ScorerSpec | None) -> ProcessReward:
-    """Without a scorer that is ready, it can be checked but cannot score."""
-    scorer: Any = ready and ready.open()
-    kind = ShuffledReward if spec.prm and spec.prm.shuffled else ProcessReward
-    reward = kind(scorer, spec.credit or DEFAULT_RULE, spec.prm.upkeep if spec.prm else None)
-    reward.name = spec.name
-    return reward
+def build_rewards(specs: Sequence[RewardSpec]) -> RewardManager:
+    """No PRM is opened yet. The rewards can be checked at once, and can score after `open_prms`."""
+    if repeated := next(duplicates_everseen(spec.name for spec in specs), None):
+        raise UserError(f"two rewards are called '{repeated}'. Give each its own `name`.")
+    return RewardManager([spec.build() for spec in specs], [spec.weight for spec in specs])
+
+
+def open_prms(rewards: RewardManager, prms: Mapping[str, ScorerSpec]) -> None:
+    """`prms` are ready-made, and go by the names of their rewards."""
+    for each in rewards:
+        if each.name in prms:
+            each.reward.scorer = prms[each.name].open()

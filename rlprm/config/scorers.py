@@ -8,12 +8,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from rlprm.config.paths import RecipePaths
+from rlprm.config.resolve import RecipePaths
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.loading import Placement
 from rlprm.runs.cache import fingerprint
+from rlprm.runs.folder import RunFolder
 from rlprm.scorers import sprm
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import StepScorer
@@ -24,6 +25,7 @@ from rlprm.scorers.public import PublicPRM, PublicSettings
 from rlprm.scorers.remote import RemoteScorer, RemoteSettings
 from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
+from rlprm.types import Passage
 from rlprm.validation import validate
 
 TOKEN_VARIABLE = "RLPRM_TOKEN"
@@ -59,44 +61,35 @@ class ScorerSpec(Settings):
         is_saved = self.path and not Path(self.path, sprm.FILE).is_file()
         return Judge.kind if self.judge else SavedPrm.read(str(self.path)).kind if is_saved else None
 
-    def located(self, paths: RecipePaths) -> Self:
-        """The scorer's own files and model get absolute paths, unlike the models that it builds on."""
-        found: dict[str, Any] = {key: paths.data(name) for key in ("path", "knowledge") if (name := getattr(self, key))}
-        for key in ("judge", "public"):
-            if (section := getattr(self, key)) and not getattr(section, "endpoint", None):
-                found[key] = section.model_copy(update={"model": paths.data(section.model)})
-        return paths.models(self.model_copy(update=found))
+    def passages(self) -> list[Passage]:
+        return load_knowledge(self.knowledge) if self.knowledge else []
 
     def check(self) -> None:
         """What can be checked without loading weights."""
-        if self.knowledge:
-            load_knowledge(self.knowledge)
-        if self.path and not Path(self.path, sprm.FILE).is_file():
-            SavedPrm.read(self.path)
+        self.passages()
+        _ = self.kind  # which reads a saved PRM's settings
         if service := self.server or (self.judge and self.judge.endpoint):
             service.key()
 
     def fingerprint(self) -> list[Any]:
         """Changes with the weights and documents that this names."""
         models = [self.path, *(section.model for section in (self.judge, self.public) if section)]
-        passages = load_knowledge(self.knowledge) if self.knowledge else []
-        return [*map(fingerprint, filter(None, models)), sha256(ascii(passages).encode()).hexdigest()]
+        return [*map(fingerprint, filter(None, models)), sha256(ascii(self.passages()).encode()).hexdigest()]
 
     def open(self) -> StepScorer:
         if self.server:
             return RemoteScorer(self.server)
         if self.path:
             return _open_folder(Path(self.path), self.knowledge, self.placement)
-        passages = load_knowledge(self.knowledge) if self.knowledge else []
         if self.judge:
-            return Judge(self.judge, passages, self.placement)
+            return Judge(self.judge, self.passages(), self.placement)
         if self.public:
-            return PublicPRM(self.public, passages, self.placement)
+            return PublicPRM(self.public, self.passages(), self.placement)
         raise UserError(f"No scorer is named. Give one of: {', '.join(_SOURCES)}.")
 
 
 def load_scorer(source: str | Path | Mapping[str, Any], **settings: Any) -> StepScorer:
-    """A step scorer from a folder, a server's URL, or the keys of a recipe's `prm`, as a mapping or in a YAML file.
+    """A step scorer from its folder, a run's, a server's URL, or the keys of a recipe's `prm` (a mapping or YAML).
 
     Keywords are further such keys, like `knowledge`. A URL is sent the token in RLPRM_TOKEN, if that is set.
     """
@@ -112,9 +105,10 @@ def scorer_spec(source: str | Path | Mapping[str, Any], **settings: Any) -> Scor
     elif str(source).endswith((".yaml", ".yml")):
         fields, paths, where = read_yaml(source), RecipePaths((Path(source).resolve(),)), str(source)
     else:
-        fields = {"path": str(source)}
+        run = RunFolder(Path(source).expanduser())
+        fields = {"path": run.only_prm() if run.is_run else str(source)}
     given = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items() if value}
-    return validate(ScorerSpec, fields | given, where).located(paths)
+    return paths.locate(validate(ScorerSpec, fields | given, where))
 
 
 def _open_folder(folder: Path, knowledge: str | None, placement: Placement) -> StepScorer:

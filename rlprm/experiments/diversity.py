@@ -14,8 +14,7 @@ from rlprm.experiments.findings import DIVERSITY, Diversity, DiversityChange
 from rlprm.knowledge.retrieval import load_embedder
 from rlprm.labelling import about_problem
 from rlprm.metrics.estimates import mean_interval
-from rlprm.pipeline.loading import LoadedRecipe, read_subject
-from rlprm.pipeline.policies import frozen_policy, grader
+from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, load_recipe
 from rlprm.pipeline.stages import starting_policy
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
@@ -33,9 +32,9 @@ Measures = dict[str, float | None]
 def measure_diversity(folder: RunFolder, prompts: int, embedder: str) -> None:
     if not (final := folder.path / "final").is_dir():
         raise UserError(f"--diversity needs a finished training run, and {folder.path} has no final/.")
-    run = read_subject(str(folder.recipe), {})
+    run = load_recipe(str(folder.recipe), {}, folder)
     domains, meter = _domains(run, prompts), _Meter(run, embedder)
-    before = meter.sample(starting_policy(run.recipe, run.data.train, run.tools), domains)
+    before = meter.sample(starting_policy(run), domains)
     after = meter.sample(str(final), domains)
     changes = [change for domain in domains for change in _changes(domain, before[domain], after[domain])]
     found = Diversity(prompts=prompts, samples=_SAMPLES, changes=changes, notes=meter.notes)
@@ -46,7 +45,7 @@ class _Meter:
     """It leaves out the measures whose optional packages are missing, and says so in `notes`."""
 
     def __init__(self, run: LoadedRecipe, embedder: str) -> None:
-        self._run, self._grader = run, grader(run.recipe)
+        self._run, self._grader = run, run.grader
         self._embedder = self._tagger = None
         self.notes: list[str] = []
         try:

@@ -32,7 +32,7 @@ class DataCheck:
 
     @classmethod
     def of(cls, sets: Mapping[str, Sequence[Problem]], model: str | None) -> Self:
-        unit, measure = _ruler(model)
+        unit, measure = _measure(model)
         return cls(unit, {name: inspect_set(problems, measure) for name, problems in sets.items()}, overlaps(sets))
 
     def describe(self) -> str:
@@ -47,8 +47,8 @@ class DataCheck:
                 yield f"  files whose relevant parts are in {sum(found.files.values()):,} prompts: {_some(names)}"
             if found.without_report:
                 yield f"  rows that are asked with no report: {_some(found.without_report)}"
-            yield f"  prompts: {_spread(found.prompt_lengths)}"
-            yield f"  gold solutions: {_spread(found.solution_lengths)}"
+            yield f"  prompts: {_quantiles(found.prompt_lengths)}"
+            yield f"  gold solutions: {_quantiles(found.solution_lengths)}"
             yield f"  answers that the checker cannot read: {len(found.unreadable_answers):,}"
             yield from (f"    {name}: {why}" for name, why in [*found.unreadable_answers.items()][:_SHOWN])
             yield f"  duplicated questions: {_some([' = '.join(ids[:_SHOWN]) for ids in found.duplicates])}"
@@ -63,14 +63,14 @@ class DataCheck:
 def recipe_sets(recipe: str) -> tuple[dict[str, list[Problem]], str | None]:
     """Its splits, and its model."""
     fields, paths = read_recipe(recipe, {})
-    data = load_datasets(validate(DataSettings, fields.get("data") or {}, f"{recipe}: data").located(paths))
+    data = load_datasets(paths.locate(validate(DataSettings, fields.get("data") or {}, f"{recipe}: data")))
     train = [*{id(problem): problem for problem in data.train}.values()]  # a weighted mixture repeats some
     sets = {"train": train, "validation": data.validation, **{f"eval '{k}'": own for k, own in data.eval.items()}}
-    model = fields.get("model") and paths.data(str(fields["model"]))
+    model = fields.get("model") and paths.find_data(str(fields["model"]))
     return {name: problems for name, problems in sets.items() if problems}, model
 
 
-def _ruler(model: str | None) -> tuple[str, Measure]:
+def _measure(model: str | None) -> tuple[str, Measure]:
     from rlprm.models.loading import load_tokenizer
 
     try:
@@ -88,7 +88,7 @@ def _ruler(model: str | None) -> tuple[str, Measure]:
     return f"tokens of {model or _DEFAULT_MODEL}", measure
 
 
-def _spread(lengths: Lengths) -> str:
+def _quantiles(lengths: Lengths) -> str:
     return f"median {lengths.median:,}, 95% within {lengths.percentile_95:,}, longest {lengths.longest:,}"
 
 

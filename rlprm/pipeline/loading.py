@@ -1,41 +1,52 @@
-"""A policy and its problems, for the commands that do not train it."""
+"""A recipe with its data and tools loaded, and its policy, for sampling outside a training run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from more_itertools import always_iterable
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from rlprm.client import EndpointSettings
 from rlprm.config.data import Datasets, load_datasets
-from rlprm.config.paths import RecipePaths, is_recipe
-from rlprm.config.recipe import Recipe, validate_recipe
-from rlprm.config.resolve import finish_recipe, read_recipe
-from rlprm.config.tools import build_tools
-from rlprm.config.trainer import trainer_arguments
+from rlprm.config.recipe import Recipe, build_tools, grader, validate_recipe
+from rlprm.config.resolve import Fields, read_recipe
+from rlprm.config.trainer import model_options, trainer_arguments
 from rlprm.errors import UserError, suggest
 from rlprm.files.text import printable
-from rlprm.pipeline.policies import make_prompter
-from rlprm.runs.folder import ANSWERS, METRICS
+from rlprm.models.loading import Placement, load_config, load_tokenizer
+from rlprm.rollout.backend import Sampling, frozen_backend
+from rlprm.rollout.chains import Chains, FrozenPolicy
+from rlprm.rollout.grading import Grader
+from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
+from rlprm.rollout.remote import EndpointBackend
+from rlprm.runs.folder import ANSWERS, CHECKPOINTS, RunFolder
 from rlprm.tasks.inspection import prompt_text
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
 
+logger = logging.getLogger(__name__)
+
 NO_DATA = "-"
 """As `data.train`, for a policy that is only measured."""
+_COMPLETION_TOKENS, _BATCH = 256, 96
 
 
 @dataclass(frozen=True)
 class LoadedRecipe:
+    file: Path
+    """A new run's folder is named after it."""
     recipe: Recipe
     data: Datasets
     tools: list[Tool]
-
-    @classmethod
-    def of(cls, fields: Mapping[str, Any], paths: RecipePaths, where: object) -> "LoadedRecipe":
-        recipe = validate_recipe(fields, where).located(paths)
-        trainer_arguments(recipe)
-        has_training = [source.source for source in recipe.data.train] != [NO_DATA]
-        return cls(recipe, load_datasets(recipe.data, has_training), build_tools(recipe.tools))
+    grader: Grader
+    earlier: RunFolder | None
+    """The run that is resumed or searched. Its own warm start and PRMs are used."""
+    resumes: bool
 
     def sets(self, split: str) -> dict[str, list[Problem]]:
         """By name. Only evaluation can have several."""
@@ -50,55 +61,98 @@ class LoadedRecipe:
     def problems(self, split: str) -> list[Problem]:
         return [*chain(*self.sets(split).values())]
 
+    @contextmanager
+    def open_folder(self, may_change: Sequence[str], resumes_from: str = CHECKPOINTS) -> Iterator[RunFolder]:
+        """A new folder or the one that is resumed, locked. Only the keys that `may_change` can differ from its own."""
+        if self.earlier and self.resumes:
+            with self.earlier.locked():
+                self.recipe.check_resumes(self.earlier, may_change)
+                yield self.earlier
+        else:
+            with RunFolder.begin(self.recipe.output_dir, self.file.stem, self.recipe.to_yaml(), resumes_from) as folder:
+                yield folder
 
-def read_subject(source: str, overrides: Mapping[str, Any], needs_policy: bool = True) -> LoadedRecipe:
-    """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the training data."""
-    if is_recipe(source):
-        return LoadedRecipe.of(*read_recipe(source, overrides), source)
-    fields = {"data": {"train": source}} | ({} if needs_policy else {"model": "-"})
-    return LoadedRecipe.of(finish_recipe(fields, overrides, RecipePaths()), RecipePaths(), source)
+    def dry_run(self, plan: Sequence[str] = ()) -> str:
+        """The resolved recipe. Above it, in comments of both YAML and Python, are the plan and one whole prompt."""
+        # Users' text starts on the third line, since Python reads "coding:" in the first two as the file's encoding.
+        lines = [*plan, "", *chain(*map(self._prompt_lines, self.data.all[:1])), "", *self.data.notes]
+        return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines) + self.recipe.to_yaml().rstrip()
 
-
-def read_policy(source: str, overrides: Mapping[str, Any]) -> tuple[LoadedRecipe, Path]:
-    """`source` is a recipe, a run's folder or one with weights inside it, or a model. Also returns what names it."""
-    path = Path(source).expanduser()
-    if is_recipe(source):
-        fields, paths = read_recipe(source, overrides)
-        return LoadedRecipe.of({**fields, "rlag": None}, paths, source), paths.recipes[0]
-    run = next((folder for folder in (path, path.resolve().parent) if _is_run(folder)), None)
-    if run is None or not path.is_dir():
-        if path.is_file():
-            raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
-        fields = finish_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, RecipePaths())
-        return LoadedRecipe.of(fields, RecipePaths(), source), Path("search")
-    if (run / ANSWERS).exists():
-        return read_policy(str(run / "recipe.yaml"), overrides)
-    if not (weights := path / "final" if run == path else path).is_dir():
-        raise UserError(f"{run} has no final/ yet. Name one of its checkpoints.")
-    trained = {"model": str(weights.resolve()), "warm_start": None}
-    if overrides.get("data.eval"):  # its training is over, and cannot be kept apart from a new set
-        trained["data.split_by"] = None
-    return read_policy(str(run / "recipe.yaml"), trained | dict(overrides))[0], Path("search")
+    def _prompt_lines(self, problem: Problem) -> list[str]:
+        try:
+            prompter = make_prompter(self.recipe, self.tools)
+        except UserError:  # a dry run needs no network
+            system = None if "prompt" in problem.columns else self.recipe.system_prompt
+            text, form = "\n\n".join(filter(None, [system, prompt_text(problem)])), "without the model's chat template"
+        else:
+            ids = prompter.encode_problem(problem)
+            text, form = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False), f"in {len(ids):,} tokens"
+        return [f"One prompt, {form}:", *(f"| {line}" for line in text.split("\n"))]
 
 
-def _is_run(folder: Path) -> bool:
-    return (folder / "recipe.yaml").is_file() and any((folder / log).is_file() for log in (METRICS, ANSWERS))
-
-
-def as_comments(lines: Iterable[str]) -> str:
-    """In both YAML and Python, whatever the lines hold."""
-    return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)
-
-
-def prompt_lines(recipe: Recipe, tools: Sequence[Tool], problem: Problem) -> list[str]:
-    """One whole prompt, as the policy will see it."""
+def load_recipe(
+    source: str | Fields, overrides: Mapping[str, Any], run: RunFolder | None = None, resume: bool = False
+) -> LoadedRecipe:
+    """For all but GRPO and PPO. `run` is the one whose recipe this is."""
+    fields, paths = read_recipe(source, overrides)
+    recipe = validate_recipe(fields, source if paths.recipes else "The command").located(paths)
+    trainer_arguments(recipe)
+    is_trained = run and not (run.path / ANSWERS).exists()  # a search of it gets a folder of its own
+    file = paths.recipes[0] if paths.recipes and not is_trained else Path("search")
+    earlier = RunFolder.reopen(recipe.output_dir, file) if resume else run
     try:
-        prompter = make_prompter(recipe, tools)
-    except UserError:  # a dry run needs no network
-        system = None if "prompt" in problem.columns else recipe.system_prompt
-        text, form = "\n\n".join(filter(None, [system, prompt_text(problem)])), "without the model's chat template"
-    else:
-        ids = prompter.encode_problem(problem)
-        text, form = prompter.tokenizer.decode(ids, clean_up_tokenization_spaces=False), f"in {len(ids):,} tokens"
-    # Users' text starts on the third line, since Python reads "coding:" in the first two as the file's encoding.
-    return ["", f"One prompt, {form}:", *(f"| {line}" for line in text.split("\n")), ""]
+        data = load_datasets(recipe.data, with_training=[each.source for each in recipe.data.train] != [NO_DATA])
+    except UserError as error:
+        if earlier is None or recipe.rlag:
+            raise
+        validation = recipe.data.validation if recipe.search and recipe.search.split == "validation" else None
+        data = load_datasets(recipe.data.model_copy(update={"validation": validation}), with_training=False)
+        logger.warning("%s Going on without the training data.", error)
+    return LoadedRecipe(file, recipe, data, build_tools(recipe.tools), grader(recipe), earlier, resume)
+
+
+def make_prompter(recipe: Recipe, tools: Sequence[Tool]) -> Prompter:
+    tokenizer = load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"])
+    return Prompter(tokenizer, recipe.system_prompt, recipe.trainer.get("chat_template_kwargs"), tools, recipe.tools)
+
+
+def check_prompt_lengths(
+    recipe: Recipe, tools: Sequence[Tool], problems: Sequence[Problem], completion_tokens: int | None = None
+) -> None:
+    config = load_config(recipe.model, model_options(recipe)["trust_remote_code"])
+    prompter = make_prompter(recipe, tools)
+    prompter.check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
+    if prompter.tokenizer.chat_template is None:
+        logger.warning("%s has no chat template, so it is prompted in plain text. %s", recipe.model, ADD_A_TEMPLATE)
+
+
+def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:
+    """Rollouts are prompted, sampled and cut into steps as in training."""
+    prompter, own_ends = make_prompter(recipe, tools), model and model.generation_config.eos_token_id
+    ends = {prompter.end_token, prompter.tokenizer.eos_token_id, *always_iterable(own_ends)} - {None}
+    given = trainer_arguments(recipe)
+    filters = {name: given[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in given}
+    return Chains(prompter, Sampling(_completion_tokens(recipe), tuple(sorted(ends)), **filters), recipe.steps, size=1)
+
+
+def frozen_model(recipe: Recipe, weights: str) -> PreTrainedModel:
+    """`weights` is the model's name or folder."""
+    placement = Placement(precision="float32" if recipe.trainer.get("bf16") is False else "auto")
+    return placement.load(AutoModelForCausalLM, weights, trust_remote_code=model_options(recipe)["trust_remote_code"])
+
+
+def frozen_policy(
+    recipe: Recipe, source: str | PreTrainedModel | EndpointSettings, tools: Sequence[Tool]
+) -> FrozenPolicy:
+    """From a model's name or folder, a model that is loaded already, or a server."""
+    batch_size = trainer_arguments(recipe).get("per_device_eval_batch_size") or _BATCH
+    if isinstance(source, EndpointSettings):
+        chains = make_chains(recipe, tools, None)
+        backend = EndpointBackend(source, recipe.model, chains.prompter.tokenizer)
+        return FrozenPolicy(recipe.model, backend, chains, batch_size)
+    model = frozen_model(recipe, source) if isinstance(source, str) else source
+    return FrozenPolicy(recipe.model, frozen_backend(model), make_chains(recipe, tools, model), batch_size)
+
+
+def _completion_tokens(recipe: Recipe) -> int:
+    return trainer_arguments(recipe).get("max_completion_length") or _COMPLETION_TOKENS

@@ -1,48 +1,117 @@
-"""What RL starts from: the warm start, labels and PRMs. Each is made once for its inputs, and cached."""
+"""What RL starts from: the warm start, labels and PRMs.
 
+Each is made once for its inputs, and cached. A run keeps copies of its warm start and PRMs, and goes back to those.
+"""
+
+import json
+import logging
 import multiprocessing
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
+from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import transformers
+from filelock import FileLock, Timeout
+from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe
+from rlprm.config.recipe import Recipe, build_tools, grader, saved_recipe
 from rlprm.config.rewards import PrmSpec
-from rlprm.config.tools import build_tools
 from rlprm.config.trainer import model_options, trainer_arguments
-from rlprm.knowledge.base import load_knowledge
+from rlprm.errors import UserError, naming
 from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.files import label_line, read_labels
-from rlprm.labelling.labeller import LabelSettings
+from rlprm.labelling.files import FORMAT, label_line, read_labels
+from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
-from rlprm.pipeline.labels import labelling_inputs, write_labels
-from rlprm.pipeline.policies import grader, make_prompter
+from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, make_prompter
 from rlprm.runs.cache import cached, fingerprint, scratch_for
-from rlprm.scorers.saved import write_prm_card
-from rlprm.tools.base import Tool
+from rlprm.runs.folder import PRMS, SCORER, WARM_START, RunFolder
+from rlprm.scorers.judge import Judge
+from rlprm.scorers.saved import KNOWLEDGE_FILE, write_prm_card
 from rlprm.trainers.supervised.prm import check_labels, train_prm
 from rlprm.trainers.supervised.warm_start import Example, fine_tune, make_examples, worked_problems
 from rlprm.types import LabelledTrace, Passage, Problem
 
+logger = logging.getLogger(__name__)
+
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
 _LABELS = "labels.jsonl"
+_ROW_START = b'{"format": %d, "id"' % FORMAT
 
 
-def starting_policy(recipe: Recipe, problems: Sequence[Problem], tools: Sequence[Tool] = ()) -> str:
+def starting_policy(job: LoadedRecipe, keep_in: RunFolder | None = None) -> str:
     """The folder of the warm start, or the recipe's own model if it has none."""
-    if recipe.warm_start is None:
-        return recipe.model
-    demonstrations = worked_problems(problems, recipe.warm_start, grader(recipe).checker, recipe.seed)
-    examples = make_examples(make_prompter(recipe, tools), recipe.steps, demonstrations)
+    if job.recipe.warm_start is None:
+        return job.recipe.model
+    folder = _kept_warm_start(job) or _cached_warm_start(job, job.recipe)
+    return keep_in.keep(WARM_START, folder) if keep_in else folder
+
+
+def ready_prm(
+    job: LoadedRecipe, spec: PrmSpec, policy: str, keep_in: RunFolder | None = None, name: str = SCORER
+) -> PrmSpec:
+    """The spec itself if it names a scorer. Otherwise one that names the trained PRM, with its own knowledge base."""
+    if spec.is_ready_made:
+        return spec
+    if (folder := _kept_prm(job, spec)) is None and job.earlier:
+        logger.warning("%s holds no such PRM, so the scores may differ from any that it had.", job.earlier.path)
+    folder = folder or _cached_prm(job, spec, policy)
+    folder = keep_in.keep(PRMS + name, folder) if keep_in else folder
+    return spec.model_copy(update={"path": folder, "knowledge": spec.knowledge and str(Path(folder, KNOWLEDGE_FILE))})
+
+
+def check_prm(job: LoadedRecipe, spec: PrmSpec) -> None:
+    """That `ready_prm` can work, as far as that is known before any weights load."""
+    if not spec.is_ready_made and _kept_prm(job, spec):
+        return
+    spec.check()
+    if spec.is_ready_made:
+        return
+    if spec.agent:
+        spec.agent.check(spec.training, bool(spec.knowledge))
+    if isinstance(spec.labels, str):
+        _checked(read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None), spec)
+    elif not (problems := spec.problems_to_label(job.recipe.data, job.data.train)):
+        raise UserError("There are no problems to train a PRM on. Set data.train, or name a PRM by its `path`.")
+    elif spec.labels:
+        spec.labels.check(problems)
+    else:
+        with naming("no PRM can be trained on data.train", "Or set `prm.labels` or `prm.path`."):
+            corrupted_traces(problems, 1, spec.training.seed)
+
+
+def _kept_warm_start(job: LoadedRecipe) -> str | None:
+    """The earlier run's, unless flags ask for another."""
+    if not job.earlier:
+        return None
+    keys = {"model", "lora", "warm_start"}
+    is_alike = saved_recipe(job.earlier).model_dump(include=keys) == job.recipe.model_dump(include=keys)
+    return job.earlier.stages().get(WARM_START) if is_alike else None
+
+
+def _kept_prm(job: LoadedRecipe, spec: PrmSpec) -> str | None:
+    """The earlier run's that was trained with these settings."""
+    if not job.earlier:
+        return None
+    saved, of_use = saved_recipe(job.earlier), {"placement", "upkeep", "shuffled"}
+    for name, own in ({SCORER: saved.scorer} if saved.search else saved.prms).items():
+        if own and own.model_dump(exclude=of_use) == spec.model_dump(exclude=of_use):
+            return job.earlier.stages().get(PRMS + name)
+    return None
+
+
+def _cached_warm_start(job: LoadedRecipe, recipe: Recipe) -> str:
+    assert recipe.warm_start is not None
+    demonstrations = worked_problems(job.data.train, recipe.warm_start, job.grader.checker, recipe.seed)
+    examples = make_examples(make_prompter(recipe, job.tools), recipe.steps, demonstrations)
     inputs = [
         recipe.model_dump(include={"seed", "lora", "warm_start"}),
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],
@@ -51,57 +120,47 @@ def starting_policy(recipe: Recipe, problems: Sequence[Problem], tools: Sequence
     return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples)))
 
 
-def ready_prm(spec: PrmSpec, recipe: Recipe, policy: str, problems: Sequence[Problem]) -> PrmSpec:
-    """The spec itself if it names a scorer. Otherwise a PRM is trained, and the spec returned names that."""
-    if spec.is_ready_made:
-        return spec
-    settings, knowledge = spec.training, load_knowledge(spec.knowledge) if spec.knowledge else []
-    labelled, source = spec.problems_to_label(recipe.data, problems), None
-    if isinstance(spec.labels, LabelSettings):
-        if spec.warm_start_seed is not None:
-            own = recipe.model_copy(update={"seed": spec.warm_start_seed})
-            policy = starting_policy(own, problems, build_tools(recipe.tools))
-        source = _labels(recipe, policy, labelled, spec.labels, knowledge)
-        traces = read_labels(source / _LABELS)
-    elif spec.labels:
-        traces = read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None)
-    else:
-        traces = corrupted_traces(labelled, settings.traces, settings.seed)
-    if not spec.has_teacher:
-        check_labels(traces, settings)
-    data = [*map(label_line, traces), *map(astuple, knowledge)]
-    inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
-    if spec.agent:
-        inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
-    folder = _stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), source)
-    return spec.model_copy(update={"path": str(folder)})
-
-
-def _labels(
-    recipe: Recipe, policy: str, problems: Sequence[Problem], settings: LabelSettings, knowledge: list[Passage]
-) -> Path:
-    problems = problems[: settings.problems]
-    inputs = [*labelling_inputs(recipe, policy, settings, knowledge), repr(problems)]
-    label = partial(
-        write_labels, recipe=recipe, policy=policy, problems=problems, settings=settings, knowledge=knowledge
-    )
-    return _stage("labels", inputs, partial(_label, label, scratch_for("labels", inputs) / _LABELS))
-
-
-def _label(label: Callable[[Path], None], scratch: Path, folder: Path) -> None:
-    label(scratch)
-    scratch.rename(folder / _LABELS)
-    shutil.rmtree(scratch.parent)
-
-
 def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
     assert recipe.warm_start is not None
     transformers.set_seed(recipe.seed)
     model = load_policy(recipe.model, recipe.lora, model_options(recipe))
-    bf16 = trainer_arguments(recipe)["bf16"]
-    fine_tune(model, examples, recipe.warm_start, seed=recipe.seed, bf16=bf16)
+    fine_tune(model, examples, recipe.warm_start, seed=recipe.seed, bf16=trainer_arguments(recipe)["bf16"])
     model.save_pretrained(folder)
     load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"]).save_pretrained(folder)
+
+
+def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
+    recipe, settings, knowledge = job.recipe, spec.training, spec.passages()
+    problems, source = spec.problems_to_label(recipe.data, job.data.train), None
+    if isinstance(spec.labels, LabelSettings):
+        if spec.warm_start_seed is not None and recipe.warm_start:
+            policy = _cached_warm_start(job, recipe.model_copy(update={"seed": spec.warm_start_seed}))
+        problems = problems[: spec.labels.problems]
+        key = [*labelling_inputs(recipe, policy, spec.labels, knowledge), repr(problems)]
+        write = partial(write_labels, recipe, policy, problems, spec.labels, knowledge)
+        source = _stage("labels", key, partial(_label, write, scratch_for("labels", key) / _LABELS))
+        traces = read_labels(source / _LABELS)
+    elif spec.labels:
+        traces = read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None)
+    else:
+        traces = corrupted_traces(problems, settings.traces, settings.seed)
+    data = [*map(label_line, _checked(traces, spec)), *map(astuple, knowledge)]
+    inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
+    if spec.agent:
+        inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
+    return str(_stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), source))
+
+
+def _label(write: Callable[[Path], None], scratch: Path, folder: Path) -> None:
+    write(scratch)
+    scratch.rename(folder / _LABELS)
+    shutil.rmtree(scratch.parent)
+
+
+def _checked(traces: list[LabelledTrace], spec: PrmSpec) -> list[LabelledTrace]:
+    if not spec.has_teacher:
+        check_labels(traces, spec.training)
+    return traces
 
 
 def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmSpec, folder: Path) -> None:
@@ -138,3 +197,78 @@ def _die_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
+
+
+def labelling_inputs(
+    recipe: Recipe, policy: str, settings: LabelSettings, knowledge: Sequence[Passage]
+) -> list[object]:
+    """All that labels depend on, but for the problems."""
+    if settings.method == "corruptions":
+        return [settings.described()]
+    sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(("_length", "_p", "_k", "_kwargs"))}
+    prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
+    grading = [spec.options for spec in recipe.rewards if spec.is_outcome]
+    judging = [fingerprint(settings.judge.model), repr(knowledge)] if settings.judge else []
+    splitter, _, _ = str(recipe.steps.split).rpartition(":")
+    splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
+    return [settings.described(), fingerprint(policy), sampling, prompting, grading, *judging, *splitting]
+
+
+def write_labels(
+    recipe: Recipe,
+    policy: str,
+    problems: Sequence[Problem],
+    settings: LabelSettings,
+    knowledge: list[Passage],
+    file: Path,
+) -> None:
+    """Appends a batch at a time. If the file has the start of the same work, it goes on from there."""
+    problems, samples = problems[: settings.problems], settings.method != "corruptions"
+    inputs = labelling_inputs(recipe, policy, settings, knowledge)
+    inputs += [] if samples else [repr(problems)]  # planting errors shuffles them all
+    jobs = [job for job in _digests(inputs, problems) for _ in range(settings.samples)]
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_name(f".{file.name}.lock"), timeout=0):
+            rows, batch_rows = len(jobs), settings.batch_problems * settings.samples
+            if (done := _keep_whole_batches(file, jobs, batch_rows)) >= rows:
+                return
+            sampler = frozen_policy(recipe, policy, build_tools(recipe.tools)) if samples else None
+            judge = Judge(settings.judge, knowledge) if settings.judge else None
+            labeller = Labeller(settings, sampler, grader(recipe), judge)
+            with tqdm(desc="Labelling", initial=done, total=rows, unit="trace") as progress:
+                for batch in labeller.batches(problems, skip=done // batch_rows):
+                    stamped = (replace(item, about={**item.about, "job": jobs[int(item.id) - 1]}) for item in batch)
+                    with file.open("a", encoding="utf-8") as labels:
+                        labels.writelines(map(label_line, stamped))
+                    progress.update(len(batch))
+    except Timeout:
+        raise UserError(f"Another process is writing {file}. Wait for it, or choose another file.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Mend that, and run the command again.") from None
+
+
+def _digests(inputs: list[object], problems: Sequence[Problem]) -> Iterator[str]:
+    """One for each problem, of it and all before it, so that a file can be extended and never goes stale."""
+    digest = sha256(json.dumps(inputs, sort_keys=True).encode())
+    for problem in problems:
+        digest.update(ascii(problem).encode())
+        yield digest.hexdigest()[:12]
+
+
+def _keep_whole_batches(file: Path, jobs: Sequence[str], batch_rows: int) -> int:
+    """How many rows are done. An unfinished batch is cut off, and a file of anything else is left alone."""
+    if not file.exists():
+        return 0
+    *whole, torn = file.read_bytes().split(b"\n")
+    endings = (f'"job": "{job}"}}'.encode() for job in jobs)
+    is_ours = all(line.rstrip().endswith(ending) for line, ending in zip(whole, endings, strict=False))
+    if not is_ours or not _ROW_START.startswith(torn[: len(_ROW_START)]):
+        raise UserError(f"{file} holds something other than the start of these labels. Choose another file.")
+    rows = len(jobs)
+    kept = len(whole) if len(whole) >= rows else len(whole) // batch_rows * batch_rows
+    with file.open("r+b") as labels:
+        labels.truncate(sum(len(line) + 1 for line in whole[:kept]))
+    if kept:
+        logger.info("%s has %d of the %d traces already.", file, min(kept, rows), rows)
+    return kept

@@ -44,9 +44,6 @@ class StepSettings(Settings):
             raise ValueError("max_tokens must be at least twice min_tokens, so that a long step can be cut in two")
         return self
 
-    def located(self, locate: Callable[[str], str]) -> Self:
-        return self.model_copy(update={"split": locate(self.split)}) if isinstance(self.split, str) else self
-
     @property
     def has_own_splitter(self) -> bool:
         return self.split not in get_args(Boundary)

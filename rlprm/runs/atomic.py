@@ -2,12 +2,23 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
 def staging(path: Path) -> Path:
     """Where to build what `publish` will move to `path`."""
     return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """An empty folder to fill, which then takes the place of `path`."""
+    shutil.rmtree(staging(path), ignore_errors=True)
+    staging(path).mkdir(parents=True)
+    yield staging(path)
+    publish(path)
 
 
 def publish(path: Path) -> None:

@@ -11,12 +11,12 @@ from typing import Any
 
 from filelock import FileLock
 
-from rlprm.runs.atomic import publish, staging, write_text
+from rlprm.runs.atomic import staged, write_text
 from rlprm.runs.timing import device_seconds
 
 logger = logging.getLogger(__name__)
 
-_SECONDS = ".seconds"
+_SECONDS, ORIGIN = ".seconds", ".origin"
 
 
 def cache_root() -> Path:
@@ -38,20 +38,33 @@ def cached(
         if folder.is_dir():
             logger.log(logging.DEBUG if quiet else logging.INFO, "Reusing %s", folder)
         else:
-            shutil.rmtree(staging(folder), ignore_errors=True)
-            staging(folder).mkdir()
-            start = device_seconds()
-            build(staging(folder))
-            seconds = {**(seconds_spent(source) if source else {}), kind: device_seconds() - start}
-            write_text(folder.with_suffix(_SECONDS), json.dumps(seconds))
-            publish(folder)
+            with staged(folder) as scratch:
+                start = device_seconds()
+                build(scratch)
+                seconds = {**(seconds_spent(source) if source else {}), kind: device_seconds() - start}
+                write_text(folder.with_suffix(_SECONDS), json.dumps(seconds))
     return folder
+
+
+def copy_cached(folder: str, copy: Path) -> None:
+    """A note beside the copy gives it the original's fingerprint and seconds, wherever it is moved."""
+    with staged(copy) as scratch:
+        shutil.copytree(folder, scratch, dirs_exist_ok=True)
+        origin = {"fingerprint": fingerprint(folder), "seconds": seconds_spent(folder)}
+        write_text(Path(f"{copy}{ORIGIN}"), json.dumps(origin))
+
+
+def is_cached(folder: str) -> bool:
+    """Whether it is in the cache, or is a run's copy of a folder that was."""
+    return Path(folder).is_relative_to(cache_root()) or bool(_origin(folder))
 
 
 def seconds_spent(folder: str | Path) -> dict[str, float]:
     """What it took to make a cached folder, by kind of stage. Nothing is known of any other."""
     note = Path(folder).with_suffix(_SECONDS)
-    return json.loads(note.read_text()) if note.parent == cache_root() and note.exists() else {}
+    if note.parent == cache_root() and note.exists():
+        return json.loads(note.read_text())
+    return _origin(folder).get("seconds", {})
 
 
 def scratch_for(kind: str, inputs: Any) -> Path:
@@ -65,5 +78,12 @@ def _name(kind: str, inputs: Any) -> str:
 
 def fingerprint(model: str) -> Any:
     """Tells apart models that have stood in the same folder; a hub name is taken at its word."""
+    if origin := _origin(model):
+        return [origin["fingerprint"][0], *map(tuple, origin["fingerprint"][1:])]
     files = sorted(Path(model).iterdir()) if Path(model).is_dir() else []
     return [model, *((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)]
+
+
+def _origin(folder: str | Path) -> dict[str, Any]:
+    note = Path(f"{folder}{ORIGIN}")
+    return json.loads(note.read_text()) if note.is_file() else {}

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from rlprm.errors import UserError
 from rlprm.runs.atomic import staging, write_text
+from rlprm.runs.cache import ORIGIN, copy_cached
 
 FORMAT = 1
 """Of summary.json, and of the logs beside it."""
@@ -24,7 +25,9 @@ ANSWERS, SUMMARY = "answers.jsonl", "summary.json"
 CHECKPOINTS = "checkpoint-*/trainer_state.json"
 """The pattern of whole ones."""
 LOCK = ".lock"
-_PREVIOUS = "previous"
+WARM_START, PRMS, SCORER = "warm_start", "prms/", "scorer"
+"""Of the copies under stages/. A PRM goes by its reward's name, or in a search by `SCORER`."""
+_PREVIOUS, _STAGES = "previous", "stages"
 
 
 @dataclass
@@ -72,9 +75,9 @@ class RunFolder:
         """The folder of a run that is to go on."""
         if output_dir is None and recipe.name != "recipe.yaml":
             raise UserError("--resume needs the run's folder. Pass --output_dir, or run the recipe.yaml inside it.")
-        if not (path := Path(output_dir or recipe.parent).expanduser().resolve()).is_dir():
-            raise UserError(f"{path} is no folder, so there is no checkpoint. Start a new run, without --resume.")
-        return cls(path)
+        if not (folder := cls(Path(output_dir or recipe.parent).expanduser().resolve())).recipe.is_file():
+            raise UserError(f"{folder.path} holds no run, so there is no checkpoint. Start one, without --resume.")
+        return folder
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -96,15 +99,43 @@ class RunFolder:
         return self.path / "recipe.yaml"
 
     @property
+    def is_run(self) -> bool:
+        """Of training or of a search."""
+        return self.recipe.is_file() and any((self.path / log).is_file() for log in (METRICS, ANSWERS))
+
+    @property
     def is_finished(self) -> bool:
         return (self.path / SUMMARY).exists()
 
     def summary(self) -> dict[str, Any]:
         return json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
 
+    def keep(self, name: str, stage: str) -> str:
+        """The run's own copy of a cached warm start or PRM. One that it holds already stays."""
+        if not (copy := self.path / _STAGES / name).is_dir():
+            copy_cached(stage, copy)
+        return str(copy)
+
+    def stages(self) -> dict[str, str]:
+        """The folders of its warm start and PRMs. Where it holds no copy, those that its summary names."""
+        summary, root = self.summary() if self.is_finished else {}, self.path / _STAGES
+        found = {PRMS + name: path for name, path in summary.get("prms", {SCORER: summary.get("scorer")}).items()}
+        found[WARM_START] = summary.get("starting_policy") or summary.get("policy")
+        copies = (note.with_suffix("") for note in root.rglob(f"*{ORIGIN}"))
+        found |= {copy.relative_to(root).as_posix(): str(copy) for copy in copies}
+        return {name: path for name, path in found.items() if path and Path(path).is_dir()}
+
+    def only_prm(self) -> str:
+        prms = [path for name, path in sorted(self.stages().items()) if name != WARM_START]
+        if len(prms) != 1:
+            remedy = f"Name one of them: {', '.join(prms)}" if prms else "Name a PRM's own folder"
+            raise UserError(f"The run {self.path} has {len(prms) or 'no'} PRMs on this machine. {remedy}.")
+        return prms[0]
+
     def release_if_unused(self) -> None:
         """Give up the claim of a run that failed before it had any result."""
-        if [each for each in self.path.iterdir() if each.name != LOCK] == [self.recipe]:
+        if {each.name for each in self.path.iterdir()} - {LOCK, _STAGES} == {self.recipe.name}:
+            shutil.rmtree(self.path / _STAGES, ignore_errors=True)
             (self.path / LOCK).unlink(missing_ok=True)
             self.recipe.unlink()
 
@@ -173,10 +204,7 @@ class RunFolder:
 def _new_folder(name: str) -> Path:
     stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
     for attempt in count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            (path := Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")).mkdir(parents=True)
+            break
     return path

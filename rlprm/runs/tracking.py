@@ -17,7 +17,7 @@ from rlprm.settings import Settings
 logger = logging.getLogger(__name__)
 
 _TABLE_ROWS = 16
-_TABLE_EVERY = 10  # rounds of sampling; each table is a file of its own
+_TABLE_EVERY = 10  # generation batches; each table is a file of its own
 _TABLE_COLUMNS = ["update", "problem", "question", "gold", "completion", "correct", "rewards", "step_advantages"]
 
 
@@ -74,10 +74,10 @@ class Tracker(TrainerCallback):
     def __init__(self, folder: RunFolder, wandb_run: Any = None) -> None:
         self._folder = folder
         self._run = wandb_run
-        self._rounds = 0
+        self._batches = 0
 
-    def log(self, update: int, series: dict[str, Any]) -> None:
-        row = {"update": update, **series}
+    def log(self, update: int, metrics: dict[str, Any]) -> None:
+        row = {"update": update, **metrics}
         self._folder.append(METRICS, [row])
         if self._run is not None:
             self._run.log(row)
@@ -89,10 +89,10 @@ class Tracker(TrainerCallback):
     def on_rollouts(self, args: Any, state: Any, records: Sequence[dict[str, Any]]) -> None:
         update = state.global_step + 1
         self._folder.append(ROLLOUTS, ({"update": update, **record} for record in records))
-        if self._run is not None and self._rounds % _TABLE_EVERY == 0:
+        if self._run is not None and self._batches % _TABLE_EVERY == 0:
             rows = [[update, *_table_cells(record)] for record in records[:_TABLE_ROWS]]
             self._run.log({"update": update, "rollouts": wandb.Table(columns=_TABLE_COLUMNS, data=rows)})
-        self._rounds += 1
+        self._batches += 1
 
 
 def _table_cells(record: dict[str, Any]) -> list[str]:

@@ -23,7 +23,7 @@ from rlprm.validation import Section, validate
 
 FORMAT = 2
 """Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""
-SETTINGS_FILE, _KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
+SETTINGS_FILE, KNOWLEDGE_FILE = "prm.json", "knowledge.jsonl"
 
 CalibrationMethod = Literal["temperature", "platt", "isotonic"]
 
@@ -109,12 +109,12 @@ class SavedPrm:
 
     def knowledge(self, other: str | Path | None = None) -> list[Passage]:
         """The knowledge base saved with it, unless another is given."""
-        own = self.folder / _KNOWLEDGE_FILE
+        own = self.folder / KNOWLEDGE_FILE
         return load_knowledge(other or own) if other or own.exists() else []
 
     def write(self, knowledge: Sequence[Passage] = ()) -> None:
         if knowledge:
-            write_text(self.folder / _KNOWLEDGE_FILE, "".join(json.dumps(asdict(each)) + "\n" for each in knowledge))
+            write_text(self.folder / KNOWLEDGE_FILE, "".join(json.dumps(asdict(each)) + "\n" for each in knowledge))
         fields = {"format": FORMAT, "kind": self.kind, **self.settings, "calibration": self.calibration.model_dump()}
         write_text(self.folder / SETTINGS_FILE, json.dumps(fields, indent=2) + "\n")
 

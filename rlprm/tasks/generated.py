@@ -1,7 +1,6 @@
 """The registry of problem generators. Other code asks here, and knows no generator's domain or format."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -30,11 +29,6 @@ class GeneratorSections(Settings):
 
 
 GENERATORS = dict.fromkeys(GeneratorSections.model_fields, Generator(generate_problems, check_steps, plant_mistake))
-
-
-def names_generator(source: str) -> bool:
-    """A dataset in the working folder keeps its name, unless that is `finance`."""
-    return source == "finance" or (source in GENERATORS and not Path(source).exists())
 
 
 def is_generated(problem: Problem) -> bool:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rlprm.cli.grade import grade
+from rlprm.cli.data import grade
 from rlprm.errors import UserError
 
 GOOD_ROW = {"answer": 0.14464, "response": "Answer: 14.46%"}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from launching import log, summary, weights
+from launching import contents, log, summary, weights
 
 from rlprm.errors import UserError
 from rlprm.files.bundled import BUNDLED
@@ -63,10 +63,6 @@ def test_a_request_to_stop_waits_for_the_round_and_resumes_exactly(recipe, rlprm
     assert log("broken", "predictions") == log("whole", "predictions")
     assert [row["update"] for row in log("broken", "metrics")] == [row["update"] for row in log("whole", "metrics")]
     assert len({run.name.rpartition("-")[2] for run in Path("broken").glob("wandb/offline-run-*")}) == (status == 143)
-
-
-def contents(folder):
-    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def refuse(*_):

@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_the_real_recipes_count_every_model_and_fit_80_gb(plan, recipe, policy, 
 
 def test_each_way_of_saving_memory_saves_some(plan):
     totals = [plan("finqa_7b", config)["total"] for config in ("ddp", "zero2", "zero3", "zero3_offload")]
-    assert totals == sorted(totals, reverse=True) and totals[0] > 150
+    assert all(more > less + 1 for more, less in pairwise(totals)) and totals[0] > 150
     assert plan("finqa_7b", "zero3", "--rewards.1.prm.placement.precision", "4bit")["total"] < totals[2] - 10
     apart = plan("finqa_7b", "zero3", "--rewards.1.prm.placement.device", "[cuda:8,cuda:9]")
     assert apart["total"] < totals[2] - 16 and apart["'grounded_prm': up to 4 copies on cuda:8 or cuda:9"] > 64

@@ -1,5 +1,6 @@
 import ast
 import json
+import pickle
 import re
 import runpy
 from collections import Counter
@@ -12,7 +13,7 @@ from rlprm.config.recipe import validate_recipe
 from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import read_yaml
-from rlprm.pipeline.train.job import prepare
+from rlprm.pipeline.train.rl import prepare
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.tasks.selection import hold_out, mix
 
@@ -132,6 +133,20 @@ def test_models_in_the_working_folder_keep_the_names_that_caches_and_unfinished_
     assert located.rewards[1].prm.judge.model == str(Path("mine").resolve())
 
 
+def test_a_recipe_reaches_a_stages_own_process_without_the_plugins_that_it_has_loaded(recipe):
+    (recipe.parent / "own.py").write_text("def cut(text):\n    return [text]\n\ndef rule(group):\n    return []\n")
+    loaded = job(recipe, "--steps.split", "own.py:cut", "--rewards.grounded_prm.credit", "own.py:rule").recipe
+    sent = pickle.dumps(loaded)
+    assert b"rlprm_plugin_own" not in sent  # a module that no other process can import
+    assert pickle.loads(sent) == loaded and pickle.loads(sent).steps.splitter("a") == ["a"]
+
+
+def test_a_generators_name_means_the_generator_whatever_the_working_folder_holds(recipe):
+    Path("maths").mkdir()
+    sources = job(recipe, "--data.eval", "[{source: maths, size: 2}]").recipe.data.eval
+    assert [each.source for each in sources] == ["maths"]
+
+
 def test_a_preset_beside_the_recipe_comes_before_the_bundled_one(recipe):
     (recipe.parent / "outcome.yaml").write_text("use: rlprm:OutcomeReward\nweight: 5")
     assert job(recipe).recipe.rewards[0].weight == 5
@@ -147,7 +162,7 @@ def test_each_way_to_name_a_reward(recipe, tmp_path, monkeypatch, use):
     (site / "shiny-1.dist-info" / "entry_points.txt").write_text("[rlprm.rewards]\nshiny = installed_rewards:variety\n")
     (site / "installed_rewards.py").write_text((recipe.parent / "mine.py").read_text())
     monkeypatch.syspath_prepend(site)
-    assert list(job(recipe, "--rewards", json.dumps([use])).plugins) == [use.rpartition(":")[2]]
+    assert [each.name for each in job(recipe, "--rewards", json.dumps([use])).rewards] == [use.rpartition(":")[2]]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard
 from safetensors import SafetensorError
 
 from rlprm.errors import UserError
-from rlprm.pipeline.train import job
+from rlprm.pipeline.train import rl
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.rl.grpo import GRPOTrainer
 
@@ -34,7 +34,7 @@ def test_prompts_without_answers_train_and_need_a_chat_template_if_they_are_conv
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_load(recipe, rlprm, monkeypatch):
-    monkeypatch.setattr(job, "_capacity", lambda: 1000)
+    monkeypatch.setattr(rl, "_capacity", lambda: 1000)
     assert "Choose a smaller model" in rlprm("train", recipe, *PLAIN, status=2).err
 
 

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from launching import log, summary
+from launching import contents, log, summary
 from loopback import stand_in
 
 import rlprm as package
@@ -47,17 +47,18 @@ def test_a_search_streams_its_answers_and_goes_on_after_an_interruption(search, 
 def test_a_search_does_not_go_on_with_other_answers_or_documents(search, rlprm):
     Path("facts.md").write_text("Quick ratio = cash / debts")
     Path("q.json").write_text(json.dumps([{"question": "Quick ratio?", "answer": "3"}]))
-    flags = "--data q.json --search.methods beam --search.scorer.knowledge facts.md --output_dir out"
-    rlprm("search", search, *flags.split())
+    flags = "--data q.json --search.methods beam --search.scorer.knowledge facts.md --search.scorer.agent null"
+    rlprm("search", search, *flags.split(), "--output_dir", "trained")
+    rlprm("search", search, *flags.split(), "--output_dir", "out", "--search.scorer.path", summary("trained")["scorer"])
     rlprm("search", "out", "--resume")
-    finished = {file: file.read_bytes() for file in Path("out").iterdir()}
+    finished = contents("out")
     with RunFolder(Path("out")).locked():
         assert "Another process is writing" in rlprm("search", "out", "--resume", status=2).err
     for file, edit in (Path("q.json"), ('"3"', '"4"')), (Path("facts.md"), ("cash", "sales")):
         file.write_text((before := file.read_text()).replace(*edit))
         assert "have changed" in rlprm("search", "out", "--resume", "--search.methods", "greedy", status=2).err
         file.write_text(before)
-    assert {file: file.read_bytes() for file in Path("out").iterdir()} == finished
+    assert contents("out") == finished
 
 
 def test_one_question_shows_its_steps_evidence_and_pruned_branches(search, rlprm):

@@ -11,11 +11,10 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.recipe import Recipe, grader, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError, naming, suggest
-from rlprm.pipeline.policies import grader
-from rlprm.pipeline.train.job import Job, prepare
+from rlprm.pipeline.train.rl import Job, prepare
 from rlprm.settings import Settings
 from rlprm.validation import validate
 

@@ -21,7 +21,7 @@ from rlprm.experiments.findings import AUDIT
 from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Document, as_text, write_report
 from rlprm.labelling.labeller import LabelSettings
-from rlprm.pipeline.train.job import Job
+from rlprm.pipeline.train.rl import Job
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder

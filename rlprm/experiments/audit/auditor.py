@@ -18,7 +18,7 @@ from tqdm.auto import tqdm
 
 from rlprm.config.recipe import Recipe, validate_recipe
 from rlprm.config.resolve import read_recipe
-from rlprm.config.rewards import PrmSpec, RewardSpec, build_plugin, build_prm_reward, check_prm
+from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards, open_prms
 from rlprm.config.trainer import algorithm
 from rlprm.credit import PluginRule
 from rlprm.credit.tree import TreeRule
@@ -31,9 +31,9 @@ from rlprm.experiments.audit import signals
 from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, SignalCost, SignalFindings
 from rlprm.labelling.methods import Completer
 from rlprm.models.loading import device_name
-from rlprm.pipeline.policies import check_prompt_lengths, frozen_model, grader, sampling_from
-from rlprm.pipeline.stages import ready_prm, starting_policy
-from rlprm.pipeline.train.job import Job, prepare
+from rlprm.pipeline.loading import check_prompt_lengths, frozen_model, frozen_policy
+from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
+from rlprm.pipeline.train.rl import Job, prepare
 from rlprm.rewards.base import CallReward, OwnsPhase
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.functions import FunctionReward
@@ -119,16 +119,15 @@ def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
     A user's rule may only change the advantages so far, so it keeps the recipe's rewards that have no rule.
     """
     recipe, train = job.recipe, job.data.train
-    (alone,) = rewards = RewardManager([build_prm_reward(spec, None) if spec.prm else build_plugin(spec)])
+    (alone,) = rewards = build_rewards([spec])
     if isinstance(alone.reward, CallReward) and not job.tools:
         raise UserError(f"The reward '{spec.name}' scores tool calls, and there are no tools. Add `tools`.")
     check_problems(train, rewards, job.tools)
     if spec.prm:
-        check_prm(spec.prm, spec.prm.problems_to_label(recipe.data, train))
+        check_prm(job, spec.prm)
     specs = [spec.model_copy(update={"weight": 1.0})]
-    if isinstance(alone.rule, PluginRule) and job.plugins:
-        others = RewardManager(list(job.plugins.values()))
-        plain = {each.name for each in others if each.rule is None and not isinstance(each.reward, OwnsPhase)}
+    if isinstance(alone.rule, PluginRule):
+        plain = {each.name for each in job.rewards if each.rule is None and not isinstance(each.reward, OwnsPhase)}
         specs = [other for other in recipe.rewards if other.name in plain - {spec.name}] + specs
     tree = recipe.tree or (TreeSettings() if isinstance(alone.rule, TreeRule) else None)
     return recipe.model_copy(update={"rewards": specs, "trainer": recipe.trainer | {"algorithm": "grpo"}, "tree": tree})
@@ -140,10 +139,10 @@ def run_audit(plan: Plan) -> Path:
     job, recipe = plan.job, plan.job.recipe
     with RunFolder.begin(plan.output_dir, f"{job.file.stem}-audit", recipe.to_yaml(), resumes_from="") as folder:
         check_prompt_lengths(recipe, job.tools, plan.problems)
-        weights = starting_policy(recipe, job.data.train, job.tools)
+        weights = starting_policy(job)
         audited = {name: own for name, own in plan.signals.items() if algorithm(own) == "grpo"}
         prms = {
-            name: {spec.name: ready_prm(spec.prm, own, weights, job.data.train) for spec in own.rewards if spec.prm}
+            name: {reward: ready_prm(replace(job, recipe=own), prm, weights) for reward, prm in own.prms.items()}
             for name, own in audited.items()
         }
         start, auditor = perf_counter(), _Auditor(plan, weights, folder)
@@ -170,7 +169,7 @@ class _Auditor:
     def __init__(self, plan: Plan, weights: str, folder: RunFolder) -> None:
         self._plan, self._folder, recipe = plan, folder, plan.job.recipe
         self._model = frozen_model(recipe, weights)
-        self._policy, self._grader = sampling_from(self._model, recipe, plan.job.tools), grader(recipe)
+        self._policy, self._grader = frozen_policy(recipe, self._model, plan.job.tools), plan.job.grader
         self._values = Completer(self._policy, self._grader, plan.settings.completions, recipe.seed)
         self._sample_once = cache(self._sample)
         self.outcomes: list[bool] = []
@@ -215,7 +214,9 @@ class _Auditor:
 
     def _rewards(self, recipe: Recipe, prms: dict[str, PrmSpec]) -> tuple[RewardManager, float]:
         """With the seconds that they took to make."""
-        rewards = [build_prm_reward(s, prms[s.name]) if s.prm else build_plugin(s) for s in recipe.rewards]
+        manager = build_rewards(recipe.rewards)
+        open_prms(manager, prms)
+        rewards = [each.reward for each in manager]
         if any(isinstance(reward, ExpertStepReward) for reward in rewards):  # it goes first, and alone
             return RewardManager([signals.ExpertLikeness()]), 0
         seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
@@ -230,7 +231,7 @@ class _Auditor:
                 reward.scorer = signals.fit_sprm(self._model, chains, groups, self._grader, reward.settings)
                 seconds += device_seconds() - start
             reward.check([*train, *self._plan.problems])
-        return RewardManager(rewards, [spec.weight for spec in recipe.rewards]), seconds
+        return manager, seconds
 
     def _keep(self, name: str, kept: list[signals.CreditedGroup]) -> None:
         """For the report's viewer: the same problems under each signal."""

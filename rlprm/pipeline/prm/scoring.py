@@ -1,4 +1,4 @@
-"""What `rlprm prm eval` and `rlprm prm score` gather, and calibrating on it."""
+"""What `rlprm prm eval` and `rlprm prm score` gather and show, and calibrating on it."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ from rlprm.errors import UserError
 from rlprm.files.records import as_list, as_text, read_records
 from rlprm.files.text import printable
 from rlprm.metrics.steps import Metrics, Scored, counted_steps
-from rlprm.runs.cache import cache_root
+from rlprm.runs.cache import is_cached
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
 from rlprm.types import LabelledTrace, Trace, Verdict
@@ -33,12 +33,11 @@ def verdicts_of(scorer: StepScorer, traces: Sequence[Trace]) -> Iterator[Verdict
 
 
 def scored_by(scorer: StepScorer, traces: Sequence[LabelledTrace]) -> list[Scored]:
-    """Steps after the first error count in no figure, so a scorer that looks only backwards is spared them."""
+    """Steps after the first error count in no metric, so a scorer that looks only backwards is spared them."""
     spared = getattr(scorer, "prefix_only", False)
     ends = [item.first_error + 1 if spared and item.first_error is not None else None for item in traces]
-    verdicts = verdicts_of(
-        scorer, [replace(i.trace, steps=i.trace.steps[:n]) for i, n in zip(traces, ends, strict=True)]
-    )
+    cut = [replace(item.trace, steps=item.trace.steps[:end]) for item, end in zip(traces, ends, strict=True)]
+    verdicts = verdicts_of(scorer, cut)
     return [(item, _padded(v.scores if v else (), item)) for item, v in zip(traces, verdicts, strict=True)]
 
 
@@ -73,8 +72,8 @@ def calibrate(
     """Fits a calibration to the scorer's raw scores, and saves it in the scorer's folder."""
     if folder is None or not hasattr(scorer, "calibration"):
         raise UserError("Only a folder from `rlprm prm train` can keep a calibration. Leave out --calibrate-on.")
-    if Path(folder).resolve().is_relative_to(cache_root()):
-        raise UserError(f"{folder} is in the cache, and runs rely on it as it is. Calibrate a copy.")
+    if is_cached(folder):
+        raise UserError(f"{folder} belongs to the cache or to a run, which rely on it as it is. Calibrate a copy.")
     measured = {(item.trace.query.question, item.trace.query.context) for item in measured_on}
     if shared := sum((item.trace.query.question, item.trace.query.context) in measured for item in traces):
         logger.warning("%d calibration traces are on questions that are measured too, which flatters ECE.", shared)
@@ -104,19 +103,19 @@ def _padded(scores: Sequence[float | None], item: LabelledTrace) -> list[float |
     return [*scores, *[None] * len(item.labels)][: len(item.labels)]
 
 
-def describe_figures(figures: Metrics) -> str:
-    lines = [f"{figures['traces']} traces; {figures['steps']} steps scored, {figures['wrong_steps']} of them wrong"]
-    lines[0] += f"; {figures['unscored_steps']} steps have no score" * bool(figures["unscored_steps"])
-    lines += [f"  {name:6} {_figure(figures, name.lower())}" for name in ("F1", "AUROC", "ECE", "Brier")]
-    if figures.get("compared_with_labels"):
-        share, count = figures["agreement_with_labels"], figures["compared_with_labels"]
+def describe_metrics(metrics: Metrics) -> str:
+    lines = [f"{metrics['traces']} traces; {metrics['steps']} steps scored, {metrics['wrong_steps']} of them wrong"]
+    lines[0] += f"; {metrics['unscored_steps']} steps have no score" * bool(metrics["unscored_steps"])
+    lines += [f"  {name:6} {_metric(metrics, name.lower())}" for name in ("F1", "AUROC", "ECE", "Brier")]
+    if metrics.get("compared_with_labels"):
+        share, count = metrics["agreement_with_labels"], metrics["compared_with_labels"]
         lines.append(f"The sheet agrees with the file's labels on {share:.0%} of {count} steps.")
     for key in ("domain", "generator", "error"):
-        slices = figures[f"by_{key}"]
+        slices = metrics[f"by_{key}"]
         lines += [f"By {key}:"] * (len(slices) > 1)
         for name, own in slices.items() if len(slices) > 1 else ():
-            other = f"caught {own['caught']:.0%}" if key == "error" else f"F1 {_figure(own, 'f1')}"
-            lines.append(f"  {printable(name):28} {own['wrong_steps']:5} wrong  AUROC {_figure(own, 'auroc')}  {other}")
+            other = f"caught {own['caught']:.0%}" if key == "error" else f"F1 {_metric(own, 'f1')}"
+            lines.append(f"  {printable(name):28} {own['wrong_steps']:5} wrong  AUROC {_metric(own, 'auroc')}  {other}")
     return "\n".join(lines)
 
 
@@ -152,8 +151,8 @@ def plot_reliability(bins: Sequence[Mapping[str, float]], file: Path) -> None:
         raise UserError(f"Cannot write the plot to {file}: {error}. Name a .png, .svg or .pdf file.") from None
 
 
-def _figure(figures: Metrics, name: str) -> str:
-    if figures[name] is None:
+def _metric(metrics: Metrics, name: str) -> str:
+    if metrics[name] is None:
         return "undefined"
-    interval = figures[f"{name}_interval"]
-    return f"{figures[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+    interval = metrics[f"{name}_interval"]
+    return f"{metrics[name]:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")

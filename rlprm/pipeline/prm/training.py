@@ -1,23 +1,21 @@
 """What `rlprm prm label` and `rlprm prm train` do."""
 
 import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from rlprm.config.paths import RecipePaths
-from rlprm.config.resolve import nest
+from rlprm.config.resolve import RecipePaths, is_recipe, nest
 from rlprm.config.rewards import AgentSpec
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
-from rlprm.pipeline.labels import describe_labels, write_labels
-from rlprm.pipeline.loading import read_subject
-from rlprm.pipeline.stages import starting_policy
+from rlprm.pipeline.loading import load_recipe
+from rlprm.pipeline.stages import starting_policy, write_labels
 from rlprm.runs.atomic import publish, staging
-from rlprm.runs.ranks import join_ranks, on_main
-from rlprm.runs.watchdog import watching_other_ranks
+from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.scorers.saved import write_prm_card
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
 from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
@@ -25,18 +23,23 @@ from rlprm.validation import validate
 
 
 def label(source: str, out: Path, split: str, knowledge: str | None, overrides: Mapping[str, Any]) -> str:
+    """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the questions."""
     own = {key: value for key, value in overrides.items() if key.partition(".")[0] in LabelSettings.model_fields}
     settings = validate(LabelSettings, nest(own), "rlprm prm label")
     others = {key: value for key, value in overrides.items() if key not in own}
     needs_policy = settings.method != "corruptions"
-    subject = read_subject(source, others, needs_policy)
+    bare = {"data": {"train": source}} | ({} if needs_policy else {"model": "-"})
+    job = load_recipe(source if is_recipe(source) else bare, others)
     if knowledge and not settings.judge:
         raise UserError(f"The method {settings.method} reads no knowledge base. Give --knowledge to `prm train`.")
-    passages, problems = load_knowledge(knowledge) if knowledge else [], subject.problems(split)
+    passages, problems = load_knowledge(knowledge) if knowledge else [], job.problems(split)
     settings.check(problems)
-    policy = starting_policy(subject.recipe, subject.data.train, subject.tools) if needs_policy else ""
-    write_labels(out, subject.recipe, policy, problems, settings, passages)
-    return describe_labels(out)
+    write_labels(job.recipe, starting_policy(job) if needs_policy else "", problems, settings, passages, out)
+    traces = read_labels(out)
+    labels = Counter(label for item in traces for label in item.labels)
+    dropped = Counter(item.about["dropped"] for item in traces if "dropped" in item.about)
+    summary = f"{out}: {len(traces)} traces, with {labels[True]} right steps and {labels[False]} wrong ones"
+    return "\n".join([summary, *(f"  {count} have no labels: {reason}" for reason, count in dropped.most_common())])
 
 
 def train(
@@ -52,7 +55,7 @@ def train(
     fields = nest(overrides)
     agent = None
     if kind == "agent":
-        agent = validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent").located(RecipePaths())
+        agent = RecipePaths().locate(validate(AgentSpec, fields.pop("agent", {}), "rlprm prm train: agent"))
     section: type[JudgeTraining | ClassifierTraining] = JudgeTraining if kind == "judge" else ClassifierTraining
     settings = validate(section, fields, "rlprm prm train")
     if agent and isinstance(settings, ClassifierTraining):

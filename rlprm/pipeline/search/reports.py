@@ -1,4 +1,4 @@
-"""What a search found: as figures, as a plot, and as the trail behind one answer."""
+"""What a search found: as metrics, as a plot, and as the trail behind one answer."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,22 +11,22 @@ from rlprm.metrics.estimates import mean_interval, paired_gain, pass_at, wilson_
 from rlprm.search.base import ScoredStep, SearchResult
 from rlprm.types import Query
 
-Row = Mapping[str, Any]
+AnswerRow = Mapping[str, Any]
 
 _CEILING = "pass"
 
 
-def summarise(rows: Sequence[Row], methods: Sequence[str], n: int) -> dict[str, Any]:
-    """Each method's figures at `n`, then pass@k and the curve. Costs are means over questions."""
-    runs: defaultdict[tuple[str, int], list[Row]] = defaultdict(list)
+def summarise(rows: Sequence[AnswerRow], methods: Sequence[str], n: int) -> dict[str, Any]:
+    """Each method's metrics at `n`, then pass@k and the curve. Costs are means over questions."""
+    runs: defaultdict[tuple[str, int], list[AnswerRow]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: (row["n"], row["index"])):
         runs[row["method"], row["n"]].append(row)
-    points = {key: _figures(own, runs.get(("majority", key[1]))) for key, own in runs.items()}
+    points = {key: _metrics(own, runs.get(("majority", key[1]))) for key, own in runs.items()}
     summary: dict[str, Any] = {method: points[method, 1 if method == "greedy" else n] for method in methods}
     summary["eval_size"] = len({row["index"] for row in rows})
     if sampled := runs.get(("majority", n)):
         summary["pass_at"] = {str(k): _pass_at(k, sampled) for k in sorted({*(2**p for p in range(n.bit_length())), n})}
-    summary["curve"] = [{"method": method, **figures} for (method, _), figures in points.items()]
+    summary["curve"] = [{"method": method, **metrics} for (method, _), metrics in points.items()]
     summary["curve"] += [
         {"method": _CEILING, "n": size, **_costs(own), **_pass_at(size, own)}
         for (method, size), own in runs.items()
@@ -35,22 +35,22 @@ def summarise(rows: Sequence[Row], methods: Sequence[str], n: int) -> dict[str, 
     return summary
 
 
-def _figures(rows: Sequence[Row], majority: Sequence[Row] | None) -> dict[str, Any]:
+def _metrics(rows: Sequence[AnswerRow], majority: Sequence[AnswerRow] | None) -> dict[str, Any]:
     correct = [row["correct"] for row in rows]
-    figures = {"n": rows[0]["n"], "accuracy": fmean(correct), "interval": wilson_interval(correct), **_costs(rows)}
-    figures["parsable"] = fmean(row["answer"] is not None for row in rows)
-    figures["out_of_budget"] = fmean(row["out_of_budget"] for row in rows)
+    metrics = {"n": rows[0]["n"], "accuracy": fmean(correct), "interval": wilson_interval(correct), **_costs(rows)}
+    metrics["parsable"] = fmean(row["answer"] is not None for row in rows)
+    metrics["out_of_budget"] = fmean(row["out_of_budget"] for row in rows)
     if majority and rows[0]["method"] not in ("majority", "greedy"):
         voted = [row["correct"] for row in majority]
-        figures["gain_over_majority"], figures["gain_interval"] = paired_gain(voted, correct)
-    return figures
+        metrics["gain_over_majority"], metrics["gain_interval"] = paired_gain(voted, correct)
+    return metrics
 
 
-def _costs(rows: Sequence[Row]) -> dict[str, float]:
+def _costs(rows: Sequence[AnswerRow]) -> dict[str, float]:
     return {name: fmean(row["cost"][name] for row in rows) for name in rows[0]["cost"]}
 
 
-def _pass_at(k: int, rows: Sequence[Row]) -> dict[str, Any]:
+def _pass_at(k: int, rows: Sequence[AnswerRow]) -> dict[str, Any]:
     chances = [pass_at(k, row["branches"], row["right_branches"]) for row in rows]
     if set(chances) <= {0, 1}:  # a bootstrap of equal values would claim certainty
         return {"accuracy": fmean(chances), "interval": wilson_interval(list(map(bool, chances)))}
@@ -66,13 +66,13 @@ def describe_summary(name: str, summary: Mapping[str, Any]) -> str:
         if point["method"] != _CEILING:
             costs = f"{point['policy_tokens']:13.0f} {point['scorer_tokens']:13.0f} {point['seconds']:8.2f}"
             lines.append(f"  {point['method']:14} {point['n']:4}  {_share(point):24} {costs}{''.join(_remarks(point))}")
-    lines += [f"  {f'pass@{k}':19}  {_share(figures)}" for k, figures in summary.get("pass_at", {}).items()]
+    lines += [f"  {f'pass@{k}':19}  {_share(metrics)}" for k, metrics in summary.get("pass_at", {}).items()]
     return "\n".join(lines)
 
 
-def _share(figures: Mapping[str, Any]) -> str:
-    interval = f" ({figures['interval'][0]:.1%} to {figures['interval'][1]:.1%})" if figures["interval"] else ""
-    return f"{figures['accuracy']:6.1%}{interval}"
+def _share(metrics: Mapping[str, Any]) -> str:
+    interval = f" ({metrics['interval'][0]:.1%} to {metrics['interval'][1]:.1%})" if metrics["interval"] else ""
+    return f"{metrics['accuracy']:6.1%}{interval}"
 
 
 def _remarks(point: Mapping[str, Any]) -> Iterator[str]:

@@ -1,150 +1,196 @@
-"""A recipe's policy and scorer, made ready to search."""
+"""Steering a frozen policy with a scorer: for a recipe's problems, for one question, or from Python."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from importlib.metadata import version
-from itertools import chain
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, SearchSpec
-from rlprm.config.rewards import PrmSpec, check_prm
-from rlprm.errors import UserError
-from rlprm.pipeline.loading import LoadedRecipe
-from rlprm.pipeline.policies import check_prompt_lengths, endpoint_policy, frozen_policy, grader
+from rlprm.client import EndpointSettings
+from rlprm.config.recipe import SearchSpec, validate_recipe
+from rlprm.config.resolve import is_recipe, read_recipe
+from rlprm.config.scorers import load_scorer
+from rlprm.errors import UserError, suggest
+from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, check_prompt_lengths, frozen_policy, load_recipe
 from rlprm.pipeline.search.reports import describe_result, describe_summary, plot_curve, summarise
-from rlprm.pipeline.search.searcher import asked
-from rlprm.pipeline.stages import ready_prm, starting_policy
+from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
 from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import ANSWERS, RunFolder
-from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult
+from rlprm.scorers.base import StepScorer
+from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine, Family, check_methods, families
-from rlprm.types import Problem, Query, Rollout
+from rlprm.types import Problem, Query, Reference, Rollout
+from rlprm.validation import validate
+
+_METHODS: tuple[Method, ...] = get_args(Method)
+_TRAIL = ("steps", "pruned", "response")
 
 
-@dataclass(frozen=True)
+def load_for_search(source: str, overrides: Mapping[str, Any], resume: bool = False) -> LoadedRecipe:
+    """`source` is a recipe, a run's folder or one with weights inside it, or a model."""
+    path, overrides = Path(source).expanduser().absolute(), {**overrides, "rlag": None}
+    if is_recipe(source):
+        return load_recipe(source, overrides, resume=resume)
+    if path.is_file():
+        raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
+    folders = (RunFolder(path.resolve()), RunFolder(path.resolve().parent)) if path.is_dir() else ()
+    if not (run := next((folder for folder in folders if folder.is_run), None)):
+        return load_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, resume=resume)
+    if not (run.path / ANSWERS).exists():
+        if not (weights := path / "final" if run is folders[0] else path).is_dir():
+            raise UserError(f"{run.path} has no final/ yet. Name one of its checkpoints.")
+        trained = {"model": str(weights), "warm_start": None}
+        if overrides.get("data.eval"):  # its training is over, and cannot be kept apart from a new set
+            trained["data.split_by"] = None
+        overrides = trained | overrides
+    return load_recipe(str(run.recipe), overrides, run, resume)
+
+
 class SearchJob:
     """All of it is checked before any weights load."""
 
-    subject: LoadedRecipe
-    spec: SearchSpec
-    scorer: PrmSpec | None
-    methods: Sequence[Method]
-
-    @classmethod
-    def of(cls, subject: LoadedRecipe) -> "SearchJob":
-        recipe, has_tools = subject.recipe, bool(subject.tools)
-        spec = recipe.search or SearchSpec()
+    def __init__(self, job: LoadedRecipe) -> None:
+        spec, has_tools = job.recipe.search or SearchSpec(), bool(job.tools)
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise UserError("A search runs in one process. For more GPUs, serve the policy and set search.endpoint.")
         if spec.endpoint:
             spec.endpoint.key()
-            if recipe.warm_start:
+            if job.recipe.warm_start:
                 raise UserError("An endpoint's policy cannot be warm-started. Set `warm_start` to null.")
-        scorer = spec.scorer or next((reward.prm for reward in recipe.rewards if reward.prm), None)
-        if scorer := None if spec.methods and set(spec.methods) <= set(UNSCORED) else scorer:
-            check_prm(scorer, scorer.problems_to_label(recipe.data, subject.data.train))
+        if scorer := None if spec.methods and set(spec.methods) <= set(UNSCORED) else job.recipe.scorer:
+            check_prm(job, scorer)
         is_agent = bool(scorer and scorer.is_agent)
         left_out = {"beam" if is_agent else "agent", *STEPWISE * has_tools}
-        methods = spec.methods or [each for each in (get_args(Method) if scorer else UNSCORED) if each not in left_out]
+        methods = spec.methods or [each for each in (_METHODS if scorer else UNSCORED) if each not in left_out]
         check_methods(methods, scorer is not None, is_agent, has_tools)
-        return cls(subject, spec, scorer, list(dict.fromkeys(methods)))
+        self._job = replace(job, recipe=job.recipe.model_copy(update={"search": spec}))
+        self._spec, self._scorer, self._methods = spec, scorer, list(dict.fromkeys(methods))
+
+    def answer(self, query: Query) -> str:
+        """By the last of the methods, with the steps behind it."""
+        check_prompt_lengths(self._job.recipe, self._job.tools, [_asked(query)])
+        self._make_stages()
+        ((result,),) = self._engine.search([_asked(query)], (self._methods[-1],), self._spec)
+        return describe_result(query, result)
+
+    def run(self) -> str:
+        """Into a folder, in a way that survives interruption. Returns the report for the terminal."""
+        job, problems = self._job, self._job.problems(self._spec.split)
+        job.grader.check(problems)
+        check_prompt_lengths(job.recipe, job.tools, problems)
+        with job.open_folder(["search.curve", "search.methods"], resumes_from=ANSWERS) as folder:
+            if job.resumes:
+                folder.resume(job.recipe.to_yaml())
+            (answers := folder.path / ANSWERS).touch()
+            try:
+                self._make_stages(keep_in=folder)
+                self._fill(folder, job.sets(self._spec.split))
+            except UserError:
+                if not answers.stat().st_size:  # so that a new folder is given back
+                    answers.unlink()
+                raise
+            return self._conclude(folder, job.sets(self._spec.split))
+
+    def _make_stages(self, keep_in: RunFolder | None = None) -> None:
+        self._weights = starting_policy(self._job, keep_in)
+        self._scorer = self._scorer and ready_prm(self._job, self._scorer, self._weights, keep_in)
 
     @cached_property
-    def stages(self) -> tuple[str, PrmSpec | None]:
-        """The policy's weights and the scorer, which are made first if the cache lacks them."""
-        recipe, problems = self.subject.recipe, self.subject.data.train
-        weights = starting_policy(recipe, problems, self.subject.tools)
-        return weights, self.scorer and ready_prm(self.scorer, recipe, weights, problems)
+    def _engine(self) -> Engine:
+        recipe, spec, scorer = self._job.recipe, self._spec, self._scorer.open() if self._scorer else None
+        policy = frozen_policy(recipe, spec.endpoint or self._weights, self._job.tools)
+        return Engine(policy.at(spec.temperature) if spec.temperature else policy, scorer, recipe.seed)
 
-    def fingerprints(self) -> list[Any]:
-        """What may change behind a recipe that stays the same."""
-        weights, scorer = self.stages
-        return [fingerprint(weights), scorer and scorer.fingerprint()]
+    def _passes(self) -> Iterator[tuple[Family, int]]:
+        for n in dict.fromkeys([self._spec.n, *self._spec.curve]):
+            yield from ((family, n) for family in families(self._methods, self._spec.budget) if family != ("greedy",))
+        if "greedy" in self._methods:
+            yield ("greedy",), 1
 
-    def engine(self) -> Engine:
-        recipe, tools, (weights, ready) = self.subject.recipe, self.subject.tools, self.stages
-        scorer = ready.open() if ready else None
-        endpoint, temperature = self.spec.endpoint, self.spec.temperature
-        policy = endpoint_policy(recipe, endpoint, tools) if endpoint else frozen_policy(recipe, weights, tools)
-        return Engine(policy.at(temperature) if temperature else policy, scorer, recipe.seed)
-
-
-Key = tuple[str, int, str, int]
-"""A row's set, place in it, method and `n`."""
-
-
-def answer_question(job: SearchJob, query: Query) -> str:
-    """By the last of the job's methods."""
-    check_prompt_lengths(job.subject.recipe, job.subject.tools, [asked(query)])
-    ((result,),) = job.engine().search([asked(query)], (job.methods[-1],), job.spec)
-    return describe_result(query, result)
-
-
-def run_search(job: SearchJob, file: Path, resume: bool) -> str:
-    """`file` is where the recipe came from. Returns the report for the terminal."""
-    recipe = job.subject.recipe.model_copy(update={"search": job.spec})
-    sets, outcome = job.subject.sets(job.spec.split), grader(recipe)
-    outcome.check(problems := list(chain(*sets.values())))
-    check_prompt_lengths(recipe, job.subject.tools, problems)
-    with (_reopen if resume else _begin)(recipe, file) as folder:
-        _fill(folder, job, sets, outcome)
-        return _conclude(folder, job, sets)
-
-
-def _conclude(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]]) -> str:
-    wanted = {(method, n) for family, n in _passes(job) for method in family}
-    rows = [_without_trail(row) for row in folder.read(ANSWERS) if (row["method"], row["n"]) in wanted]
-    by_set = {name: summarise([row for row in rows if row["set"] == name], job.methods, job.spec.n) for name in sets}
-    first, *others = by_set
-    weights, scorer = job.stages
-    about: dict[str, Any] = {"policy": weights, "scorer": scorer and scorer.path, "threads": torch.get_num_threads()}
-    about["versions"] = {name: version(name) for name in ("rlprm", "torch", "transformers")}
-    folder.write_summary({**by_set[first], "other_sets": {name: by_set[name] for name in others}, **about})
-    if job.spec.curve:
-        plot_curve(by_set[first]["curve"], folder.path / "curve.png")
-    return "\n".join([*(describe_summary(name, own) for name, own in by_set.items()), f"Results: {folder.path}"])
-
-
-def _passes(job: SearchJob) -> Iterator[tuple[Family, int]]:
-    for n in dict.fromkeys([job.spec.n, *job.spec.curve]):
-        yield from ((family, n) for family in families(job.methods, job.spec.budget) if family != ("greedy",))
-    if "greedy" in job.methods:
-        yield ("greedy",), 1
-
-
-def _fill(folder: RunFolder, job: SearchJob, sets: Mapping[str, Sequence[Problem]], outcome: Grader) -> None:
-    folder.drop_torn_row(ANSWERS)
-    searchers = job.fingerprints()
-    digests = {(name, i): _digest(searchers, each) for name, own in sets.items() for i, each in enumerate(own)}
-    done: dict[Key, str] = {(r["set"], r["index"], r["method"], r["n"]): r["inputs"] for r in folder.read(ANSWERS)}
-    if any(digests.get(key[:2]) != digest for key, digest in done.items()):
-        raise UserError(f"The problems, policy or scorer have changed since {folder.path} was begun. Start a new run.")
-    engine: Engine | None = None
-    for family, n in _passes(job):
-        for name, problems in sets.items():
+    def _fill(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> None:
+        folder.drop_torn_row(ANSWERS)
+        models = [fingerprint(self._weights), self._scorer and self._scorer.fingerprint()]
+        digests = {(name, i): _digest(models, each) for name, own in sets.items() for i, each in enumerate(own)}
+        done = {(row["set"], row["index"], row["method"], row["n"]): row["inputs"] for row in folder.read(ANSWERS)}
+        if any(digests.get(key[:2]) != digest for key, digest in done.items()):
+            raise UserError(f"The problems, policy or scorer have changed since {folder.path} began. Start a new run.")
+        for (family, n), (name, problems) in product(self._passes(), sets.items()):
             todo = [i for i in range(len(problems)) if any((name, i, method, n) not in done for method in family)]
             if not todo:
                 continue
-            engine = engine or job.engine()
-            found = engine.search([problems[index] for index in todo], family, job.spec.model_copy(update={"n": n}))
+            found = self._engine.search([problems[i] for i in todo], family, self._spec.model_copy(update={"n": n}))
             progress = tqdm(found, f"{name}: {', '.join(family)} at {n}", len(todo), unit="question")
             for results, index in zip(progress, todo, strict=True):
                 rows = [
                     {"set": name, "index": index, "method": method, "n": n, "inputs": digests[name, index]}
-                    | _row(problems[index], result, outcome)
+                    | _row(problems[index], result, self._job.grader)
                     for method, result in zip(family, results, strict=True)
                     if (name, index, method, n) not in done
                 ]
                 folder.append(ANSWERS, rows)
+
+    def _conclude(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> str:
+        wanted = {(method, n) for family, n in self._passes() for method in family}
+        kept = (row for row in folder.read(ANSWERS) if (row["method"], row["n"]) in wanted)
+        rows = [{key: value for key, value in row.items() if key not in _TRAIL} for row in kept]
+        by_set = {name: summarise([r for r in rows if r["set"] == name], self._methods, self._spec.n) for name in sets}
+        first, *others = by_set
+        summary = by_set[first] | {"other_sets": {name: by_set[name] for name in others}, "policy": self._weights}
+        summary |= {"scorer": self._scorer and self._scorer.path, "threads": torch.get_num_threads()}
+        summary["versions"] = {name: version(name) for name in ("rlprm", "torch", "transformers")}
+        folder.write_summary(summary)
+        if self._spec.curve:
+            plot_curve(summary["curve"], folder.path / "curve.png")
+        return "\n".join([*(describe_summary(name, own) for name, own in by_set.items()), f"Results: {folder.path}"])
+
+
+class Searcher:
+    """Answers questions with a frozen policy, steered by a step scorer.
+
+    `model` is a hub name, or a model's or an adapter's folder. `scorer` is any `StepScorer`, or what `load_scorer`
+    takes. With an `endpoint`, such as {"url": "http://127.0.0.1:8000/v1"}, only the model's tokenizer is loaded.
+    Other keywords are recipe keys, such as `seed`, `system_prompt`, `steps` and `trainer={"temperature": 0.7}`.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        scorer: StepScorer | str | Path | Mapping[str, Any] | None = None,
+        *,
+        endpoint: Mapping[str, Any] | None = None,
+        **keys: Any,
+    ) -> None:
+        if unknown := set(keys) - (known := {"seed", "system_prompt", "steps", "trainer"}):
+            raise UserError(f"Searcher takes no `{min(unknown)}`. {suggest(min(unknown), known)}")
+        fields, _ = read_recipe({"model": str(model), "data": {"train": NO_DATA}, **keys}, {})
+        recipe = validate_recipe(fields, "Searcher")
+        served = None if endpoint is None else validate(EndpointSettings, endpoint, "Searcher: endpoint")
+        opened = load_scorer(scorer) if isinstance(scorer, str | Path | Mapping) else scorer
+        self._recipe = recipe
+        self._engine = Engine(frozen_policy(recipe, served or recipe.model, ()), opened, recipe.seed)
+
+    def search(self, questions: Sequence[str | Query], method: Method = "beam", **settings: Any) -> list[SearchResult]:
+        """A result for each question. Keywords are the `SearchSettings`, such as `n` and `budget`."""
+        if isinstance(questions, str | Query):
+            raise UserError("Give the questions as a list, even if there is one.")
+        if method not in _METHODS:
+            raise UserError(f"There is no method '{method}'. {suggest(method, _METHODS)}")
+        problems = [_asked(Query(each) if isinstance(each, str) else each) for each in questions]
+        check_prompt_lengths(self._recipe, (), problems)
+        found = self._engine.search(problems, (method,), validate(SearchSettings, settings, "search"))
+        return [result for (result,) in found]
+
+
+def _asked(query: Query) -> Problem:
+    return Problem("question", query, Reference(""))
 
 
 def _digest(*inputs: object) -> str:
@@ -167,30 +213,3 @@ def _row(problem: Problem, result: SearchResult, outcome: Grader) -> dict[str, A
         "right_branches": sum(map(is_right, branches)),
         **result.to_json(),
     }
-
-
-def _without_trail(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key not in ("steps", "pruned", "response")}
-
-
-@contextmanager
-def _begin(recipe: Recipe, file: Path) -> Iterator[RunFolder]:
-    with RunFolder.begin(recipe.output_dir, file.stem, recipe.to_yaml(), ANSWERS) as folder:
-        (answers := folder.path / ANSWERS).touch()
-        try:
-            yield folder
-        except UserError:
-            if not answers.stat().st_size:
-                answers.unlink()
-            raise
-
-
-@contextmanager
-def _reopen(recipe: Recipe, file: Path) -> Iterator[RunFolder]:
-    folder = RunFolder.reopen(recipe.output_dir, file)
-    if not (folder.path / ANSWERS).exists():
-        raise UserError(f"{folder.path} holds no search to go on from. Start a new run, without --resume.")
-    with folder.locked():
-        recipe.check_resumes(folder, {"search": {"methods", "curve"}})
-        folder.resume(recipe.to_yaml())
-        yield folder

@@ -1,131 +1,34 @@
-"""What a training run records, in its folder and in W&B."""
+"""What GRPO, PPO and RLAG runs share: the folder, resuming, logs, held-out answers, cards and the summary."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from hashlib import sha256
 from importlib.metadata import version
+from itertools import pairwise, product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from transformers import TrainerCallback
+from accelerate import PartialState
 
+from rlprm.config.data import Datasets
 from rlprm.config.recipe import Recipe
 from rlprm.config.trainer import algorithm, trackers
+from rlprm.errors import UserError
 from rlprm.metrics.estimates import wilson_interval
+from rlprm.pipeline.loading import LoadedRecipe
 from rlprm.runs.cards import shareable, write_card
 from rlprm.runs.folder import PREDICTIONS, RunFolder
+from rlprm.runs.ranks import on_main
 from rlprm.runs.timing import Stopwatch
 from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.trainers.rl.evaluation import summarise_predictions
-from rlprm.trainers.rl.grpo import GRPOTrainer
-from rlprm.types import Problem
+from rlprm.types import Passage, Problem
 
+_PHASES = ("before", "after")
+_KEPT_AS = "Handover"
 _LIBRARIES = ("rlprm", "torch", "trl", "transformers", "accelerate", "peft")
 _NO_RESULTS = {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}
-
-
-@dataclass(frozen=True)
-class Logbook:
-    """For the main process alone."""
-
-    recipe: Recipe
-    folder: RunFolder
-    tracker: Tracker
-    wandb_run: Any
-
-    @classmethod
-    @contextmanager
-    def open(cls, recipe: Recipe, folder: RunFolder) -> Iterator[Self]:
-        with ExitStack() as cleanup:
-            wandb_run = None
-            if "wandb" in trackers(recipe):
-                name, config = recipe.trainer.get("run_name") or folder.path.name, recipe.model_dump(mode="json")
-                wandb_run = cleanup.enter_context(start_wandb(folder, recipe.wandb, name, config))
-            yield cls(recipe, folder, Tracker(folder, wandb_run), wandb_run)
-
-    def conclude(
-        self, results: Mapping[str, Mapping[str, Any]], facts: Mapping[str, Any], manner: str = "greedy"
-    ) -> str:
-        """Writes the cards and the summary, which marks the run as finished. Returns the report for the terminal."""
-        first = next(iter(results.values()), _NO_RESULTS)
-        summary = {**first, "eval_sets": results, **facts, "versions": {name: version(name) for name in _LIBRARIES}}
-        write_policy_cards(self.folder.path, self.recipe, summary)
-        self.folder.write_summary(summary)
-        if self.wandb_run is not None:
-            self.wandb_run.summary.update(summary)
-        lines = [*describe_results(results, manner), facts.get("stalled"), f"Results: {self.folder.path}"]
-        return "\n".join([*filter(None, lines), *self._wandb_line()])
-
-    def _wandb_line(self) -> list[str]:
-        if (run := self.wandb_run) is None or run.disabled:
-            return []
-        return [f"W&B: offline; upload with `wandb sync {Path(run.dir).parent}`" if run.offline else f"W&B: {run.url}"]
-
-
-PHASES = ("before", "after")
-
-
-class HeldOut(TrainerCallback):
-    """Answers the evaluation sets as training begins and ends: only then is the policy on its devices."""
-
-    def __init__(
-        self,
-        trainer: GRPOTrainer,
-        sets: Mapping[str, Sequence[Problem]],
-        folder: RunFolder,
-        before: bool,
-        stopwatch: Stopwatch,
-    ) -> None:
-        self._trainer, self._sets, self._folder, self._before = trainer, sets, folder, before
-        self._stopwatch = stopwatch
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._before and state.global_step == 0:  # a resumed run has these answers in its folder
-            self._answer("before", state)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._answer("after", state)
-
-    def _answer(self, phase: str, state: Any) -> None:
-        with self._stopwatch.phase("evaluation"):
-            for name, problems in self._sets.items():
-                answers = self._trainer.answer(problems)
-                if state.is_world_process_zero:
-                    head = {"update": state.global_step, "phase": phase, "set": name}
-                    self._folder.append(PREDICTIONS, (head | answer for answer in answers))
-
-
-def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> dict[str, dict[str, Any]]:
-    """For each set, its size and the accuracy, interval and parsable share of each phase."""
-    rows = list(folder.read(PREDICTIONS))
-    results: dict[str, dict[str, Any]] = {}
-    for name, problems in sets.items():
-        results[name] = {"eval_size": len(problems)}
-        for phase in PHASES:
-            answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
-            figures: dict[str, Any] = {"accuracy": None}
-            if answers:
-                figures = {
-                    **summarise_predictions(answers),
-                    "interval": wilson_interval([row["correct"] for row in answers]),
-                }
-            results[name] |= {f"{key}_{phase}": value for key, value in figures.items()}
-    return results
-
-
-def describe_results(results: Mapping[str, Mapping[str, Any]], manner: str) -> list[str]:
-    lines = []
-    for name, figures in results.items():
-        lines.append(f"Held-out accuracy on {name}: {figures['eval_size']} problems, {manner}, 95% intervals")
-        for phase in (phase for phase in PHASES if f"interval_{phase}" in figures):
-            low, high = figures[f"interval_{phase}"]
-            accuracy, parsable = figures[f"accuracy_{phase}"], figures[f"parsable_{phase}"]
-            lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")
-            if f"f1_{phase}" in figures:
-                lines[-1] += f"  exact match {figures[f'exact_match_{phase}']:.1%}, F1 {figures[f'f1_{phase}']:.1%}"
-    return lines
-
-
 _USAGE = """from transformers import pipeline
 
 policy = pipeline("text-generation", FOLDER)"""
@@ -135,7 +38,101 @@ _LIMITS = (
 )
 
 
-def write_policy_cards(run: Path, recipe: Recipe, summary: Mapping[str, Any]) -> None:
+class Logbook(ExitStack):
+    """Every rank has one, and only the first writes. Leaving it closes W&B and unlocks the folder."""
+
+    def __init__(self, job: LoadedRecipe, knowledge: Sequence[Passage] = ()) -> None:
+        super().__init__()
+        self._job, self._digests = job, _digests(job.data, knowledge)
+        self.is_main = PartialState().is_main_process
+
+    def open(self, may_change: Sequence[str]) -> tuple[str | None, int]:
+        """Returns the checkpoint to go on from, and its update. A resumed run's recipe `may_change` in these keys."""
+        self.folder = on_main(lambda: self.enter_context(self._job.open_folder(may_change)))
+        if not self._job.resumes:
+            self.stopwatch = Stopwatch({})
+            return None, 0
+        checkpoint, update = on_main(self.folder.last_checkpoint)
+        self.stopwatch = Stopwatch(on_main(lambda: self._take_over(checkpoint)))
+        self.folder.resume(self._job.recipe.to_yaml(), update)
+        return str(checkpoint), update
+
+    def start_tracking(self) -> Tracker:
+        """For the first rank, once nothing is left that could keep the run from starting."""
+        recipe, self._wandb = self._job.recipe, None
+        if "wandb" in trackers(recipe):
+            name, config = recipe.trainer.get("run_name") or self.folder.path.name, recipe.model_dump(mode="json")
+            self._wandb = self.enter_context(start_wandb(self.folder, recipe.wandb, name, config))
+        return Tracker(self.folder, self._wandb)
+
+    def handover(self) -> dict[str, Any]:
+        """For `stateful_callbacks` in a checkpoint's trainer_state.json: its data, and the time that it took."""
+        return {_KEPT_AS: {"digests": self._digests, **self.stopwatch.read()}}
+
+    def _take_over(self, checkpoint: Path) -> dict[str, Any]:
+        """Refuses a checkpoint that was made with other data."""
+        state = json.loads((checkpoint / "trainer_state.json").read_bytes())
+        earlier = state.get("stateful_callbacks", {}).get(_KEPT_AS, {})
+        if changed := [key for key, digest in earlier.get("digests", {}).items() if self._digests.get(key) != digest]:
+            raise UserError(
+                f"The contents or the order of `{changed[0]}` have changed since {checkpoint} was saved. "
+                "Restore its files, or start a new run, without --resume."
+            )
+        return earlier or _logged_seconds(state.get("log_history", []))
+
+    def evaluate(self, phase: str, update: int, answer: Callable[[list[Problem]], list[Any]]) -> None:
+        """Every rank must call it. A resumed run has the answers from before in its folder."""
+        if phase == "before" and (update or not self._job.recipe.data.eval_before):
+            return
+        with self.stopwatch.phase("evaluation"):
+            for name, problems in self._job.data.eval.items():
+                rows = [{"update": update, "phase": phase, "set": name} | row for row in answer(problems)]
+                if self.is_main:
+                    self.folder.append(PREDICTIONS, rows)
+
+    def conclude(self, facts: Mapping[str, Any], manner: str = "greedy") -> str:
+        """Writes the cards and the summary, which marks the run as finished. Returns the report for the terminal."""
+        results = held_out_results(self.folder, self._job.data.eval)
+        summary = {**next(iter(results.values()), _NO_RESULTS), "eval_sets": results, **facts, **self.stopwatch.read()}
+        summary["versions"] = {name: version(name) for name in _LIBRARIES}
+        _write_cards(self.folder.path, self._job.recipe, summary)
+        self.folder.write_summary(summary)
+        lines = [*_describe_results(results, manner), facts.get("stalled"), f"Results: {self.folder.path}"]
+        if (run := self._wandb) is not None and not run.disabled:
+            run.summary.update(summary)
+            lines.append(
+                f"W&B: offline; upload with `wandb sync {Path(run.dir).parent}`" if run.offline else f"W&B: {run.url}"
+            )
+        return "\n".join(filter(None, lines))
+
+
+def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> dict[str, dict[str, Any]]:
+    """For each set, its size and the accuracy, interval and parsable share of each phase."""
+    rows = list(folder.read(PREDICTIONS))
+    results: dict[str, dict[str, Any]] = {name: {"eval_size": len(problems)} for name, problems in sets.items()}
+    for name, phase in product(sets, _PHASES):
+        metrics: dict[str, Any] = {"accuracy": None}
+        if answers := [row for row in rows if (row["set"], row["phase"]) == (name, phase)]:
+            interval = wilson_interval([row["correct"] for row in answers])
+            metrics = {**summarise_predictions(answers), "interval": interval}
+        results[name] |= {f"{key}_{phase}": value for key, value in metrics.items()}
+    return results
+
+
+def _describe_results(results: Mapping[str, Mapping[str, Any]], manner: str) -> list[str]:
+    lines = []
+    for name, metrics in results.items():
+        lines.append(f"Held-out accuracy on {name}: {metrics['eval_size']} problems, {manner}, 95% intervals")
+        for phase in (phase for phase in _PHASES if f"interval_{phase}" in metrics):
+            low, high = metrics[f"interval_{phase}"]
+            accuracy, parsable = metrics[f"accuracy_{phase}"], metrics[f"parsable_{phase}"]
+            lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")
+            if f"f1_{phase}" in metrics:
+                lines[-1] += f"  exact match {metrics[f'exact_match_{phase}']:.1%}, F1 {metrics[f'f1_{phase}']:.1%}"
+    return lines
+
+
+def _write_cards(run: Path, recipe: Recipe, summary: Mapping[str, Any]) -> None:
     """For final/, and for best/ if there is one."""
     method = "RLAG" if recipe.rlag else algorithm(recipe).upper()
     facts = {
@@ -146,7 +143,7 @@ def write_policy_cards(run: Path, recipe: Recipe, summary: Mapping[str, Any]) ->
         "System prompt": recipe.system_prompt,
         "Seed": str(recipe.seed),
     }
-    accuracies = "; ".join(f"{name}, {_accuracy(figures)}" for name, figures in summary["eval_sets"].items())
+    accuracies = "; ".join(f"{name}, {_accuracy(metrics)}" for name, metrics in summary["eval_sets"].items())
     own = {"final": {"Updates": summary["updates"], "Held-out accuracy, greedy": accuracies}}
     if best := summary.get("best"):
         chosen = f"{best['validation_accuracy']:.1%}, which is optimistic, since it was chosen for this"
@@ -155,7 +152,35 @@ def write_policy_cards(run: Path, recipe: Recipe, summary: Mapping[str, Any]) ->
         write_card(run / name, f"A policy trained by {method}", recipe.model, facts | results, _USAGE, _LIMITS)
 
 
-def _accuracy(figures: Mapping[str, Any]) -> str:
-    low, high = figures["interval_after"]
-    before = "" if figures["accuracy_before"] is None else f", from {figures['accuracy_before']:.1%}"
-    return f"{figures['accuracy_after']:.1%} of {figures['eval_size']} (95% interval {low:.1%} to {high:.1%}){before}"
+def _accuracy(metrics: Mapping[str, Any]) -> str:
+    low, high = metrics["interval_after"]
+    before = "" if metrics["accuracy_before"] is None else f", from {metrics['accuracy_before']:.1%}"
+    return f"{metrics['accuracy_after']:.1%} of {metrics['eval_size']} (95% interval {low:.1%} to {high:.1%}){before}"
+
+
+def _logged_seconds(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """For a checkpoint that hands nothing over. A row's `step_time` is the mean since the row before."""
+    rows = [{"step": 0}, *(row for row in history if "step_time" in row)]
+    seconds = sum(row["step_time"] * (row["step"] - last["step"]) for last, row in pairwise(rows))
+    return {"seconds_by_phase": {"rl": seconds}} if seconds else {}
+
+
+def _digests(data: Datasets, knowledge: Sequence[Passage]) -> dict[str, str]:
+    """By recipe key. They are of what was read, so a file may be saved again or copied."""
+    splits = {"train": data.train, "validation": data.validation}
+    splits |= {f"eval: {name}": problems for name, problems in data.eval.items()}
+    digests = {f"data.{split}": _digest(map(_contents, problems)) for split, problems in splits.items()}
+    return digests | ({"rlag.knowledge": _digest(passage.text for passage in knowledge)} if knowledge else {})
+
+
+def _contents(problem: Problem) -> list[Any]:
+    query, gold = problem.query, problem.reference
+    columns = [(str(name), problem.columns[name]) for name in sorted(problem.columns, key=str)]
+    return [query.asked, query.context, gold.answer, gold.aliases, gold.steps, columns]
+
+
+def _digest(items: Iterable[Any]) -> str:
+    digest = sha256()
+    for item in items:  # the repr of an object, such as an image, may hold its address
+        digest.update(json.dumps(item, skipkeys=True, default=lambda value: type(value).__name__).encode())
+    return digest.hexdigest()[:16]

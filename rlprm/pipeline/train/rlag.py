@@ -3,122 +3,85 @@
 import json
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from rlprm.config.recipe import Recipe, RlagSpec
 from rlprm.config.trainer import check_trackers, model_options, trainer_arguments
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.loading import load_policy, unsharded
 from rlprm.models.packing import share_if_possible
-from rlprm.pipeline.loading import LoadedRecipe
-from rlprm.pipeline.policies import check_prompt_lengths, grader, make_chains
+from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, make_chains
 from rlprm.pipeline.stages import starting_policy
-from rlprm.pipeline.train.logbook import Logbook, held_out_results
-from rlprm.pipeline.train.resuming import Handover, check_data
-from rlprm.runs.atomic import publish, staging
-from rlprm.runs.folder import PREDICTIONS, RunFolder
-from rlprm.runs.ranks import join_ranks, on_main
-from rlprm.runs.watchdog import watching_other_ranks
+from rlprm.pipeline.train.logbook import Logbook
+from rlprm.runs.atomic import staged
+from rlprm.runs.ranks import join_ranks, watching_other_ranks
 from rlprm.trainers.rl.evaluation import prediction, summarise_predictions
 from rlprm.trainers.supervised.rlag import Rlag
-from rlprm.types import Passage, Problem
+from rlprm.types import Problem
 
 _OF_RL = ("tools", "tree", "search", "budget", "early_stopping_patience", "resample_flat")
 
 
-@dataclass(frozen=True)
 class RlagJob:
-    subject: LoadedRecipe
-    spec: RlagSpec
-    knowledge: list[Passage]
+    """All of it is checked before any weights load."""
 
-    @classmethod
-    def of(cls, subject: LoadedRecipe) -> "RlagJob":
-        recipe = subject.recipe
-        assert recipe.rlag is not None
-        if unused := [key for key in _OF_RL if getattr(recipe, key)]:
+    def __init__(self, job: LoadedRecipe) -> None:
+        assert job.recipe.rlag is not None
+        if unused := [key for key in _OF_RL if getattr(job.recipe, key)]:
             raise UserError(f"RLAG has no use for `{unused[0]}`. Remove it.")
-        check_trackers(recipe)
-        grader(recipe).check([*subject.data.validation, *chain(*subject.data.eval.values())])
-        return cls(subject, recipe.rlag, load_knowledge(recipe.rlag.knowledge))
+        check_trackers(job.recipe)
+        job.grader.check(job.data.all[len(job.data.train) :])
+        self._job, self._spec, self._knowledge = job, job.recipe.rlag, load_knowledge(job.recipe.rlag.knowledge)
 
+    def run(self) -> str | None:
+        """Returns the report for the terminal, on the main process."""
+        job, recipe, data, ranks = self._job, self._job.recipe, self._job.data, join_ranks()
+        check_prompt_lengths(recipe, (), data.all)
+        with watching_other_ranks(), Logbook(job, self._knowledge) as logbook:
+            checkpoint, done = logbook.open(may_change=["rlag.passes"])
+            if done > self._spec.rounds(len(data.train)):
+                raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
+            folder, tracker = logbook.folder.path, logbook.start_tracking() if logbook.is_main else None
+            self._load(checkpoint or starting_policy(job, logbook.folder if logbook.is_main else None))
 
-def run_rlag(job: RlagJob, file: Path, resume: bool) -> str | None:
-    """Returns the report for the terminal, on the main process."""
-    recipe, data, ranks = job.subject.recipe, job.subject.data, join_ranks()
-    check_prompt_lengths(recipe, (), data.all)
-    last = job.spec.rounds(len(data.train))
-    with watching_other_ranks(), ExitStack() as cleanup:
-        folder, checkpoint, done = on_main(lambda: _open_folder(recipe, file, resume, last, cleanup))
-        handover = Handover(on_main(lambda: check_data(data, checkpoint, job.knowledge)))
-        logbook = cleanup.enter_context(Logbook.open(recipe, folder)) if ranks.is_main_process else None
+            rounds = self._rlag.rounds([problem.query for problem in data.train], recipe.seed)
+            logbook.evaluate("before", done, self._answer)
+            for update, queries in enumerate(rounds[done:], start=done + 1):
+                with logbook.stopwatch.phase("training"):
+                    metrics = self._rlag.learn(queries, (recipe.seed + update) % 2**32)
+                if data.validation and update % (len(rounds) // self._spec.passes) == 0:
+                    metrics["eval_accuracy"] = summarise_predictions(self._answer(data.validation))["accuracy"]
+                if tracker:
+                    tracker.log(update, metrics)
+                    state = {"global_step": update, "stateful_callbacks": logbook.handover()}
+                    self._save(folder / f"checkpoint-{update}", state)
+                    shutil.rmtree(folder / f"checkpoint-{update - 1}", ignore_errors=True)
+            logbook.evaluate("after", len(rounds), self._answer)
+            if not logbook.is_main:
+                return None
+            self._save(folder / "final")
+            return logbook.conclude({"updates": len(rounds), "world_size": ranks.num_processes}, "closed-book")
 
-        weights = checkpoint or starting_policy(recipe, data.train)
+    def _load(self, weights: str) -> None:
+        recipe = self._job.recipe
         transformers.set_seed(recipe.seed)
         with unsharded():
-            model = load_policy(weights, recipe.lora, model_options(recipe))
+            self._model = load_policy(weights, recipe.lora, model_options(recipe))
         if recipe.share_prefixes:
-            share_if_possible(model)
-        chains, outcome = make_chains(recipe, (), model), grader(recipe)
-        rlag = Rlag(model, chains, job.knowledge, job.spec, trainer_arguments(recipe)["bf16"])
+            share_if_possible(self._model)
+        self._chains = make_chains(recipe, (), self._model)
+        self._rlag = Rlag(self._model, self._chains, self._knowledge, self._spec, trainer_arguments(recipe)["bf16"])
 
-        def answers(problems: Sequence[Problem]) -> list[dict[str, Any]]:
-            replies = rlag.answer([problem.query for problem in problems])
-            return [prediction(problem, each.rollout, outcome) for problem, each in zip(problems, replies, strict=True)]
+    def _answer(self, problems: Sequence[Problem]) -> list[dict[str, Any]]:
+        replies = zip(problems, self._rlag.answer([problem.query for problem in problems]), strict=True)
+        return [prediction(problem, reply.rollout, self._job.grader) for problem, reply in replies]
 
-        def evaluate(phase: str, update: int) -> None:
-            for name, problems in data.eval.items():
-                with handover.stopwatch.phase("evaluation"):
-                    rows = [{"update": update, "phase": phase, "set": name} | row for row in answers(problems)]
-                on_main(lambda rows=rows: folder.append(PREDICTIONS, rows))  # type: ignore[misc]
-
-        def save(path: Path, update: int | None = None) -> None:
-            model.save_pretrained(staging(path))
-            chains.prompter.tokenizer.save_pretrained(staging(path))
-            if update is not None:
-                state = {"global_step": update, "stateful_callbacks": handover.kept()}
-                (staging(path) / "trainer_state.json").write_text(json.dumps(state))
-            publish(path)
-
-        rounds = rlag.rounds([problem.query for problem in data.train], recipe.seed)
-        if not done and recipe.data.eval_before:
-            evaluate("before", 0)
-        for update, queries in enumerate(rounds[done:], start=done + 1):
-            with handover.stopwatch.phase("training"):
-                series = rlag.learn(queries, (recipe.seed + update) % 2**32)
-            if data.validation and update % (len(rounds) // job.spec.passes) == 0:
-                series["eval_accuracy"] = summarise_predictions(answers(data.validation))["accuracy"]
-            if logbook:
-                logbook.tracker.log(update, series)
-                save(folder.path / f"checkpoint-{update}", update)
-                shutil.rmtree(folder.path / f"checkpoint-{update - 1}", ignore_errors=True)
-        evaluate("after", len(rounds))
-        if not logbook:
-            return None
-
-        save(folder.path / "final")
-        facts = {"updates": len(rounds), "world_size": ranks.num_processes, **handover.stopwatch.read()}
-        return logbook.conclude(held_out_results(folder, data.eval), facts, "closed-book")
-
-
-def _open_folder(
-    recipe: Recipe, file: Path, resume: bool, rounds: int, cleanup: ExitStack
-) -> tuple[RunFolder, str | None, int]:
-    """The folder, which is locked until `cleanup`, its last checkpoint, and how many rounds that has behind it."""
-    if not resume:
-        return cleanup.enter_context(RunFolder.begin(recipe.output_dir, file.stem, recipe.to_yaml())), None, 0
-    folder = RunFolder.reopen(recipe.output_dir, file)
-    cleanup.enter_context(folder.locked())
-    checkpoint, done = folder.last_checkpoint()
-    recipe.check_resumes(folder, {"rlag": {"passes"}})
-    if done > rounds:
-        raise UserError(f"{checkpoint} is past the last round. Raise rlag.passes.")
-    folder.resume(recipe.to_yaml(), done)
-    return folder, str(checkpoint), done
+    def _save(self, path: Path, state: dict[str, Any] | None = None) -> None:
+        with staged(path) as folder:
+            self._model.save_pretrained(folder)
+            self._chains.prompter.tokenizer.save_pretrained(folder)
+            if state:
+                (folder / "trainer_state.json").write_text(json.dumps(state))

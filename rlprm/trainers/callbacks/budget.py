@@ -1,4 +1,4 @@
-"""Training until a budget is spent, with a learning rate that follows it."""
+"""How far a run has come: training until a budget is spent, with a learning rate that follows it, and the bar."""
 
 from collections.abc import Callable, Mapping
 from math import floor
@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from accelerate.utils import gather_object
 from pydantic import Field, model_validator
-from transformers import TrainerCallback
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from rlprm.errors import UserError
 from rlprm.runs.timing import device_seconds
@@ -19,6 +20,7 @@ NOMINAL_UPDATES = 1_000_000
 """`max_steps` where the number of updates is not known. The learning rate's schedule is laid out over these."""
 
 _KEPT_AS = "BudgetSeconds"
+_SHOWN = ("accuracy", "eval_accuracy", "loss")
 
 
 class Budget(Settings):
@@ -52,7 +54,7 @@ class Budget(Settings):
 
 
 class SpendBudget(TrainerCallback):
-    """The round that crosses the limit is trained on, so a run overshoots by less than one round."""
+    """The generation batch that crosses the limit is trained on, so a run overshoots by less than one batch."""
 
     def __init__(self, budget: Budget, log: RolloutLog, validates: bool) -> None:
         self._budget, self._log, self._validates = budget, log, validates
@@ -101,3 +103,31 @@ class SpendBudget(TrainerCallback):
             return lambda _update: shape(round(min(self._spent, 1) * NOMINAL_UPDATES))
 
         scheduler.lr_lambdas = list(map(following, scheduler.lr_lambdas))
+
+
+class Progress(TrainerCallback):
+    """A bar on stderr, in place of transformers' own, which prints every log row to stdout."""
+
+    def __init__(self, title: str) -> None:
+        self._title, self._latest, self._bar = title, dict[str, float](), tqdm(disable=True)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        hidden = not state.is_world_process_zero or args.disable_tqdm
+        total = None if state.max_steps == NOMINAL_UPDATES else state.max_steps
+        self._bar = tqdm(desc=self._title, initial=state.global_step, total=total, disable=hidden, mininterval=2)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._latest |= {name: logs[name] for name in _SHOWN if logs.get(name) is not None}
+        self._bar.set_postfix(self._latest, refresh=False)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()
+
+
+def show_progress(trainer: Trainer, title: str) -> None:
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    trainer.add_callback(Progress(title))

@@ -1,5 +1,6 @@
-"""Stopping on request, at the next point from which a run resumes exactly."""
+"""Stopping early: on request, or when validation brings no new best. The best policy is kept."""
 
+import json
 import logging
 import os
 import signal
@@ -9,21 +10,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils import gather_object
-from transformers import TrainerCallback
+from accelerate.utils import broadcast_object_list, gather_object
+from transformers import Trainer, TrainerCallback
 
 from rlprm.errors import StoppedError
+from rlprm.runs.atomic import publish, staging
 from rlprm.runs.threads import launcher_of_lone_process
 from rlprm.trainers.rl.checks import is_between_generations
 
 logger = logging.getLogger(__name__)
 
-STOP_FILE = "STOP"
+STOP_FILE, _NOTE = "STOP", "validation.json"
 _PATIENCE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 class StopOnRequest(TrainerCallback):
-    """A request is SIGTERM or Ctrl-C on any rank, or a file called STOP in the run's folder."""
+    """A request is SIGTERM or Ctrl-C on any rank, or a file called STOP in the run's folder.
+
+    The run stops at the next point from which it resumes exactly.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -73,4 +78,35 @@ class StopOnRequest(TrainerCallback):
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-        logger.warning("Stopping after this round of rollouts, with a checkpoint. A second Ctrl-C stops at once.")
+        logger.warning("Stopping after this generation batch, with a checkpoint. A second Ctrl-C stops at once.")
+
+
+class KeepBest(TrainerCallback):
+    """It has no state: the best so far is noted beside its weights, and a checkpoint restores the trainer's history."""
+
+    def __init__(self, trainer: Trainer, folder: Path, patience: int | None) -> None:
+        self._trainer, self._folder, self._patience = trainer, folder, patience
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        accuracies = [row["eval_accuracy"] for row in state.log_history if "eval_accuracy" in row]
+        (best,) = broadcast_object_list([read_best(self._folder) if state.is_world_process_zero else None])
+        if best is None or accuracies[-1] > best["validation_accuracy"]:
+            note = {"update": state.global_step, "validation_accuracy": accuracies[-1]}
+            save_policy(self._trainer, self._folder, note)
+        since_best = len(accuracies) - 1 - accuracies.index(max(accuracies))
+        if self._patience is not None and since_best >= self._patience:
+            logger.info("Stopping early: %d validations brought no new best.", since_best)
+            control.should_training_stop = True
+
+
+def read_best(folder: Path) -> dict[str, Any] | None:
+    return json.loads((folder / _NOTE).read_text()) if (folder / _NOTE).exists() else None
+
+
+def save_policy(trainer: Trainer, folder: Path, validation: dict[str, Any] | None = None) -> None:
+    """Every rank must call it."""
+    trainer.save_model(str(staging(folder)), _internal_call=True)  # the flag keeps it from pushing to the hub
+    if trainer.args.should_save:
+        if validation:
+            (staging(folder) / _NOTE).write_text(json.dumps(validation))
+        publish(folder)
