@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 
 from transformers import set_seed
 
+from rlprm.config.recipe import model_options
 from rlprm.config.resolve import parse_overrides, read_recipe
-from rlprm.config.trainer import model_options
 from rlprm.experience.schedule import Schedule
 from rlprm.models.loading import load_policy
 from rlprm.pipeline.loading import make_prompter

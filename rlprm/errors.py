@@ -1,7 +1,5 @@
 """The errors that commands report without a traceback."""
 
-import errno
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -37,15 +35,12 @@ def naming(where: object, remedy: str = "") -> Iterator[None]:
         raise UserError(f"{where}: {error} {remedy}".rstrip()) from None
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on GPUs, and only a message on CPUs."""
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    return bool(kinds & {"MemoryError", "OutOfMemoryError"}) or "DefaultCPUAllocator: can't allocate" in str(error)
-
-
-def is_out_of_space(error: BaseException) -> bool:
-    """By its message, since safetensors has an error class of its own."""
-    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+@contextmanager
+def writing(path: object, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror}. {remedy}") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

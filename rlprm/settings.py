@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 class Settings(BaseModel):
     """Plain, immutable data in which an unknown key is an error."""

@@ -1,5 +1,6 @@
 """The `rlprm` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import errno
 import io
 import os
 import sys
@@ -10,7 +11,7 @@ import typer
 
 from rlprm.cli import data, experiments, policy, prm
 from rlprm.cli.common import TAKES_OVERRIDES
-from rlprm.errors import LESS_MEMORY, RunError, UserError, is_out_of_memory, is_out_of_space
+from rlprm.errors import LESS_MEMORY, RunError, UserError
 
 _MORE_SPACE = "Free some space. Then a run or a search goes on with --resume, and any other command is given again."
 
@@ -27,19 +28,12 @@ app.add_typer(data.app, name="data")
 app.add_typer(prm.app, name="prm")
 
 
-def _print_version(requested: bool) -> None:
-    if requested:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False) -> None:
+    """RL training of reasoning models with process rewards."""
+    if version:
         print(f"rlprm {metadata.version('rlprm')}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """RL training of reasoning models with process rewards."""
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -48,27 +42,26 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a character of someone's text
     try:
         app(arguments, prog_name="rlprm")
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except RunError as error:
-        print(f"Stopped: {error}", file=sys.stderr)
-        sys.exit(error.status)
     except Exception as error:
-        if is_out_of_memory(error):
-            print(f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), file=sys.stderr)
-        elif is_out_of_space(error):
-            print(f"Stopped: the disk is full. {_MORE_SPACE}\n{error}", file=sys.stderr)
-        else:
-            raise
-        sys.exit(1)
+        message, status = _explain(error)
+        print(message, file=sys.stderr)
+        sys.exit(status)
     finally:
-        _flush_stdout()
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # typer handles a pipe that closes during a command, but not one found closed after it
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _flush_stdout() -> None:
-    """Typer handles a pipe that closes during a command; this handles one found closed after it."""
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _explain(error: Exception) -> tuple[str, int]:
+    """The message and the exit status. An error that is none of these kinds is a bug, and keeps its traceback."""
+    if isinstance(error, UserError):
+        return f"Error: {error}", 2
+    if isinstance(error, RunError):
+        return f"Stopped: {error}", error.status
+    # torch has a class for it on GPUs, and only a message on CPUs. safetensors has its own class for a full disk.
+    if type(error).__name__.endswith("MemoryError") or "DefaultCPUAllocator: can't allocate" in str(error):
+        return f"Stopped: out of memory. {LESS_MEMORY}\n{error}".strip(), 1
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return f"Stopped: the disk is full. {_MORE_SPACE}\n{error}", 1
+    raise error

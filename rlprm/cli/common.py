@@ -22,28 +22,23 @@ def encoding_override(split: str, encoding: str) -> dict[str, str]:
     return {} if encoding == "utf-8" else {f"data.{split}.encoding": encoding}
 
 
-class _WarnOnce:
-    """A file may be read for each split, and for each arm of an ablation."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        is_new = record.levelno != logging.WARNING or record.getMessage() not in self._said
-        self._said.add(record.getMessage())
-        return is_new
-
-
 @contextmanager
 def working() -> Iterator[Callable[[str | None], None]]:
     """Logs go to stderr, and so does what libraries print, some as they are imported.
 
     stdout is for results, which the function that this yields prints.
     """
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:  # a file may be read for each split, and for each arm
+        is_repeated = record.levelno == logging.WARNING and record.getMessage() in said
+        said.add(record.getMessage())
+        return not is_repeated
+
     lift_default_thread_limit()
     logger = logging.getLogger("rlprm")
     handler = logging.StreamHandler()
-    handler.addFilter(_WarnOnce())
+    handler.addFilter(is_news)
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
     stdout = sys.stdout

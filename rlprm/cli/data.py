@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+import rlprm
 from rlprm.cli.common import AsJson, Encoding, working
 from rlprm.config.resolve import is_recipe
 from rlprm.errors import UserError
@@ -83,13 +84,11 @@ def check(
 
 
 def _read(file: str, columns: list[str] | None, **reading: Any) -> list[Problem]:
-    from rlprm.tasks.readers import read_problems
-
     pairs = [pair.partition("=") for pair in columns or ()]
     if odd := [role for role, has_name, _ in pairs if not has_name]:
         raise UserError(f"Cannot read --column {odd[0]}. Write ROLE=NAME, as in answer=Ruling.")
     mapping = {role.strip().lower(): None if name in ("", "null") else name for role, _, name in pairs}
-    return read_problems(file, columns=mapping, **reading)
+    return rlprm.read_problems(file, columns=mapping, **reading)
 
 
 def grade(

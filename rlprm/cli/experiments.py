@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from rlprm.cli.common import RecipeName, working
+from rlprm.config.resolve import parse_overrides
 from rlprm.errors import UserError
-
-_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+from rlprm.settings import DEFAULT_EMBEDDER
 
 
 def ablate(
@@ -24,7 +24,6 @@ def ablate(
 ) -> None:
     """Train each arm of a recipe on each seed, and compare them. Run it again to go on after an interruption."""
     with working():
-        from rlprm.config.resolve import parse_overrides
         from rlprm.experiments.ablation.design import Design
         from rlprm.experiments.ablation.runner import Launcher
         from rlprm.experiments.ablation.study import Study
@@ -50,7 +49,6 @@ def audit(
 ) -> None:
     """Measure how well each reward's step credit matches a reference, and what hacks would earn, without any RL."""
     with working():
-        from rlprm.config.resolve import parse_overrides
         from rlprm.experiments.audit.auditor import Plan, run_audit
 
         plan = Plan(recipe, parse_overrides(context.args))
@@ -66,7 +64,7 @@ def report(
     ] = None,
     diversity: Annotated[bool, typer.Option("--diversity", help="First sample a run before and after RL.")] = False,
     prompts: Annotated[int, typer.Option(min=1, help="With --diversity: how many of each domain.")] = 24,
-    embedder: Annotated[str, typer.Option(help="With --diversity: a sentence-transformers model.")] = _EMBEDDER,
+    embedder: Annotated[str, typer.Option(help="With --diversity: for sentence-transformers.")] = DEFAULT_EMBEDDER,
 ) -> None:
     """Write one self-contained HTML page, with Markdown and CSV beside it, and print the finding."""
     with working():

@@ -10,7 +10,7 @@ import typer
 from rlprm.cli.common import ContextOption, Encoding, RecipeName, encoding_override, working
 from rlprm.cli.experiments import ablate
 from rlprm.config.resolve import parse_overrides, read_recipe
-from rlprm.errors import UserError
+from rlprm.errors import UserError, writing
 from rlprm.files.bundled import BUNDLED
 
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers in output_dir.")]
@@ -123,10 +123,8 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to put them; nothing
     files = [path.relative_to(BUNDLED) for pattern in _PATTERNS for path in sorted(BUNDLED.glob(pattern))]
     if taken := [file for file in files if (folder / file).exists()]:
         raise UserError(f"{folder / taken[0]} exists already. Choose another folder.")
-    try:
+    with writing(folder, "Choose another folder."):
         for file in files:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(BUNDLED / file, folder / file)
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     print(f"Copied {len(files)} files. Next: accelerate launch {folder / 'recipes' / 'fin_grpo.yaml'}")

@@ -8,15 +8,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+import rlprm
 from rlprm.cli.common import TAKES_OVERRIDES, AsJson, ContextOption, Encoding, encoding_override, working
 from rlprm.config.resolve import nest, parse_overrides
-from rlprm.errors import UserError
+from rlprm.errors import UserError, writing
 from rlprm.types import Trace
 from rlprm.validation import validate
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
 
 _SCORER = "A PRM's folder or its run's, a server's URL, or a YAML file with the keys of a recipe's `prm`."
+_TRACES = "Labels, or rows of `question` and `steps` or `response`."
 Labels = Annotated[Path, typer.Argument(help="Step labels: ours, or ProcessBench's, PRM800K's, TRL's and others.")]
 Prm = Annotated[str, typer.Option(help=_SCORER)]
 Knowledge = Annotated[str | None, typer.Option(help="A knowledge base: a file, or a folder of documents.")]
@@ -114,9 +116,7 @@ def evaluate(
 @app.command()
 def score(
     prm: Prm,
-    file: Annotated[
-        Path | None, typer.Argument(help="Labels, or rows of `question` and `steps` or `response`.")
-    ] = None,
+    file: Annotated[Path | None, typer.Argument(help=_TRACES)] = None,
     question: Annotated[str | None, typer.Option(help="In place of a file.")] = None,
     step: Annotated[list[str] | None, typer.Option(help="With --question: one for each step.")] = None,
     context: ContextOption = "",
@@ -128,17 +128,15 @@ def score(
     if (file is None) != bool(question and step) or (file and (question or step or context)):
         raise UserError("Give a file, or else --question and at least one --step.")
     with working() as show:
-        from rlprm.config.scorers import load_scorer
-        from rlprm.labelling.files import read_labels
         from rlprm.pipeline.contexts import ContextSource
         from rlprm.pipeline.prm.scoring import describe_verdict, verdicts_of
         from rlprm.scorers.remote import verdict_json
 
-        typed = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
-        traces = (
-            {item.id: item.trace for item in read_labels(file, need_labels=False, encoding=encoding)} if file else typed
-        )
-        verdicts = verdicts_of(load_scorer(prm, knowledge=knowledge), list(traces.values()))
+        if file:
+            traces = {item.id: item.trace for item in rlprm.read_labels(file, need_labels=False, encoding=encoding)}
+        else:
+            traces = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
+        verdicts = verdicts_of(rlprm.load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
             row = {"id": name, **(verdict_json(verdict) or {"scores": None})}
             show(json.dumps(row) if as_json else describe_verdict(trace, verdict))
@@ -146,7 +144,7 @@ def score(
 
 @app.command()
 def select(
-    file: Annotated[Path, typer.Argument(help="Labels, or rows of `question` and `steps` or `response`.")],
+    file: Annotated[Path, typer.Argument(help=_TRACES)],
     prm: Prm,
     top: Annotated[int, typer.Option(min=1, help="How many to keep, at most one for each question.")] = 1000,
     total: Annotated[
@@ -157,13 +155,11 @@ def select(
 ) -> None:
     """Print the best traces as problems with gold steps, for a warm start or other supervised training."""
     with working():
-        from rlprm.config.scorers import load_scorer
-        from rlprm.labelling.files import read_labels
         from rlprm.labelling.labeller import best_traces
         from rlprm.tasks.readers import problem_to_row
 
-        traces = read_labels(file, need_labels=False, encoding=encoding)
-        chosen = best_traces(traces, load_scorer(prm, knowledge=knowledge), total, top)
+        traces = rlprm.read_labels(file, need_labels=False, encoding=encoding)
+        chosen = best_traces(traces, rlprm.load_scorer(prm, knowledge=knowledge), total, top)
         print(f"Kept {len(chosen)} of {len(traces)} traces.")
     for problem in chosen:
         print(json.dumps(problem_to_row(problem)))
@@ -178,14 +174,11 @@ def sheet(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Export a blind sheet of steps for your analysts to mark. `prm eval --sheet` reads it back."""
-    from rlprm.labelling.files import blind_sheet, read_labels
+    from rlprm.labelling.files import blind_sheet
 
-    text = blind_sheet(read_labels(labels, need_labels=False, encoding=encoding), steps, seed)
-    try:
-        with out.open("x", encoding="utf-8-sig", errors="replace", newline="") as file:  # the mark is for Excel
-            file.write(text)
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    text = blind_sheet(rlprm.read_labels(labels, need_labels=False, encoding=encoding), steps, seed)
+    with writing(out, "Choose another --out."), out.open("xb") as file:
+        file.write(text.encode("utf-8-sig", errors="replace"))  # the mark is for Excel
     print(f"Wrote {out}. When it is filled in: rlprm prm eval {labels} --sheet {out} --prm PRM")
 
 

@@ -68,7 +68,7 @@ class _SourceSettings(Settings):
     validation: SourcesOrShare | None = None
     """For every choice, such as best/ and early stopping. A number holds out that share, by document."""
     eval: Sources | None = None
-    """Only for reporting. The first set gives the headline figures."""
+    """Only for reporting. The first set gives the headline accuracy."""
     eval_before: bool = True
     """Whether `eval` is answered before RL too."""
     where: Conditions | None = None
@@ -78,9 +78,9 @@ class _SourceSettings(Settings):
     documents: str | None = Field(default=None, min_length=1, coerce_numbers_to_str=True)
     """The folder of the files that rows name, where they are not near their dataset."""
     max_context_chars: int | None = Field(default=None, gt=0)
-    """Cut longer reports to the passages that their questions need. Without this or `evidence`, files get 1,500."""
+    """Cut longer contexts to the passages that their questions need. Without this or `evidence`, files get 1,500."""
     evidence: EvidenceSettings | None = None
-    """Show only a report's most relevant rows and sentences, one a line, with plain figures beside their headers."""
+    """Show only a context's most relevant rows and sentences, one a line, with plain figures beside their headers."""
 
     @model_validator(mode="after")
     def _weights_make_sense(self) -> Self:

@@ -1,17 +1,22 @@
-"""The typed recipe, with its sections for tools, search and RLAG."""
+"""The typed recipe, and what is made from it: tools, the grader, and the trainer's config."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import BeforeValidator, Field, model_validator
+import torch
+from more_itertools import always_iterable
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from transformers.integrations import integration_utils
+from trl import GRPOConfig
 
 from rlprm.client import EndpointSettings
 from rlprm.config.data import DataSettings
-from rlprm.config.resolve import RecipePaths, nest, read_recipe
+from rlprm.config.resolve import RecipePaths, nest, read_recipe, spelt_out
 from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards
-from rlprm.errors import UserError
+from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
-from rlprm.models.loading import LoraSettings
+from rlprm.models.loading import LoraSettings, bf16_is_fast
 from rlprm.plugins import load_plugin
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
@@ -19,18 +24,38 @@ from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
+from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.runs.tracking import WandbSettings
 from rlprm.search.base import Method, SearchSettings
 from rlprm.settings import Settings
 from rlprm.tools.base import Search, Tool, as_tools
 from rlprm.tools.calculator import calculator
 from rlprm.trainers.callbacks.budget import Budget
+from rlprm.trainers.rl.grpo import GRPOTrainer
+from rlprm.trainers.rl.ppo import PPOTrainer
 from rlprm.trainers.supervised.rlag import RlagSettings
 from rlprm.trainers.supervised.warm_start import WarmStartSettings
 from rlprm.validation import validate
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
 _EXPERIMENTS = ("ablation", "audit")
+_TRAINERS: dict[str, type[GRPOTrainer]] = {"grpo": GRPOTrainer, "ppo": PPOTrainer}
+_SET_ELSEWHERE = {
+    "seed": "Set `seed`, at the top of the recipe.",
+    "output_dir": "Set `output_dir`, at the top of the recipe.",
+    "reward_weights": "Give each reward its `weight`.",
+    "resume_from_checkpoint": "Pass --resume.",
+    "save_only_model": "Checkpoints are for resuming; the model alone is saved as final/.",
+    "use_cpu": "A GPU is used if there is one; hide it with CUDA_VISIBLE_DEVICES=.",
+    "pad_to_multiple_of": "Rollouts are packed, not padded.",
+    "hub_token": "Recipes are saved and logged, so run `hf auth login` instead.",
+}
+_AT_LEAST_ONE = (
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "num_generations",
+    "steps_per_generation",
+)
 _AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple | None) else [value])
 
 
@@ -44,11 +69,6 @@ class ToolsSpec(ToolSettings):
     use: Annotated[list[str], _AsList, Field(min_length=1)]
     """calculator, search, or a function as `file.py:name` or `module:name`."""
     search: SearchToolSpec = SearchToolSpec()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _names_alone(cls, value: Any) -> Any:
-        return {"use": value} if isinstance(value, str | list) else value
 
     @model_validator(mode="after")
     def _search_is_used(self) -> Self:
@@ -99,7 +119,7 @@ class Recipe(Settings):
     """null for none."""
     steps: StepSettings = StepSettings()
     """How completions are cut into steps."""
-    tools: ToolsSpec | None = None
+    tools: Annotated[ToolsSpec | None, BeforeValidator(lambda value: spelt_out("tools", value))] = None
     """That the policy may call."""
     tree: TreeSettings | None = None
     """Sample each group as trees."""
@@ -172,3 +192,97 @@ def grader(recipe: Recipe) -> Grader:
     """The recipe's outcome reward, whose settings decide what counts as right. No other reward is built."""
     outcomes = [spec for spec in recipe.rewards if spec.is_outcome]
     return build_rewards(outcomes[:1]).grader if outcomes else Grader()
+
+
+def algorithm(recipe: Recipe) -> str:
+    if (name := str(recipe.trainer.get("algorithm", "grpo"))) not in _TRAINERS:
+        raise UserError(f"trainer.algorithm cannot be '{name}'. {suggest(name, _TRAINERS)}")
+    return name
+
+
+def trainer_class(recipe: Recipe) -> type[GRPOTrainer]:
+    return _TRAINERS[algorithm(recipe)]
+
+
+def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
+    """Keywords for the trainer's config, checked for name and type."""
+    config = trainer_class(recipe).config_class
+    given = {name: _typed(config, name, value) for name, value in recipe.trainer.items() if name != "algorithm"}
+    on_cpu = not torch.cuda.is_available()
+    defaults: dict[str, Any] = {
+        "seed": recipe.seed,
+        "use_cpu": on_cpu,
+        "bf16": bf16_is_fast() and not given.get("fp16"),
+        "num_generations_eval": 1,
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+        "disable_tqdm": False,
+    }
+    if on_cpu and "gradient_checkpointing" not in given:
+        defaults["activation_checkpointing"] = False
+    if recipe.data.validation is not None:
+        defaults["eval_strategy"] = "steps" if given.get("eval_steps") else "epoch"
+    return defaults | given | (recipe.budget.trainer_arguments(given) if recipe.budget else {})
+
+
+def model_options(recipe: Recipe) -> dict[str, Any]:
+    """Keywords for `from_pretrained`. Weights that are trained stay in float32; frozen ones need not."""
+    arguments = trainer_arguments(recipe)
+    dtype = "bfloat16" if arguments["bf16"] and recipe.lora else "float32"
+    trust = arguments.get("trust_remote_code", False)
+    return {"dtype": dtype, "trust_remote_code": trust, **(arguments.get("model_init_kwargs") or {})}
+
+
+def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
+    """This also joins the process group, when there is one."""
+    arguments = trainer_arguments(recipe)
+    # W&B is run by the tracker; transformers' own callback would log everything a second time.
+    arguments["report_to"] = [name for name in trackers(recipe) if name != "wandb"]
+    if arguments.get("sync_ref_model") and (recipe.lora or not arguments.get("beta")):
+        raise UserError(
+            "trainer.sync_ref_model needs a reference model of its own. Set trainer.beta, and `lora: null`."
+        )
+    start_deepspeed_on_cpu()
+    try:
+        return trainer_class(recipe).config_class(output_dir=output_dir, **arguments)
+    except ImportError as error:
+        remedy = "Install rlprm[deepspeed]." if "deepspeed" in str(error).lower() else "Install it."
+        raise UserError(f"trainer: {str(error).strip().rstrip('.')}. {remedy}") from None
+    except ValueError as error:
+        raise UserError(f"trainer: {error}") from None
+
+
+def trackers(recipe: Recipe) -> list[str]:
+    """Those of `report_to`. One that cannot be used is refused."""
+    named = [name for name in always_iterable(recipe.trainer.get("report_to") or ()) if name != "none"]
+    known, usable = integration_utils.INTEGRATION_TO_CALLBACK, integration_utils.get_available_reporting_integrations()
+    # transformers leaves these out of its list at times.
+    unlisted = {
+        "azure_ml": integration_utils.is_azureml_available(),
+        "flyte": integration_utils.is_flytekit_available(),
+    }
+    for name in named:
+        if name not in known:
+            raise UserError(f"trainer.report_to cannot be '{name}'. {suggest(name, known)}")
+        if name != "wandb" and name not in usable and not unlisted.get(name):
+            raise UserError(f"trainer.report_to: {name} is not installed, or not set up. Install it, or leave it out.")
+    return named
+
+
+def _typed(config_class: type[GRPOConfig], name: str, value: Any) -> Any:
+    if name in _SET_ELSEWHERE:
+        raise UserError(f"trainer.{name} cannot be set. {_SET_ELSEWHERE[name]}")
+    known = {field.name: field.type for field in fields(config_class)}
+    if name not in known and name in {field.name for field in fields(PPOTrainer.config_class)}:
+        raise UserError(f"trainer.{name} is PPO's. Remove it, or set trainer.preset to ppo.")
+    if name not in known:
+        raise UserError(f"unknown key 'trainer.{name}'. {suggest(str(name), known)}")
+    annotation = get_type_hints(config_class)[name] if isinstance(known[name], str) else known[name]
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    try:
+        typed = TypeAdapter(list[annotation], config=config).validate_python([value])[0]  # type: ignore[valid-type]
+    except ValidationError as error:
+        raise UserError(f"trainer.{name}: {error.errors()[0]['msg']} (it is {value!r}).") from None
+    if name in _AT_LEAST_ONE and typed is not None and typed < 1:
+        raise UserError(f"trainer.{name} is {typed}. Make it 1 or more.")
+    return typed

@@ -117,7 +117,7 @@ def read_recipe(source: str | Fields, overrides: Mapping[str, Any]) -> tuple[Fie
         fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
         _override(fields, key.split("."), value, f"--{key}")
     fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
-    trainer = _spelt_out("trainer", fields.get("trainer") or {})
+    trainer = spelt_out("trainer", fields.get("trainer") or {})
     fields["trainer"] = (
         _expand({"preset": "grpo", **trainer}, "trainers", paths) if isinstance(trainer, dict) else trainer
     )
@@ -153,7 +153,7 @@ def _merge(base: Fields, changes: Fields) -> Fields:
     """Mappings merge key by key; anything else, a list included, is replaced."""
     merged = dict(base)
     for key, value in changes.items():
-        before = None if _names_plugin_rule(key, value) else _spelt_out(key, base.get(key))
+        before = None if _names_plugin_rule(key, value) else spelt_out(key, base.get(key))
         merged[key] = _merge(before, value) if isinstance(value, dict) and isinstance(before, dict) else value
     return merged
 
@@ -163,7 +163,8 @@ def _names_plugin_rule(key: Any, keys_under: Any) -> bool:
     return key == "credit" and isinstance(keys_under, dict | list) and "use" in keys_under
 
 
-def _spelt_out(key: Any, value: Any) -> Any:
+def spelt_out(key: Any, value: Any) -> Any:
+    """The mapping that a section's short form stands for."""
     is_short = key in _SHORTHANDS and (isinstance(value, str) or (key == "tools" and isinstance(value, list)))
     return {_SHORTHANDS[key]: value} if is_short else value
 
@@ -191,7 +192,7 @@ def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
     if len(path) == 1:
         node[key] = value
         return
-    child = _spelt_out(key, node[key] if isinstance(node, list) else node.get(key))
+    child = spelt_out(key, node[key] if isinstance(node, list) else node.get(key))
     if not isinstance(child, dict | list | None):
         raise UserError(f"{flag}: '{path[0]}' is a single value, with no keys under it. Set it whole.")
     node[key] = {} if child is None else child

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from more_itertools import duplicates_everseen
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, model_validator
 
 from rlprm.config.data import DataSettings, Source, load_source
 from rlprm.config.scorers import ScorerSpec
@@ -104,7 +104,7 @@ class PrmSpec(ScorerSpec):
 
 
 class RewardSpec(Settings):
-    name: str = ""
+    name: Annotated[str, AfterValidator(lambda name: name or "prm")] = ""
     use: str | None = None
     """A function, class or instance: `module:object`, `file.py:object` or an entry point's name."""
     options: dict[str, Any] = {}
@@ -113,15 +113,6 @@ class RewardSpec(Settings):
     weight: float = 1.0
     credit: CreditRule | None = None
     """The rule that turns its scores into advantages: a name, `{rule: NAME, ...}` or `{use: "file.py:rule"}`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_a_name(cls, value: Any) -> Any:
-        return (
-            {**value, "name": value.get("name") or "prm"}
-            if isinstance(value, dict) and value.get("prm") is not None
-            else value
-        )
 
     @model_validator(mode="after")
     def _names_one_thing(self) -> Self:

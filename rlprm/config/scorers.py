@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from rlprm.config.resolve import RecipePaths
+from rlprm.config.resolve import RecipePaths, spelt_out
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
@@ -35,7 +35,7 @@ _SOURCES = ("path", "server", "judge", "public")
 class ScorerSpec(Settings):
     path: str | None = None
     """A saved PRM or judge, or a policy that was trained with SPRM."""
-    server: Annotated[RemoteSettings | None, BeforeValidator(lambda v: {"url": v} if isinstance(v, str) else v)] = None
+    server: Annotated[RemoteSettings | None, BeforeValidator(lambda value: spelt_out("server", value))] = None
     """One that `rlprm prm serve` runs."""
     judge: JudgeSettings | None = None
     public: PublicSettings | None = None

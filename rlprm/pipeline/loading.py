@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.client import EndpointSettings
 from rlprm.config.data import Datasets, load_datasets
-from rlprm.config.recipe import Recipe, build_tools, grader, validate_recipe
+from rlprm.config.recipe import Recipe, build_tools, grader, model_options, trainer_arguments, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
-from rlprm.config.trainer import model_options, trainer_arguments
 from rlprm.errors import UserError, suggest
 from rlprm.files.text import printable
 from rlprm.models.loading import Placement, load_config, load_tokenizer

@@ -10,9 +10,9 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
@@ -20,18 +20,17 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, build_tools, grader, saved_recipe
+from rlprm.config.recipe import Recipe, build_tools, grader, model_options, saved_recipe, trainer_arguments
 from rlprm.config.rewards import PrmSpec
-from rlprm.config.trainer import model_options, trainer_arguments
-from rlprm.errors import UserError, naming
+from rlprm.errors import UserError, naming, writing
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import FORMAT, label_line, read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, make_prompter
+from rlprm.runs.atomic import lock
 from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.runs.folder import PRMS, SCORER, WARM_START, RunFolder
 from rlprm.scorers.judge import Judge
@@ -44,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
 _LABELS = "labels.jsonl"
+_SAMPLING_KEYS = ("_length", "_p", "_k", "_kwargs")
 _ROW_START = b'{"format": %d, "id"' % FORMAT
 
 
@@ -135,10 +135,7 @@ def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
     if isinstance(spec.labels, LabelSettings):
         if spec.warm_start_seed is not None and recipe.warm_start:
             policy = _cached_warm_start(job, recipe.model_copy(update={"seed": spec.warm_start_seed}))
-        problems = problems[: spec.labels.problems]
-        key = [*labelling_inputs(recipe, policy, spec.labels, knowledge), repr(problems)]
-        write = partial(write_labels, recipe, policy, problems, spec.labels, knowledge)
-        source = _stage("labels", key, partial(_label, write, scratch_for("labels", key) / _LABELS))
+        source = Labelling(recipe, policy, problems[: spec.labels.problems], spec.labels, knowledge).cached()
         traces = read_labels(source / _LABELS)
     elif spec.labels:
         traces = read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None)
@@ -149,12 +146,6 @@ def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
     if spec.agent:
         inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
     return str(_stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), source))
-
-
-def _label(write: Callable[[Path], None], scratch: Path, folder: Path) -> None:
-    write(scratch)
-    scratch.rename(folder / _LABELS)
-    shutil.rmtree(scratch.parent)
 
 
 def _checked(traces: list[LabelledTrace], spec: PrmSpec) -> list[LabelledTrace]:
@@ -199,61 +190,64 @@ def _die_with_parent() -> None:
         os._exit(1)
 
 
-def labelling_inputs(
-    recipe: Recipe, policy: str, settings: LabelSettings, knowledge: Sequence[Passage]
-) -> list[object]:
-    """All that labels depend on, but for the problems."""
-    if settings.method == "corruptions":
-        return [settings.described()]
-    sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(("_length", "_p", "_k", "_kwargs"))}
-    prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
-    grading = [spec.options for spec in recipe.rewards if spec.is_outcome]
-    judging = [fingerprint(settings.judge.model), repr(knowledge)] if settings.judge else []
-    splitter, _, _ = str(recipe.steps.split).rpartition(":")
-    splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
-    return [settings.described(), fingerprint(policy), sampling, prompting, grading, *judging, *splitting]
+@dataclass(frozen=True)
+class Labelling:
+    """Of a policy's rollouts into a file, in a way that survives interruption."""
 
+    recipe: Recipe
+    policy: str
+    problems: Sequence[Problem]
+    settings: LabelSettings
+    knowledge: list[Passage]
 
-def write_labels(
-    recipe: Recipe,
-    policy: str,
-    problems: Sequence[Problem],
-    settings: LabelSettings,
-    knowledge: list[Passage],
-    file: Path,
-) -> None:
-    """Appends a batch at a time. If the file has the start of the same work, it goes on from there."""
-    problems, samples = problems[: settings.problems], settings.method != "corruptions"
-    inputs = labelling_inputs(recipe, policy, settings, knowledge)
-    inputs += [] if samples else [repr(problems)]  # planting errors shuffles them all
-    jobs = [job for job in _digests(inputs, problems) for _ in range(settings.samples)]
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_name(f".{file.name}.lock"), timeout=0):
-            rows, batch_rows = len(jobs), settings.batch_problems * settings.samples
-            if (done := _keep_whole_batches(file, jobs, batch_rows)) >= rows:
+    def cached(self) -> Path:
+        key = [*self._inputs(), repr(self.problems)]
+        return _stage("labels", key, partial(self._write_by_way_of, scratch_for("labels", key) / _LABELS))
+
+    def write(self, file: Path) -> None:
+        """Appends a batch at a time. If the file has the start of the same work, it goes on from there."""
+        recipe, settings, jobs = self.recipe, self.settings, self._stamps()
+        batch_rows, remedy = settings.batch_problems * settings.samples, "Mend that, and run the command again."
+        with lock(file.with_name(f".{file.name}.lock"), file, remedy), writing(file, remedy):
+            if (done := _keep_whole_batches(file, jobs, batch_rows)) >= len(jobs):
                 return
-            sampler = frozen_policy(recipe, policy, build_tools(recipe.tools)) if samples else None
-            judge = Judge(settings.judge, knowledge) if settings.judge else None
+            samples = settings.method != "corruptions"
+            sampler = frozen_policy(recipe, self.policy, build_tools(recipe.tools)) if samples else None
+            judge = Judge(settings.judge, self.knowledge) if settings.judge else None
             labeller = Labeller(settings, sampler, grader(recipe), judge)
-            with tqdm(desc="Labelling", initial=done, total=rows, unit="trace") as progress:
-                for batch in labeller.batches(problems, skip=done // batch_rows):
+            with tqdm(desc="Labelling", initial=done, total=len(jobs), unit="trace") as progress:
+                for batch in labeller.batches(self.problems, skip=done // batch_rows):
                     stamped = (replace(item, about={**item.about, "job": jobs[int(item.id) - 1]}) for item in batch)
                     with file.open("a", encoding="utf-8") as labels:
                         labels.writelines(map(label_line, stamped))
                     progress.update(len(batch))
-    except Timeout:
-        raise UserError(f"Another process is writing {file}. Wait for it, or choose another file.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}. Mend that, and run the command again.") from None
 
+    def _write_by_way_of(self, scratch: Path, folder: Path) -> None:
+        self.write(scratch)
+        scratch.rename(folder / _LABELS)
+        shutil.rmtree(scratch.parent)
 
-def _digests(inputs: list[object], problems: Sequence[Problem]) -> Iterator[str]:
-    """One for each problem, of it and all before it, so that a file can be extended and never goes stale."""
-    digest = sha256(json.dumps(inputs, sort_keys=True).encode())
-    for problem in problems:
-        digest.update(ascii(problem).encode())
-        yield digest.hexdigest()[:12]
+    def _inputs(self) -> list[object]:
+        """All that labels depend on, but for the problems."""
+        recipe, settings = self.recipe, self.settings
+        if settings.method == "corruptions":
+            return [settings.described()]
+        sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(_SAMPLING_KEYS)}
+        prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
+        grading = [spec.options for spec in recipe.rewards if spec.is_outcome]
+        judging = [fingerprint(settings.judge.model), repr(self.knowledge)] if settings.judge else []
+        splitter, _, _ = str(recipe.steps.split).rpartition(":")
+        splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
+        return [settings.described(), fingerprint(self.policy), sampling, prompting, grading, *judging, *splitting]
+
+    def _stamps(self) -> list[str]:
+        """For each row, a digest of its problem and all before, so that a file can be extended and never goes stale."""
+        shuffled = [repr(self.problems)] if self.settings.method == "corruptions" else []
+        digest, stamps = sha256(json.dumps([*self._inputs(), *shuffled], sort_keys=True).encode()), []
+        for problem in self.problems:
+            digest.update(ascii(problem).encode())
+            stamps += [digest.hexdigest()[:12]] * self.settings.samples
+        return stamps
 
 
 def _keep_whole_batches(file: Path, jobs: Sequence[str], batch_rows: int) -> int:

@@ -1,10 +1,15 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and have one writer."""
 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rlprm.errors import UserError, writing
 
 
 def staging(path: Path) -> Path:
@@ -42,3 +47,12 @@ def flush(folder: Path) -> None:
     for file in filter(Path.is_file, folder.rglob("*")):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
+
+
+def lock(file: Path, guarded: Path, remedy: str) -> AbstractContextManager[Any]:
+    """Held until the block ends or this process dies. `remedy` is for a place that cannot be written to."""
+    with writing(guarded, remedy):
+        try:
+            return FileLock(file).acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another process is writing to {guarded}. Wait for it, or stop it.") from None

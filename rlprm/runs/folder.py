@@ -1,20 +1,21 @@
-"""A run's folder."""
+"""A run's folder, and the model cards in it."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
-from rlprm.errors import UserError
-from rlprm.runs.atomic import staging, write_text
+from rlprm.errors import UserError, writing
+from rlprm.files.text import markdown_literal
+from rlprm.files.yaml import dump_yaml
+from rlprm.runs.atomic import lock, staging, write_text
 from rlprm.runs.cache import ORIGIN, copy_cached
 
 FORMAT = 1
@@ -33,42 +34,36 @@ _PREVIOUS, _STAGES = "previous", "stages"
 @dataclass
 class RunFolder:
     path: Path
-    _resumed: tuple[str, int | None] | None = field(default=None, init=False, repr=False)
+    _resumed: tuple[str, int] | None = field(default=None, init=False, repr=False)
     """What `resume` was given, until it takes effect."""
-
-    @classmethod
-    def claim(cls, output_dir: str | None, name: str, resumes_from: str | None = CHECKPOINTS) -> Self:
-        """A folder that no other run has: `output_dir`, or by default a new one under runs/.
-
-        `resumes_from` is the pattern of the files that the command's --resume needs.
-        """
-        try:
-            path = Path(output_dir).expanduser() if output_dir else _new_folder(name)
-            path.mkdir(parents=True, exist_ok=True)
-            if any(each.name != LOCK for each in path.iterdir()):
-                raise FileExistsError
-            (path / "recipe.yaml").touch(exist_ok=False)  # of two runs that start together, one fails here
-        except FileExistsError:
-            can_resume = resumes_from and any(path.glob(resumes_from))
-            otherwise = ", or pass --resume to continue" if can_resume else ""
-            raise UserError(f"{output_dir} is in use. Choose another output_dir{otherwise}.") from None
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {output_dir or 'runs'}: {error.strerror}. Set another output_dir."
-            ) from None
-        return cls(path.resolve())
 
     @classmethod
     @contextmanager
     def begin(cls, output_dir: str | None, name: str, recipe: str, resumes_from: str = CHECKPOINTS) -> Iterator[Self]:
-        """A new run's folder, claimed and locked, with its recipe. It is given back if the run leaves nothing."""
-        folder = cls.claim(output_dir, name, resumes_from)
+        """A folder that no other run has, locked, with its recipe: `output_dir`, or by default a new one under runs/.
+
+        `resumes_from` is the pattern of the files that the command's --resume needs.
+        """
+        with writing(output_dir or "runs", "Set another output_dir."):
+            folder = cls((Path(output_dir).expanduser() if output_dir else _new_folder(name)).resolve())
+            try:
+                folder.path.mkdir(parents=True, exist_ok=True)
+                if folder._names():
+                    raise FileExistsError
+                folder.recipe.touch(exist_ok=False)  # of two runs that start together, one fails here
+            except FileExistsError:
+                can_resume = resumes_from and any(folder.path.glob(resumes_from))
+                otherwise = ", or pass --resume to continue" if can_resume else ""
+                raise UserError(f"{output_dir} is in use. Choose another output_dir{otherwise}.") from None
         try:
             with folder.locked():
                 write_text(folder.recipe, recipe)
                 yield folder
         finally:
-            folder.release_if_unused()
+            if folder._names() - {_STAGES} == {folder.recipe.name}:  # a run that left no result gives it back
+                shutil.rmtree(folder.path / _STAGES, ignore_errors=True)
+                (folder.path / LOCK).unlink(missing_ok=True)
+                folder.recipe.unlink()
 
     @classmethod
     def reopen(cls, output_dir: str | None, recipe: Path) -> Self:
@@ -79,20 +74,12 @@ class RunFolder:
             raise UserError(f"{folder.path} holds no run, so there is no checkpoint. Start one, without --resume.")
         return folder
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other processes from writing here. The system lifts the lock when this one dies."""
-        lock = FileLock(self.path / LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"Another process is writing to {self.path}. Wait for it, or stop it.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Go on in a copy of it.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[Any]:
+        """Keeps other processes from writing here."""
+        return lock(self.path / LOCK, self.path, "Go on in a copy of it.")
+
+    def _names(self) -> set[str]:
+        return {each.name for each in self.path.iterdir()} - {LOCK}
 
     @property
     def recipe(self) -> Path:
@@ -132,13 +119,6 @@ class RunFolder:
             raise UserError(f"The run {self.path} has {len(prms) or 'no'} PRMs on this machine. {remedy}.")
         return prms[0]
 
-    def release_if_unused(self) -> None:
-        """Give up the claim of a run that failed before it had any result."""
-        if {each.name for each in self.path.iterdir()} - {LOCK, _STAGES} == {self.recipe.name}:
-            shutil.rmtree(self.path / _STAGES, ignore_errors=True)
-            (self.path / LOCK).unlink(missing_ok=True)
-            self.recipe.unlink()
-
     def last_checkpoint(self) -> tuple[Path, int]:
         """The newest whole checkpoint, and its update."""
         found = {
@@ -161,12 +141,7 @@ class RunFolder:
             with (self.path / name).open(encoding="utf-8") as file:
                 yield from (json.loads(line) for line in file if line.endswith("\n"))
 
-    def drop_torn_row(self, name: str) -> None:
-        if (self.path / name).exists():
-            with (self.path / name).open("r+b") as file:
-                file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
-
-    def resume(self, recipe: str, update: int | None = None) -> None:
+    def resume(self, recipe: str, update: int = 0) -> None:
         """Go on under this recipe, and drop what was logged after `update`, which will be logged again.
 
         Nothing changes until there is something new to write, so a launch that fails first leaves the run as it was.
@@ -183,12 +158,10 @@ class RunFolder:
                 shutil.copyfile(self.path / PREDICTIONS, previous / PREDICTIONS)
             (self.path / SUMMARY).replace(previous / SUMMARY)
         write_text(self.recipe, recipe)
-        if update is None:
-            return
-        for name in (METRICS, ROLLOUTS, PREDICTIONS):
+        for name in self._names() & {METRICS, ROLLOUTS, PREDICTIONS, ANSWERS}:  # which also drops a torn last row
             scratch = staging(self.path / name)
             scratch.unlink(missing_ok=True)
-            kept = (row for row in self.read(name) if row["update"] <= update and row.get("phase") != "after")
+            kept = (row for row in self.read(name) if row.get("update", 0) <= update and row.get("phase") != "after")
             self.append(scratch.name, kept)
             scratch.replace(self.path / name)
 
@@ -208,3 +181,24 @@ def _new_folder(name: str) -> Path:
             (path := Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")).mkdir(parents=True)
             break
     return path
+
+
+def write_card(folder: Path, title: str, base: str, facts: Mapping[str, object], usage: str, limits: str) -> None:
+    """In the Hub's format. Empty facts are left out. `usage` is Python, in which FOLDER stands for the folder."""
+    is_adapter = (folder / "adapter_config.json").is_file()
+    metadata = {"library_name": "peft" if is_adapter else "transformers", "tags": ["rlprm"]}
+    rows = {"Base model": shareable(base), **facts, "Made with": f"rlprm {version('rlprm')}"}
+    sections = [
+        f"---\n{dump_yaml(metadata | ({'base_model': base} if shareable(base) == base and '/' in base else {}))}---",
+        f"# {title}",
+        "\n".join(f"- {name}: {markdown_literal(str(value))}" for name, value in rows.items() if value),
+        f"## Use\n\n```python\n{usage}\n```",
+        f"## Limits\n\n{limits}",
+    ]
+    write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+    (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, which only a checkpoint has a use for
+
+
+def shareable(source: str) -> str:
+    """A hub name; or the last part of a path, since the rest tells of its owner's machine."""
+    return Path(source).name if Path(source).is_absolute() or Path(source).exists() else source

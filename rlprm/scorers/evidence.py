@@ -9,7 +9,7 @@ from pydantic import Field
 
 from rlprm.knowledge.contexts import split_context
 from rlprm.knowledge.retrieval import DenseIndex, Glossary, HybridIndex, Index, tokenize, words_of
-from rlprm.settings import Settings
+from rlprm.settings import DEFAULT_EMBEDDER, Settings
 from rlprm.tools.calculator import check_equations
 from rlprm.types import Passage, Query
 
@@ -34,7 +34,7 @@ class EvidenceSettings(Settings):
     calculator: bool = False
     """Add a passage that says whether each equation in the step holds."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
-    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    embedder: str = DEFAULT_EMBEDDER
     """For dense and hybrid retrieval from the knowledge base."""
 
 

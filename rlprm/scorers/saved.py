@@ -16,7 +16,7 @@ from rlprm.errors import UserError
 from rlprm.files.text import read_text
 from rlprm.knowledge.base import load_knowledge
 from rlprm.runs.atomic import write_text
-from rlprm.runs.cards import write_card
+from rlprm.runs.folder import write_card
 from rlprm.settings import Settings
 from rlprm.types import LabelledTrace, Passage, Verdict
 from rlprm.validation import Section, validate

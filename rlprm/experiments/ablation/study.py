@@ -10,9 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlprm.config.recipe import Recipe
+from rlprm.config.recipe import Recipe, trackers
 from rlprm.config.rewards import PrmSpec, RewardSpec
-from rlprm.config.trainer import trackers
 from rlprm.errors import RunError, UserError, suggest
 from rlprm.experiments.ablation.design import Design, Overrides, Run
 from rlprm.experiments.ablation.results import RESULTS, Analysis, Outline, ResultsFile, RunResult, to_bits

@@ -16,10 +16,9 @@ from more_itertools import sliced
 from pydantic import Field
 from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, validate_recipe
+from rlprm.config.recipe import Recipe, algorithm, validate_recipe
 from rlprm.config.resolve import read_recipe
 from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards, open_prms
-from rlprm.config.trainer import algorithm
 from rlprm.credit import PluginRule
 from rlprm.credit.tree import TreeRule
 from rlprm.errors import UserError

@@ -13,7 +13,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from rlprm.errors import UserError
+from rlprm.errors import UserError, writing
 from rlprm.files.tables import table_text
 from rlprm.files.text import markdown_literal, printable
 from rlprm.runs.atomic import write_text
@@ -104,22 +104,18 @@ def write_report(document: Document, folder: Path) -> Path:
     files |= {f"{table.name}.csv": table_text(*table.flat()) for table in document.tables}
     files["report.md"] = "\n\n".join(_markdown(document)) + "\n"
     files["report.html"] = _JINJA.get_template("page.html").render(document=document, images=encoded)
-    try:
+    with writing(folder, "Choose another --out."):
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             write_text(folder / name, text.encode(errors="backslashreplace").decode())  # half a surrogate pair
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     return folder / "report.html"
 
 
 def write_chart(chart: Chart, file: Path) -> None:
     if (kind := file.suffix[1:].lower()) not in ("svg", "png", "pdf"):
         raise UserError(f"--figure {file} must end in .svg, .png or .pdf.")
-    try:
+    with writing(file, "Choose another --figure."):
         file.write_bytes(_image(chart, kind))
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}. Choose another --figure.") from None
 
 
 def as_text(document: Document) -> str:

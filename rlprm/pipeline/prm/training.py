@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from rlprm.config.resolve import RecipePaths, is_recipe, nest
 from rlprm.config.rewards import AgentSpec
-from rlprm.errors import UserError
+from rlprm.errors import UserError, writing
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.loading import load_recipe
-from rlprm.pipeline.stages import starting_policy, write_labels
+from rlprm.pipeline.stages import Labelling, starting_policy
 from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.scorers.saved import write_prm_card
@@ -34,7 +34,8 @@ def label(source: str, out: Path, split: str, knowledge: str | None, overrides: 
         raise UserError(f"The method {settings.method} reads no knowledge base. Give --knowledge to `prm train`.")
     passages, problems = load_knowledge(knowledge) if knowledge else [], job.problems(split)
     settings.check(problems)
-    write_labels(job.recipe, starting_policy(job) if needs_policy else "", problems, settings, passages, out)
+    policy = starting_policy(job) if needs_policy else ""
+    Labelling(job.recipe, policy, problems[: settings.problems], settings, passages).write(out)
     traces = read_labels(out)
     labels = Counter(label for item in traces for label in item.labels)
     dropped = Counter(item.about["dropped"] for item in traces if "dropped" in item.about)
@@ -83,7 +84,5 @@ def _claim(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is in use. Choose another --out.")
     shutil.rmtree(staging(out), ignore_errors=True)
-    try:
+    with writing(out, "Choose another --out."):
         staging(out).mkdir(parents=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None

@@ -116,7 +116,6 @@ class SearchJob:
             yield ("greedy",), 1
 
     def _fill(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> None:
-        folder.drop_torn_row(ANSWERS)
         models = [fingerprint(self._weights), self._scorer and self._scorer.fingerprint()]
         digests = {(name, i): _digest(models, each) for name, own in sets.items() for i, each in enumerate(own)}
         done = {(row["set"], row["index"], row["method"], row["n"]): row["inputs"] for row in folder.read(ANSWERS)}

@@ -12,13 +12,11 @@ from typing import Any
 from accelerate import PartialState
 
 from rlprm.config.data import Datasets
-from rlprm.config.recipe import Recipe
-from rlprm.config.trainer import algorithm, trackers
+from rlprm.config.recipe import Recipe, algorithm, trackers
 from rlprm.errors import UserError
 from rlprm.metrics.estimates import wilson_interval
 from rlprm.pipeline.loading import LoadedRecipe
-from rlprm.runs.cards import shareable, write_card
-from rlprm.runs.folder import PREDICTIONS, RunFolder
+from rlprm.runs.folder import PREDICTIONS, RunFolder, shareable, write_card
 from rlprm.runs.ranks import on_main
 from rlprm.runs.timing import Stopwatch
 from rlprm.runs.tracking import Tracker, start_wandb

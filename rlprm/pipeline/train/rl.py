@@ -17,10 +17,9 @@ from trl import GRPOConfig
 from trl.generation import vllm_generation
 
 from rlprm.config.data import load_datasets
-from rlprm.config.recipe import build_tools, validate_recipe
+from rlprm.config.recipe import algorithm, build_tools, make_config, model_options, trainer_class, validate_recipe
 from rlprm.config.resolve import RecipePaths
 from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
-from rlprm.config.trainer import algorithm, make_config, model_options, trainer_class
 from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.models.loading import device_name, load_policy, load_tokenizer
 from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from rlprm.config.trainer import check_trackers, model_options, trainer_arguments
+from rlprm.config.recipe import model_options, trackers, trainer_arguments
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.loading import load_policy, unsharded
@@ -32,7 +32,7 @@ class RlagJob:
         assert job.recipe.rlag is not None
         if unused := [key for key in _OF_RL if getattr(job.recipe, key)]:
             raise UserError(f"RLAG has no use for `{unused[0]}`. Remove it.")
-        check_trackers(job.recipe)
+        trackers(job.recipe)  # which refuses one that is not installed
         job.grader.check(job.data.all[len(job.data.train) :])
         self._job, self._spec, self._knowledge = job, job.recipe.rlag, load_knowledge(job.recipe.rlag.knowledge)
 
