@@ -78,11 +78,13 @@ class ToolsSpec(ToolSettings):
 
 
 def build_tools(spec: ToolsSpec | None) -> list[Tool]:
-    if spec is None:
-        return []
-    built_in = {"calculator": lambda: calculator, "search": lambda: Search(spec.search.knowledge, spec.search.results)}
-    tools = [built_in[name]() if name in built_in else load_plugin(name, "tool", built_in) for name in spec.use]
-    return list(as_tools(tools).values())
+    return list(as_tools([_build_tool(name, spec) for name in spec.use]).values()) if spec else []
+
+
+def _build_tool(name: str, spec: ToolsSpec) -> Any:
+    if name == "search":
+        return Search(spec.search.knowledge, spec.search.results)
+    return calculator if name == "calculator" else load_plugin(name, "tool", ("calculator", "search"))
 
 
 class SearchSpec(SearchSettings):

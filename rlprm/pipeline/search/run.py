@@ -41,7 +41,7 @@ def load_for_search(source: str, overrides: Mapping[str, Any], resume: bool = Fa
         return load_recipe(source, overrides, resume=resume)
     if path.is_file():
         raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
-    folders = (RunFolder(path.resolve()), RunFolder(path.resolve().parent)) if path.is_dir() else ()
+    folders = [RunFolder(path.resolve()), RunFolder(path.resolve().parent)] if path.is_dir() else []
     if not (run := next((folder for folder in folders if folder.is_run), None)):
         return load_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, resume=resume)
     if not (run.path / ANSWERS).exists():
@@ -147,7 +147,7 @@ class SearchJob:
         summary["versions"] = {name: version(name) for name in ("rlprm", "torch", "transformers")}
         folder.write_summary(summary)
         if self._spec.curve:
-            plot_curve(summary["curve"], folder.path / "curve.png")
+            plot_curve(by_set[first]["curve"], folder.path / "curve.png")
         return "\n".join([*(describe_summary(name, own) for name, own in by_set.items()), f"Results: {folder.path}"])
 
 
