@@ -14,6 +14,7 @@ from rlprm.experiments.ablation.results import Analysis, ResultsFile
 from rlprm.experiments.ablation.runner import Launcher
 from rlprm.files.bundled import BUNDLED
 from rlprm.files.yaml import dump_yaml
+from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import RunFolder
 
 FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
@@ -209,7 +210,8 @@ def test_a_prm_that_earlier_rows_name_by_its_folder_is_paid_for_once(study, rlpr
     rewards = [{"preset": "grounded_prm", "prm": {"training": {"backbone": encoder_folder, "traces": 16}}}]
     command = ["ablate", study, "--arm", "plain", "--rewards", json.dumps(rewards)]
     rlprm(*command)
-    name = Path(summary("runs/study/runs/plain-seed0")["prms"]["grounded_prm"]).name
+    cached, *_ = fingerprint(summary("runs/study/runs/plain-seed0")["prms"]["grounded_prm"])
+    name = Path(cached).name
     RESULTS.record(RESULTS.rows()[0].model_copy(update={"prms": name}))
     rlprm(*command, "--ablation.seeds", "[0, 1]")
     (first, second), analysis = RESULTS.rows(), Analysis.of(RESULTS)
