@@ -88,7 +88,7 @@ class Passage:
 
     id: str
     text: str
-    document: str = ""
+    document: str = field(default="", repr=False)  # labels and searches are stamped with a digest of the repr
     """The name of the document that it is from; empty if it holds for all, as a definition does."""
 
 

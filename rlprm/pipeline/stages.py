@@ -45,6 +45,8 @@ _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GRO
 _LABELS = "labels.jsonl"
 _SAMPLING_KEYS = ("_length", "_p", "_k", "_kwargs")
 _ROW_START = b'{"format": %d, "id"' % FORMAT
+_UNCHANGED_SINCE = {"warm-start": "0.1.0"}
+"""Stages that are still made as that release made them. Its unfinished labels and searches need its cached ones."""
 
 
 def starting_policy(job: LoadedRecipe, keep_in: RunFolder | None = None) -> str:
@@ -113,9 +115,9 @@ def _cached_warm_start(job: LoadedRecipe, recipe: Recipe) -> str:
     demonstrations = worked_problems(job.data.train, recipe.warm_start, job.grader.checker, recipe.seed)
     examples = make_examples(make_prompter(recipe, job.tools), recipe.steps, demonstrations)
     inputs = [
-        recipe.model_dump(include={"seed", "lora", "warm_start"}),
+        recipe.model_dump(include={"seed", "lora", "warm_start"}, exclude={"warm_start": {"one_expression"}}),
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],
-        examples,
+        examples,  # which is all that `one_expression` changes
     ]
     return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples)))
 
@@ -161,7 +163,7 @@ def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmS
 
 def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None], source: Path | None = None) -> Path:
     build = partial(_in_own_process, build) if "LOCAL_RANK" in os.environ else build
-    return cached(kind, [version("rlprm"), *inputs], build, source=source)
+    return cached(kind, [_UNCHANGED_SINCE.get(kind, version("rlprm")), *inputs], build, source=source)
 
 
 def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:

@@ -22,8 +22,8 @@ from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, check_prompt_lengths, 
 from rlprm.pipeline.search.reports import describe_result, describe_summary, plot_curve, summarise
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
-from rlprm.runs.cache import fingerprint
-from rlprm.runs.folder import ANSWERS, RunFolder
+from rlprm.runs.cache import cache_root, fingerprint
+from rlprm.runs.folder import ANSWERS, PRMS, SCORER, RunFolder
 from rlprm.scorers.base import StepScorer
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine, Family, check_methods, families
@@ -89,6 +89,7 @@ class SearchJob:
         with job.open_folder(["search.curve", "search.methods"], resumes_from=ANSWERS) as folder:
             if job.resumes:
                 folder.resume(job.recipe.to_yaml())
+                self._recover_prm(folder, problems[0])
             (answers := folder.path / ANSWERS).touch()
             try:
                 self._make_stages(keep_in=folder)
@@ -98,6 +99,16 @@ class SearchJob:
                     answers.unlink()
                 raise
             return self._conclude(folder, job.sets(self._spec.split))
+
+    def _recover_prm(self, folder: RunFolder, first: Problem) -> None:
+        """An unfinished search of release 0.1 has its PRM in the cache, and only its rows' digests tell which."""
+        row = next(iter(folder.read(ANSWERS)), None)
+        if row and self._scorer and not self._scorer.is_ready_made and PRMS + SCORER not in folder.stages():
+            policy = fingerprint(starting_policy(self._job))
+            for path in map(str, cache_root().glob("prm-*/")):
+                scorer = self._scorer.model_copy(update={"path": path})
+                if _digest([policy, scorer.fingerprint()], first) == row["inputs"]:
+                    folder.keep(PRMS + SCORER, path)
 
     def _make_stages(self, keep_in: RunFolder | None = None) -> None:
         self._weights = starting_policy(self._job, keep_in)
