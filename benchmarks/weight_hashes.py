@@ -36,7 +36,8 @@ RECIPES = {
     "finqa_tool_grpo": f"{REPORTS} --data.train DATA/finqa/dev.json",
     "multihop_search_grpo": f"{RL} --warm_start.examples 4 --data.train DATA/musique/train_sample.json",
     "medqa_grpo": f"{RL} --data.train DATA/medqa/dev_5options.jsonl "
-    "--rewards.grounded_prm.prm.knowledge DATA/medquad/niddk.jsonl",
+    "--rewards.grounded_prm.prm.knowledge DATA/medquad/niddk.jsonl "  # its own labels would take a quarter of an hour
+    "--rewards.grounded_prm.prm.labels DATA/processbench/gsm8k.json --rewards.grounded_prm.prm.training.max_tokens 128",
 }
 
 

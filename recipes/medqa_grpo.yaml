@@ -15,7 +15,7 @@ rewards:
   - preset: grounded_prm
     prm:
       knowledge: MedQuAD
-      labels: {method: monte_carlo, problems: 48, samples: 2, monte_carlo: {completions: 4}}
+      labels: {method: monte_carlo, problems: 128, samples: 2, monte_carlo: {completions: 4}}
       training: {evidence: {report: 0}}
 
 trainer:

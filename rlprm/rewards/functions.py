@@ -24,7 +24,7 @@ class FunctionReward(Reward, UsesPolicy):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = get_callable_name(function)
-        self._function = function
+        self._function, self.scores_validation = function, getattr(function, "scores_validation", True)
         self._columns: set[str] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
 
