@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlprm.config.resolve import read_recipe
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.models import packing
 from rlprm.models.loading import config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs

@@ -14,7 +14,7 @@ from random import Random
 import prm_study_sets as sets
 
 from rlprm import Passage, Query, Trace, load_scorer, read_labels
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import label_line
 from rlprm.metrics.estimates import cluster_interval

@@ -38,7 +38,7 @@ def measure(file: Path) -> None:
 
     from rlprm.knowledge.base import load_knowledge
     from rlprm.knowledge.retrieval import Index
-    from rlprm.tasks.inspection import inspect_set
+    from rlprm.pipeline.data_check import inspect_set
     from rlprm.tasks.readers import read_problems
 
     start, before = process_time(), peak_megabytes()

@@ -13,7 +13,7 @@ import psutil
 from loopback import free_port
 from safetensors.torch import load_file
 
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.runs.folder import RunFolder
 
 WHOLE_MATRIX = os.environ.get("RLPRM_MATRIX") == "1"

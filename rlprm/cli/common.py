@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rlprm.runs.threads import lift_default_thread_limit
+from rlprm.runs.machine import lift_default_thread_limit
 
 RecipeName = Annotated[str, typer.Argument(help="A recipe's path, or a bundled recipe's name such as fin_grpo.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -11,7 +11,7 @@ from rlprm.cli.common import ContextOption, Encoding, RecipeName, encoding_overr
 from rlprm.cli.experiments import ablate
 from rlprm.config.resolve import parse_overrides, read_recipe
 from rlprm.errors import UserError, writing
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the answers in output_dir.")]
 Data = Annotated[str | None, typer.Option(help="Questions with answers, in place of the recipe's evaluation sets.")]
@@ -111,11 +111,11 @@ def evaluate(
 
 
 def _run_search(source: str, data: str | None, encoding: str, overrides: dict[str, Any], resume: bool) -> None:
-    flags = ({"data.eval": data} if data else {}) | encoding_override("eval", encoding)
+    flags = ({"data.eval": data} if data else {}) | overrides | encoding_override("eval", encoding)
     with working() as show:
         from rlprm.pipeline.search.run import SearchJob, load_for_search
 
-        show(SearchJob(load_for_search(source, flags | overrides, resume)).run())
+        show(SearchJob(load_for_search(source, flags, resume)).run())
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to put them; nothing there is overwritten.")]) -> None:

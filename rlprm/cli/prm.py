@@ -37,7 +37,7 @@ def label(
     encoding: Encoding = "utf-8",
 ) -> None:
     """Sample solutions and label their steps. Settings follow, as in `--model NAME --method consensus`."""
-    overrides = parse_overrides(context.args) | encoding_override("train", encoding)
+    overrides = parse_overrides(context.args) | encoding_override(split, encoding)
     with working() as show:
         from rlprm.pipeline.prm import training
 
@@ -110,7 +110,10 @@ def evaluate(
         metrics |= scoring.agreement(traces) if sheet else {}
     print(json.dumps(metrics) if as_json else scoring.describe_metrics(metrics))
     if plot:
-        scoring.plot_reliability(metrics["reliability"], plot)
+        from rlprm.experiments.report import charts, document
+
+        figure = charts.reliability({"measured": metrics["reliability"]}, "Right steps (%)")
+        document.write_chart(document.Chart("reliability", "", figure), plot)
 
 
 @app.command()

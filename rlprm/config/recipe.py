@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
 import torch
@@ -166,7 +167,7 @@ class Recipe(Settings):
     def check_resumes(self, folder: RunFolder, may_change: Sequence[str]) -> None:
         """That this is the folder's recipe, but for the keys that `may_change`."""
         left_out = nest(dict.fromkeys(["output_dir", *may_change], True))
-        old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved_recipe(folder), self))
+        old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved_recipe(folder.recipe), self))
         if changed := [key for key in old if old[key] != new[key]]:
             raise UserError(
                 f"`{changed[0]}` differs from {folder.recipe}, and only {' and '.join(may_change)} can change when a "
@@ -186,8 +187,8 @@ def validate_recipe(fields: Mapping[str, Any], where: object) -> Recipe:
     return validate(Recipe, own, where, other_keys=("extends", *_EXPERIMENTS))
 
 
-def saved_recipe(folder: RunFolder) -> Recipe:
-    return validate_recipe(read_recipe(str(folder.recipe), {})[0], folder.recipe)
+def saved_recipe(file: Path) -> Recipe:
+    return validate_recipe(read_recipe(str(file), {})[0], file)
 
 
 def grader(recipe: Recipe) -> Grader:

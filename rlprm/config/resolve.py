@@ -3,7 +3,7 @@
 Later wins: presets, the recipes that it extends, the file, the flags.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from more_itertools import peekable
 
 from rlprm.errors import UserError, suggest
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.files.yaml import parse_yaml_value, read_yaml
 from rlprm.settings import Settings
 
@@ -21,6 +21,7 @@ Fields = dict[str, Any]
 _SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use", "server": "url"} | dict.fromkeys(
     ("train", "validation", "eval"), "source"
 )
+_ONLY_IN_RECIPES = {"launch", "extends", "model", "data", "rewards", "trainer"}
 _SPLITS = ("data.train", "data.validation", "data.eval")
 # The endings of the keys that name a file or a folder, and of those that name a plug-in.
 _FILE_KEYS = (".model", ".source", ".documents", ".knowledge", ".path", ".labels")
@@ -63,7 +64,10 @@ class RecipePaths:
 
     def find_yaml(self, name: str, kind: str) -> Path | None:
         """A preset or another recipe. `kind` is the folder that holds such files, such as "rewards"."""
-        return self._find(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml", kind)
+        found = self._find(name if name.endswith((".yaml", ".yml")) else f"{name}.yaml", kind)
+        if kind in ("trainers", "rewards"):  # a user's recipe may well be called grpo.yaml or outcome.yaml
+            found = (file for file in found if _ONLY_IN_RECIPES.isdisjoint(read_yaml(file)))
+        return next(found, None)
 
     def require_yaml(self, name: str, kind: str) -> Path:
         if found := self.find_yaml(name, kind):
@@ -75,16 +79,17 @@ class RecipePaths:
     def _find_plugin(self, reference: str) -> str:
         """The reference with an absolute path, if it names a file or a module that lies beside the recipe."""
         module, colon, name = reference.rpartition(":")
-        found = self._find(module if module.endswith(".py") else f"{module}.py", "rewards") if colon else None
+        files = self._find(module if module.endswith(".py") else f"{module}.py", "rewards")
+        found = next(files, None) if colon else None
         if found is None and module.endswith(".py"):
             raise UserError(f"'{reference}' names a file that is not beside the recipe or in the working folder.")
         return reference if found is None else f"{found}:{name}"
 
-    def _find(self, name: str, kind: str) -> Path | None:
-        """Never the recipe itself: `outcome.yaml` may be a recipe that uses the preset `outcome`."""
+    def _find(self, name: str, kind: str) -> Iterator[Path]:
+        """The files of that name, nearest first, but never the recipe itself."""
         near = [folder for own in self.recipes for folder in (own.parent / kind, own.parent.parent / kind, own.parent)]
         paths = ((folder / Path(name).expanduser()).resolve() for folder in (*near, Path.cwd(), BUNDLED / kind))
-        return next((path for path in paths if path.is_file() and path not in self.recipes), None)
+        return (path for path in paths if path.is_file() and path not in self.recipes)
 
 
 def is_recipe(source: str) -> bool:
@@ -188,6 +193,10 @@ def _expand_rewards(rewards: Any, paths: RecipePaths) -> Any:
 
 
 def _override(node: Any, path: list[str], value: Any, flag: str) -> None:
+    if isinstance(node, list) and path == ["encoding"]:  # it holds for each source of a split
+        sources = (each if isinstance(each, dict) else {"source": each} for each in node)
+        node[:] = [source | {"encoding": value} for source in sources]
+        return
     key: Any = _position(node, path[0], flag) if isinstance(node, list) else path[0]
     if len(path) == 1:
         node[key] = value

@@ -10,7 +10,7 @@ from rlprm.config.data import DataSettings, Source, load_source
 from rlprm.config.scorers import ScorerSpec
 from rlprm.credit import CreditRule
 from rlprm.errors import UserError
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.plugins import load_plugin, with_options
 from rlprm.rewards.base import BaseReward

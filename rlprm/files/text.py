@@ -8,6 +8,10 @@ from pathlib import Path
 
 from rlprm.errors import UserError
 
+_PACKAGE = Path(__file__).resolve().parents[1]
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+"""The project's own recipes, presets and data. A wheel has them inside the package, and a checkout beside it."""
+
 HIDDEN = (".", "~$", "__MACOSX")
 """How the names of hidden files, Office's lock files and the like begin."""
 

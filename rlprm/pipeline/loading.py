@@ -18,13 +18,13 @@ from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError, suggest
 from rlprm.files.text import printable
 from rlprm.models.loading import Placement, load_config, load_tokenizer
+from rlprm.pipeline.data_check import prompt_text
 from rlprm.rollout.backend import Sampling, frozen_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
 from rlprm.rollout.remote import EndpointBackend
 from rlprm.runs.folder import ANSWERS, CHECKPOINTS, RunFolder
-from rlprm.tasks.inspection import prompt_text
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
 

@@ -95,7 +95,7 @@ def _kept_warm_start(job: LoadedRecipe) -> str | None:
     if not job.earlier:
         return None
     keys = {"model", "lora", "warm_start"}
-    is_alike = saved_recipe(job.earlier).model_dump(include=keys) == job.recipe.model_dump(include=keys)
+    is_alike = saved_recipe(job.earlier.recipe).model_dump(include=keys) == job.recipe.model_dump(include=keys)
     return job.earlier.stages().get(WARM_START) if is_alike else None
 
 
@@ -103,7 +103,7 @@ def _kept_prm(job: LoadedRecipe, spec: PrmSpec) -> str | None:
     """The earlier run's that was trained with these settings."""
     if not job.earlier:
         return None
-    saved, of_use = saved_recipe(job.earlier), {"placement", "upkeep", "shuffled"}
+    saved, of_use = saved_recipe(job.earlier.recipe), {"placement", "upkeep", "shuffled"}
     for name, own in ({SCORER: saved.scorer} if saved.search else saved.prms).items():
         if own and own.model_dump(exclude=of_use) == spec.model_dump(exclude=of_use):
             return job.earlier.stages().get(PRMS + name)

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from rlprm.runs.atomic import staged, write_text
-from rlprm.runs.timing import device_seconds
+from rlprm.runs.machine import device_seconds
 
 logger = logging.getLogger(__name__)
 

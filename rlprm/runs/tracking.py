@@ -59,10 +59,6 @@ def start_wandb(folder: RunFolder, settings: WandbSettings, name: str, config: d
     run.finish()
 
 
-def log_table(run: Any, name: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    run.log({name: wandb.Table(columns=list(header), data=list(map(list, rows)), allow_mixed_types=True)})
-
-
 def _mode() -> Any:
     asked = wandb.setup().settings.mode  # WANDB_MODE, or `wandb offline`
     return asked if asked in ("offline", "disabled") or wandb.login(prompt=False, verify=False) else "offline"

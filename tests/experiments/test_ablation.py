@@ -12,7 +12,7 @@ from rlprm.cli import main
 from rlprm.experiments.ablation.design import Design
 from rlprm.experiments.ablation.results import Analysis, ResultsFile
 from rlprm.experiments.ablation.runner import Launcher
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.files.yaml import dump_yaml
 from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import RunFolder

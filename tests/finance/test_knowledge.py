@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import pytest
 
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.tasks.finance import MathsSettings, MedicineSettings, check_steps, generate_problems
 from rlprm.tasks.finance.case import load_catalogue, slug

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 
 PAGE = Path(__file__).parents[2] / "docs" / "rewards.md"
 SETUPS = {

@@ -11,7 +11,7 @@ import torch
 from launching import contents, log, summary, weights
 
 from rlprm.errors import UserError
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.rl.grpo import GRPOTrainer
 
@@ -134,7 +134,7 @@ def test_a_resume_refuses_other_data(recipe, rlprm):
 
 def test_seconds_cover_every_launch(recipe, rlprm, monkeypatch):
     hours = []
-    monkeypatch.setattr("rlprm.runs.timing.perf_counter", lambda: 3600 * len(hours))
+    monkeypatch.setattr("rlprm.pipeline.train.logbook.perf_counter", lambda: 3600 * len(hours))
     for update in (1, 2, 3, 4):
         at_update(monkeypatch, update, lambda *_: hours.append(1))
     rlprm("train", recipe, "--output_dir", "out", *SHORT)

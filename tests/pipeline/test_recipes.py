@@ -11,7 +11,7 @@ from tiny import problem
 
 from rlprm.config.recipe import validate_recipe
 from rlprm.config.resolve import parse_overrides, read_recipe
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.train.rl import prepare
 from rlprm.rollout.prompts import SYSTEM_PROMPT
@@ -215,3 +215,29 @@ def test_a_child_adds_to_a_section_that_its_parent_wrote_short(tmp_path):
     (tmp_path / "child.yaml").write_text("extends: parent.yaml\ntrainer: {max_steps: 3}\ndata: {train: {size: 5}}")
     fields, _ = read_recipe(str(tmp_path / "child.yaml"), {})
     assert fields["trainer"]["algorithm"] == "ppo" and fields["data"]["train"] == {"source": "finance", "size": 5}
+
+
+@pytest.mark.parametrize("name", ["grpo", "outcome"])
+def test_a_recipe_with_a_presets_name_is_not_taken_for_the_preset(tmp_path, name):
+    (mine := tmp_path / "mine.yaml").write_text("extends: fin_grpo")
+    alone, _ = read_recipe(str(mine), {})
+    (tmp_path / f"{name}.yaml").write_text("extends: fin_grpo\nseed: 3")
+    assert read_recipe(str(mine), {})[0] == alone
+
+
+@pytest.mark.parametrize(
+    "flags", ["--data a.csv", "--data.eval a.csv", "--data.eval a.csv b.csv", "--data.eval [a.csv]"]
+)
+def test_the_encoding_flag_holds_however_the_questions_are_named(rlprm, flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        Path(f"{name}.csv").write_text("question,answer\nWhat is £1 + £1?,2\n", encoding="cp1252")
+    command = ["eval", "/absent", *flags.split(" ")]
+    assert "not valid utf-8" in rlprm(*command, status=2).err
+    assert "/absent" in rlprm(*command, "--encoding", "cp1252", status=2).err
+
+
+def test_the_encoding_flag_holds_for_the_split_that_is_labelled(rlprm, recipe):
+    Path("a.csv").write_text("question,answer\nWhat is £1 + £1?,2\n", encoding="cp1252")
+    flags = "--split eval --data.eval a.csv --encoding cp1252 --warm_start null --model /absent --out labels.jsonl"
+    assert "/absent" in rlprm("prm", "label", recipe, *flags.split(), status=2).err

@@ -10,7 +10,7 @@ from launching import accelerate_launch, log, summary, weights
 from peft import AutoPeftModelForCausalLM
 
 from rlprm.experiments.ablation.runner import measurements
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.runs import tracking
 from rlprm.runs.folder import RunFolder
 from rlprm.trainers.rl.grpo import GRPOTrainer

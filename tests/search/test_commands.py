@@ -6,7 +6,7 @@ from launching import contents, log, summary
 from loopback import stand_in
 
 import rlprm as package
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.files.yaml import dump_yaml
 from rlprm.metrics.estimates import pass_at
 from rlprm.runs.folder import RunFolder

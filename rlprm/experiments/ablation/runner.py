@@ -8,13 +8,11 @@ import logging
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from operator import itemgetter
@@ -26,13 +24,13 @@ from accelerate.utils.other import get_free_port
 from filelock import FileLock, Timeout
 from more_itertools import map_reduce
 
-from rlprm.config.recipe import Recipe, validate_recipe
-from rlprm.config.resolve import read_recipe
+from rlprm.config.recipe import Recipe, saved_recipe
 from rlprm.errors import RunError, UserError
 from rlprm.experiments.ablation.design import Design, Overrides, Run
 from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, to_bits, unpaired_seeds
 from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import CHECKPOINTS, LOCK, METRICS, PREDICTIONS, RunFolder
+from rlprm.runs.machine import on_stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -82,27 +80,19 @@ class Launcher:
             child.terminate()
         return child.wait()
 
-    @contextmanager
-    def forwarding_signals(self) -> Iterator[None]:
-        """Runs are asked to save and stop, and no more are started."""
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-        with ExitStack() as restore:
-            for number in numbers:
-                restore.callback(signal.signal, number, signal.signal(number, self._stop))
-            yield
-
-    def _stop(self, number: int, _: Any) -> None:
+    def stop(self, number: int, _: Any) -> None:
+        """Handles a signal: runs are asked to save and stop, and no more are started."""
         self.stopped_with = 128 + number
         for child in self._children:
             child.terminate()  # does nothing to one that has ended
 
 
 class Runner:
-    def __init__(self, design: Design, folder: Path, results: ResultsFile, launcher: Launcher) -> None:
+    def __init__(
+        self, design: Design, folder: Path, results: ResultsFile, launcher: Launcher, outline: Outline
+    ) -> None:
         self.design, self.folder, self.results, self.launcher = design, folder, results, launcher
         self._began = _now()
-
-    def open(self, outline: Outline) -> None:
         if (self.folder / "recipe.yaml").exists():
             raise UserError(f"{self.folder} holds a single run. Choose another output_dir.")
         try:
@@ -115,7 +105,7 @@ class Runner:
     def run_all(self, arms: Sequence[str]) -> None:
         """The runs of these arms, or of all if none is named."""
         runs = [run for run in self.design.schedule() if not arms or run.arm in arms]
-        with self.launcher.forwarding_signals(), ThreadPoolExecutor(len(self.launcher.slots)) as pool:
+        with on_stop_signals(self.launcher.stop), ThreadPoolExecutor(len(self.launcher.slots)) as pool:
             for worker in [pool.submit(self._work, runs, slot) for slot in self.launcher.slots]:
                 worker.result()
         if status := self.launcher.stopped_with:
@@ -182,7 +172,7 @@ class Runner:
                 pass
         file, log = folder.path.with_suffix(".yaml"), folder.path.with_suffix(".log")
         # Compared as settings, since a later release may write the same recipe with more keys.
-        is_same = file.exists() and validate_recipe(read_recipe(str(file), {})[0], file).to_yaml() == recipe.to_yaml()
+        is_same = file.exists() and saved_recipe(file).to_yaml() == recipe.to_yaml()
         if is_same and folder.is_finished:
             return measurements(folder)
         resume = is_same and any(folder.path.glob(CHECKPOINTS))

@@ -8,6 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import wandb
 from filelock import FileLock, Timeout
 
 from rlprm.config.recipe import Recipe, trackers
@@ -24,7 +25,8 @@ from rlprm.pipeline.train.rl import Job
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
-from rlprm.runs.tracking import log_table, start_wandb
+from rlprm.runs.machine import on_stop_signals
+from rlprm.runs.tracking import start_wandb
 from rlprm.trainers.callbacks.budget import Budget
 from rlprm.types import Problem
 
@@ -64,8 +66,7 @@ class Study:
 
     def run(self, launcher: Launcher) -> str:
         """Returns the finding, for the terminal."""
-        runner = Runner(self.design, self.folder, self.results, launcher)
-        runner.open(self.outline)
+        runner = Runner(self.design, self.folder, self.results, launcher, self.outline)
         if self.needs_audit():
             self._audit(launcher)
         runner.run_all(self.arms)
@@ -82,8 +83,7 @@ class Study:
     def run_pilot(self, launcher: Launcher) -> str:
         """Runs each arm briefly, and returns the whole study's projected cost."""
         design, folder = _PilotDesign(self.design.source, self.design.flags), self.folder / "pilot"
-        runner = Runner(design, folder, ResultsFile(folder / RESULTS), launcher)
-        runner.open(self.outline)
+        runner = Runner(design, folder, ResultsFile(folder / RESULTS), launcher, self.outline)
         runner.run_all(self.arms)
         return _projection(self, folder, [row for row in runner.results.rows() if row.arm in self.jobs])
 
@@ -100,7 +100,7 @@ class Study:
     def _audit(self, launcher: Launcher) -> None:
         """One worker makes it, with the PRMs, while any others go on to runs. If it fails, the study goes on."""
         folder = self.results.audit.resolve()
-        with suppress(Timeout), FileLock(self.folder / ".audit.lock", timeout=0), launcher.forwarding_signals():
+        with suppress(Timeout), FileLock(self.folder / ".audit.lock", timeout=0), on_stop_signals(launcher.stop):
             if not self.needs_audit():  # another worker has just made it
                 return
             set_aside(folder)
@@ -118,7 +118,8 @@ class Study:
             settings = recipe.wandb.model_copy(update={"group": recipe.wandb.group or self.design.name})
             with start_wandb(RunFolder(self.folder), settings, "summary", self.outline.model_dump()) as run:
                 for table in document.tables:
-                    log_table(run, table.name, *table.flat())
+                    header, rows = table.flat()
+                    run.log({table.name: wandb.Table(columns=header, data=rows, allow_mixed_types=True)})
 
 
 def _outline(design: Design, job: Job) -> Outline:

@@ -43,7 +43,7 @@ from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
-from rlprm.runs.timing import device_seconds
+from rlprm.runs.machine import device_seconds
 from rlprm.settings import Settings
 from rlprm.tasks.generated import generator_of, is_generated
 from rlprm.trainers.rl.checks import check_problems

@@ -113,8 +113,8 @@ def write_report(document: Document, folder: Path) -> Path:
 
 def write_chart(chart: Chart, file: Path) -> None:
     if (kind := file.suffix[1:].lower()) not in ("svg", "png", "pdf"):
-        raise UserError(f"--figure {file} must end in .svg, .png or .pdf.")
-    with writing(file, "Choose another --figure."):
+        raise UserError(f"Cannot write the plot to {file}: its name must end in .svg, .png or .pdf.")
+    with writing(file, "Choose another file for the plot."):
         file.write_bytes(_image(chart, kind))
 
 

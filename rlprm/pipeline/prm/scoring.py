@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,6 @@ from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
 from rlprm.types import LabelledTrace, Trace, Verdict
 
 logger = logging.getLogger(__name__)
-
 
 _BATCH = 64
 
@@ -131,24 +130,6 @@ def describe_verdict(trace: Trace, verdict: Verdict | None) -> str:
     if verdict and verdict.trajectory is not None:
         lines.append(f"  {verdict.trajectory:.2f}  (the whole trace)")
     return "\n".join(lines)
-
-
-def plot_reliability(bins: Sequence[Mapping[str, float]], file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(4.5, 5.5), layout="constrained")
-    curve, counts = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    scores = [each["score"] for each in bins]
-    curve.plot([0, 1], [0, 1], ":", color="grey", label="calibrated")
-    curve.plot(scores, [each["right"] for each in bins], "o-", label="measured")
-    curve.set(ylabel="Share of steps that are right", title="Reliability")
-    curve.legend(loc="upper left")
-    counts.bar(scores, [each["steps"] for each in bins], width=0.04)
-    counts.set(xlabel="Score", ylabel="Steps")
-    try:
-        figure.savefig(file, dpi=150)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot write the plot to {file}: {error}. Name a .png, .svg or .pdf file.") from None
 
 
 def _metric(metrics: Metrics, name: str) -> str:

@@ -1,12 +1,14 @@
 """What GRPO, PPO and RLAG runs share: the folder, resuming, logs, held-out answers, cards and the summary."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import pairwise, product
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from accelerate import PartialState
@@ -18,7 +20,6 @@ from rlprm.metrics.estimates import wilson_interval
 from rlprm.pipeline.loading import LoadedRecipe
 from rlprm.runs.folder import PREDICTIONS, RunFolder, shareable, write_card
 from rlprm.runs.ranks import on_main
-from rlprm.runs.timing import Stopwatch
 from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.trainers.rl.evaluation import summarise_predictions
 from rlprm.types import Passage, Problem
@@ -34,6 +35,31 @@ _LIMITS = (
     "It was rewarded as listed above, and nothing else about it has been checked. Right answers may come by wrong "
     "steps. Accuracy was measured with the system prompt above, and with any tools."
 )
+
+
+class Stopwatch:
+    """It goes on from an `earlier` reading. A phase within another takes its time out of that one's."""
+
+    def __init__(self, earlier: Mapping[str, Any]) -> None:
+        self._seconds = defaultdict[str, float](float, earlier.get("seconds_by_phase", {}))
+        self._phase, self._since = "other", perf_counter()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        outer = self._phase
+        self._turn_to(name)
+        yield
+        self._turn_to(outer)
+
+    def read(self) -> dict[str, Any]:
+        """As summary.json has it."""
+        self._turn_to(self._phase)
+        return {"seconds": sum(self._seconds.values()), "seconds_by_phase": dict(self._seconds)}
+
+    def _turn_to(self, phase: str) -> None:
+        now = perf_counter()
+        self._seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
 
 
 class Logbook(ExitStack):

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from rlprm.arithmetic import format_number, operate, rounded
 from rlprm.errors import UserError
-from rlprm.files.bundled import BUNDLED
+from rlprm.files.text import BUNDLED
 from rlprm.types import Problem
 
 Scale = tuple[Decimal, ...]

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 
 from rlprm.errors import UserError
-from rlprm.runs.timing import device_seconds
+from rlprm.runs.machine import device_seconds
 from rlprm.settings import Settings
 from rlprm.trainers.rl.checks import is_between_generations
 from rlprm.trainers.rl.logs import RolloutLog

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 from rlprm.errors import StoppedError
 from rlprm.runs.atomic import publish, staging
-from rlprm.runs.threads import launcher_of_lone_process
+from rlprm.runs.machine import launcher_of_lone_process, on_stop_signals
 from rlprm.trainers.rl.checks import is_between_generations
 
 logger = logging.getLogger(__name__)
@@ -40,19 +39,14 @@ class StopOnRequest(TrainerCallback):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         if os.environ.get("RANK") == "0" and "TORCHELASTIC_RUN_ID" in os.environ and _PATIENCE not in os.environ:
             logger.info(
                 "To stop with a checkpoint: touch %s. After a signal, the launcher waits only 30 s unless %s is set.",
                 self._folder / STOP_FILE,
                 _PATIENCE,
             )
-        previous = {number: signal.signal(number, self._note) for number in numbers}
-        try:
+        with on_stop_signals(self._note):
             yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not is_between_generations(args, state.global_step) or control.should_training_stop:
