@@ -19,11 +19,11 @@ from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings, bf16_is_fast
 from rlprm.plugins import load_plugin
+from rlprm.rollout.chains import TreeSettings
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
-from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.runs.tracking import WandbSettings
@@ -31,7 +31,7 @@ from rlprm.search.base import Method, SearchSettings
 from rlprm.settings import Settings
 from rlprm.tools.base import Search, Tool, as_tools
 from rlprm.tools.calculator import calculator
-from rlprm.trainers.callbacks.budget import Budget
+from rlprm.trainers.callbacks.stopping import Budget
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.rl.ppo import PPOTrainer
 from rlprm.trainers.supervised.rlag import RlagSettings

@@ -18,8 +18,7 @@ from rlprm.runs.folder import RunFolder
 from rlprm.scorers import sprm
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import StepScorer
-from rlprm.scorers.classifier import CausalPRM
-from rlprm.scorers.encoder import GroundedPRM
+from rlprm.scorers.classifier import CausalPRM, GroundedPRM
 from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.scorers.public import PublicPRM, PublicSettings
 from rlprm.scorers.remote import RemoteScorer, RemoteSettings

@@ -59,20 +59,9 @@ def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool
     }
 
 
-def whole_sequences(batch: MicroBatch) -> tuple[Tensor, Tensor, int]:
-    """Prompts and completions side by side, their attention mask, and the completions' width."""
-    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-    return ids, torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1), batch["completion_ids"].size(1)
-
-
 def loss_mask(batch: MicroBatch) -> Tensor:
     return batch["completion_mask"] * batch["tool_mask"]
 
 
 def advantages_by_token(batch: MicroBatch) -> Tensor:
     return batch["advantages"].view(len(batch["advantages"]), -1).expand_as(batch["completion_ids"])
-
-
-def through_last_advantage(advantages: Tensor) -> Tensor:
-    """(rows, tokens): true up to each row's last token with an advantage. What follows has no policy gradient."""
-    return (advantages != 0).flip(1).cumsum(1).flip(1) > 0

@@ -1,7 +1,7 @@
 """What is logged about rollouts: a plain record of each, and the metrics that summarise a batch of records."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from operator import itemgetter
 from statistics import fmean
@@ -42,14 +42,6 @@ def rollout_records(batch: GenerationBatch, advantages: Iterator[list[float]]) -
                 "rewards": {name: _one_number(result) for name, result in results.items()},
                 "steps": _step_records(rollout, next(advantages), results),
             }
-
-
-def attach_columns(records: Sequence[Record], columns: Mapping[str, Sequence[Any]]) -> None:
-    """Add what reward functions gave to TRL's `log_extra`. After resampling it no longer lines up, and is left out."""
-    for column, values in columns.items():
-        if len(values) == len(records):
-            for record, value in zip(records, values, strict=True):
-                record.setdefault("extra", {})[column] = value
 
 
 def summarise(records: Sequence[Record]) -> dict[str, float]:

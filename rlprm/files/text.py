@@ -75,3 +75,8 @@ def printable(text: str) -> str:
 def markdown_literal(text: str) -> str:
     """On one line, and shown as it is written: no markup, table cell, formula or link comes of it."""
     return _MARKDOWN_SIGNS.sub(lambda sign: f"\\{sign[0]}", printable(text))
+
+
+def defuse(markers: re.Pattern[str], text: str) -> str:
+    """Puts a zero-width space inside each match, so that the text cannot pass for markup."""
+    return markers.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from more_itertools import map_reduce
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rlprm.models.cpu import replacing_forward
 from rlprm.models.packing import Attend, Pack, masked_attention, pattern_inputs
 
 PASS_TOKENS = 1024
@@ -156,7 +156,7 @@ class TreeDecoder:
             node.hidden = hidden
 
     def _hidden_states(self, attend: Attend, tokens: Tensor, positions: Tensor) -> Tensor:
-        with patch.object(self._head, "forward", lambda hidden: hidden):
+        with replacing_forward(self._head, lambda hidden: hidden):
             return self._model(**pattern_inputs(attend, tokens, positions)).logits[0]
 
     def _logits(self) -> Tensor:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from peft.tuners import lora
@@ -23,7 +22,7 @@ _Adapter = tuple[Tensor, Tensor, float]
 
 
 def is_tuned(device: torch.device) -> bool:
-    """Whether anything in this module applies."""
+    """Whether the tuning applies."""
     return device.type == "cpu" and torch.backends.mkldnn.is_available()
 
 
@@ -61,6 +60,17 @@ def processor_name(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
 
 
 @contextmanager
+def replacing_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier, layer.forward = vars(layer).get("forward"), forward
+    try:
+        yield
+    finally:
+        del layer.forward
+        if earlier:
+            layer.forward = earlier
+
+
+@contextmanager
 def packed_linears(model: nn.Module) -> Iterator[None]:
     """For inference: run linear layers from packed copies of their weights.
 
@@ -69,7 +79,7 @@ def packed_linears(model: nn.Module) -> Iterator[None]:
     dtype = _compute_dtype(model)
     with ExitStack() as patches:
         for layer in _linear_layers(model) if dtype else ():
-            patches.enter_context(patch.object(layer, "forward", _packed_forward(layer, dtype)))
+            patches.enter_context(replacing_forward(layer, _packed_forward(layer, dtype)))
         yield
 
 
@@ -81,7 +91,7 @@ def fast_training(model: Any, bf16: bool) -> Iterator[None]:
             for layer in _linear_layers(model):
                 # ZeRO-3 gathers a weight only while its own module runs.
                 if isinstance(layer, lora.Linear) and not hasattr(layer.weight, "ds_id"):
-                    modes.enter_context(patch.object(layer, "forward", partial(_lora_in_place, layer)))
+                    modes.enter_context(replacing_forward(layer, partial(_lora_in_place, layer)))
             if not bf16 and _mkl_is_slow():
                 modes.enter_context(_OneDnnProducts())
             is_encoder = bool(getattr(model.config, "type_vocab_size", None))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from unittest.mock import patch
 
 import torch
 from accelerate.utils import extract_model_from_parallel
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from rlprm.models.cpu import replacing_forward
 from rlprm.models.packing import Pack, right_padded, shares_prefixes
 
 KEPT_LOGITS = 2**27
@@ -65,7 +65,7 @@ def packed_logprobs(
     head = policy.get_output_embeddings()
     project = head.forward if autocast_head else torch.autocast(policy.device.type, enabled=False)(head.forward)
     score = partial(_score_chunk, project, temperature=temperature, entropy=entropy)
-    with patch.object(head, "forward", partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
+    with replacing_forward(head, partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
         values = model(**rows.pack.model_inputs(), logits_to_keep=rows.sources).logits[0]  # (targets, 2)
     return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
 

@@ -1,5 +1,6 @@
 """Many sequences as one row in which each shared prefix stands once, and the attention backend that reads it."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from rlprm.models.cpu import attends_by_products, product_attention
+
+logger = logging.getLogger(__name__)
 
 BACKEND = "rlprm_shared_prefix"
 
@@ -38,10 +41,12 @@ def shares_prefixes(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == BACKEND
 
 
-def share_if_possible(model: PreTrainedModel) -> bool:
-    if is_possible := obstacle_to_sharing(model) is None:
+def share_if_possible(model: PreTrainedModel, warn_for: str = "") -> bool:
+    if (obstacle := obstacle_to_sharing(model)) is None:
         enable_sharing(model)
-    return is_possible
+    elif warn_for:
+        logger.warning("Each rollout will compute its own copy of the prompt, for %s: %s.", warn_for, obstacle)
+    return obstacle is None
 
 
 def obstacle_to_sharing(model: PreTrainedModel) -> str | None:

@@ -1,9 +1,7 @@
 """Reward functions written for TRL."""
 
-import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -14,6 +12,7 @@ from trl.trainer.utils import get_callable_name
 from rlprm.errors import UserError
 from rlprm.rewards.base import Reward, UsesPolicy
 from rlprm.rollout.chains import Chains
+from rlprm.tools.running import start_awaiting
 from rlprm.types import Group, Problem, Rollout
 
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
@@ -24,9 +23,10 @@ class FunctionReward(Reward, UsesPolicy):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.name = get_callable_name(function)
-        self._function, self.scores_validation = function, getattr(function, "scores_validation", True)
+        self._function = function
+        unbound = function.func if isinstance(function, partial) else function
+        self.scores_validation = all(getattr(each, "scores_validation", True) for each in (function, unbound))
         self._columns: set[str] = set()
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def attach(self, policy: PreTrainedModel, chains: Chains, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
         self._tokenizer, self._trainer_keywords = chains.prompter.tokenizer, trainer_keywords
@@ -34,7 +34,6 @@ class FunctionReward(Reward, UsesPolicy):
     def check(self, problems: Sequence[Problem]) -> None:
         # In a mixture, a column is passed even when no problem of the batch has it.
         columns = {column for problem in problems for column in _row(problem)}
-        self._columns |= columns
         try:
             inspect.signature(self._function).bind(**dict.fromkeys([*columns, *_SUPPLIED]))
         except TypeError as error:
@@ -42,6 +41,7 @@ class FunctionReward(Reward, UsesPolicy):
                 f"The reward function '{self.name}' cannot be called: {error}. It must take `**kwargs`, and may ask "
                 f"for: {', '.join([*sorted(_SUPPLIED), *sorted(columns)])}."
             ) from None
+        self._columns |= columns
 
     def score(self, groups: Sequence[Group]) -> Sequence[float | None]:
         owners = [group for group in groups for _ in group.rollouts]
@@ -52,7 +52,7 @@ class FunctionReward(Reward, UsesPolicy):
         keywords["completion_ids"] = ids
         keywords["completions"] = [self._completion(group, rollout) for group in groups for rollout in group.rollouts]
         scores = self._function(**keywords)
-        return self._wait(scores) if inspect.isawaitable(scores) else scores
+        return start_awaiting(scores).result() if inspect.isawaitable(scores) else scores
 
     def _completion(self, group: Group, rollout: Rollout) -> str | list[dict[str, Any]]:
         """Tool output is in messages of its own, as in TRL, and is left out of plain text."""
@@ -70,12 +70,6 @@ class FunctionReward(Reward, UsesPolicy):
         if isinstance(group.prompt, str):
             return "".join(message["content"] for message in messages if message["role"] == "assistant")
         return messages
-
-    def _wait(self, pending: Awaitable[Sequence[float | None]]) -> Sequence[float | None]:
-        # One loop for all calls, as async clients expect; on another thread, because a notebook's has a loop already.
-        self._loop = self._loop or asyncio.new_event_loop()
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._loop.run_until_complete, pending).result()
 
 
 def _row(problem: Problem) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A run's rewards together: calling them and checking what they return, so that a fault is never trained on."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
 from dataclasses import dataclass, replace
@@ -75,7 +74,7 @@ class RewardManager:
         if len(weights) != len(rewards):
             raise UserError(f"There are {len(weights)} reward weights for {len(rewards)} rewards. Give one for each.")
         built = list(map(as_reward, rewards))
-        names = _distinct(reward.name for reward in built)
+        names = _distinct([reward.name for reward in built])
         self._rewards = list(map(WeightedReward, names, built, weights, map(_rule, built)))
         self.grader: Grader = next((reward for reward in built if isinstance(reward, Grader)), None) or Grader()
         """Accuracy is measured with the outcome reward's own checker, if there is one."""
@@ -142,13 +141,10 @@ def _rule(reward: Any) -> Any:
     return rule
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    distinct = []
-    for name in names:
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
-    return distinct
+def _distinct(names: Sequence[str]) -> Iterator[str]:
+    for index, name in enumerate(names):
+        earlier = names[:index].count(name)
+        yield f"{name}_{earlier + 1}" if earlier else name
 
 
 def _as_score(name: str, score: Any) -> float | None:

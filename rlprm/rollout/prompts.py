@@ -1,6 +1,8 @@
 """From a problem to the tokens that the policy continues."""
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from heapq import nlargest
 from typing import Any
 
@@ -8,8 +10,8 @@ from jinja2 import TemplateError
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from rlprm.errors import UserError
-from rlprm.rollout.markup import defuser
+from rlprm.errors import UserError, naming
+from rlprm.files.text import defuse
 from rlprm.rollout.steps import THINK_OPEN
 from rlprm.rollout.toolbox import Toolbox, ToolSettings
 from rlprm.tools.base import AnyTool
@@ -38,7 +40,7 @@ class Prompter:
             # Without a system prompt, instructions go in the user's turn.
             self.system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
             self.template_options |= self.toolbox.dialect.template_options
-        self.as_text = defuser(tokenizer)
+        self.as_text = partial(defuse, control_tokens(tokenizer))
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
         self.end_token: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
 
@@ -76,10 +78,8 @@ class Prompter:
 
     def encode_problem(self, problem: Problem) -> tuple[int, ...]:
         """Its prompt's tokens. An error names the problem."""
-        try:
+        with naming(f"Problem '{problem.id}'"):
             return self.encode(self.prompt(problem))
-        except UserError as error:
-            raise UserError(f"Problem '{problem.id}': {error}") from None
 
     def _with_system_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Where the template refuses a system turn or drops it, its text opens the user's turn."""
@@ -124,6 +124,12 @@ class Prompter:
                 )
 
 
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
+    """What must be defused in a document, or it could forge a turn."""
+    controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile("|".join(map(re.escape, controls)) or "(?!)")
+
+
 def begun_reply(prompt: Prompt | None) -> str | None:
     """The text of the assistant's turn that a conversation ends with, which the policy continues."""
     match prompt:
@@ -135,9 +141,8 @@ def begun_reply(prompt: Prompt | None) -> str | None:
 
 
 def _roles(prompt: Prompt | None) -> tuple[str, ...]:
-    return (
-        tuple(str(each.get("role")) for each in prompt if isinstance(each, Mapping)) if isinstance(prompt, list) else ()
-    )
+    messages = prompt if isinstance(prompt, list) else []
+    return tuple(str(each.get("role")) for each in messages if isinstance(each, Mapping))
 
 
 def _describe(query: Query, with_context: bool) -> str:

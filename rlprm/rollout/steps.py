@@ -58,20 +58,18 @@ class StepSettings(Settings):
         """A user's. It is loaded on first use, so that reading saved settings runs no code."""
         if not self.has_own_splitter:
             return None
-        split = (
-            load_plugin(self.split, "step splitter", get_args(Boundary)) if isinstance(self.split, str) else self.split
-        )
+        split = self.split
+        if isinstance(split, str):
+            split = load_plugin(split, "step splitter", get_args(Boundary))
         if not callable(split):
             raise UserError(f"steps.split: {self.split} is no function. Name one that maps a text to its steps.")
         return split
 
     def ends(self, text: str, finished: bool) -> Iterator[int]:
         """Where steps end, in characters."""
-        return (
-            _ends_between(self.splitter, text)
-            if self.splitter
-            else step_ends(text, cast(Boundary, self.split), finished)
-        )
+        if self.splitter:
+            return _ends_between(self.splitter, text)
+        return step_ends(text, cast(Boundary, self.split), finished)
 
     @property
     def separator(self) -> str:
@@ -110,10 +108,6 @@ class Draft:
     def replies(self) -> list[range]:
         """Where the tools' output stands."""
         return list(dict.fromkeys(call.output_tokens for call in self.calls))
-
-    @property
-    def turns(self) -> int:
-        return len(self.replies)
 
     @property
     def spent(self) -> int:

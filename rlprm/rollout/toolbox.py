@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerBase
 from trl import chat_template_utils as templates
 
 from rlprm.errors import UserError
+from rlprm.files.text import defuse
 from rlprm.rollout.backend import Continuation
-from rlprm.rollout.markup import defuse
 from rlprm.rollout.steps import THINK_CLOSE, Draft, token_texts
 from rlprm.settings import Settings
 from rlprm.tools.base import AnyTool, Tool, as_tools
@@ -297,7 +297,7 @@ class Toolbox:
         starts = [len(draft.ids) - len(ids) + bisect_right(offsets, character) for character, _ in found]
         calls = []
         for index, (start, (_, call)) in enumerate(zip(starts, found, strict=True)):
-            if draft.turns >= self.settings.max_turns:
+            if len(draft.replies) >= self.settings.max_turns:
                 call = call.failed("limit", "no turns are left")
             elif index >= _MOST_CALLS_A_TURN:
                 call = call.failed("malformed", "too many calls")

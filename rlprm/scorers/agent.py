@@ -9,8 +9,7 @@ from pydantic import Field
 
 from rlprm.models.loading import Placement
 from rlprm.scorers.base import LastStepScorer, join_steps, prefixes
-from rlprm.scorers.classifier import CausalPRM, Classifier, ReadingSettings
-from rlprm.scorers.encoder import GroundedPRM
+from rlprm.scorers.classifier import CausalPRM, Classifier, GroundedPRM, ReadingSettings
 from rlprm.scorers.evidence import Retriever
 from rlprm.scorers.saved import Calibration, SavedPrm
 from rlprm.types import Trace, Verdict

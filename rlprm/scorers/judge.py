@@ -16,9 +16,9 @@ from pydantic import Field
 from transformers import AutoModelForCausalLM
 
 from rlprm.client import Client, EndpointSettings
+from rlprm.files.text import defuse
 from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.rollout.backend import LocalBackend, Request, Sampling, frozen_backend
-from rlprm.rollout.markup import defuse
 from rlprm.rollout.prompts import Prompter
 from rlprm.scorers.base import LastStepScorer, join_steps
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
@@ -121,12 +121,9 @@ class LocalJudgeModel:
             cued = [(*ids, *(() if reaches_cue(ids) else cue)) for ids in written]
             chances = self._chance_of_yes([request.prefix + ids for request, ids in zip(requests, cued, strict=True)])
         unpaid = {request.prefix: len(request.prefix) for request in requests}
-        return [
-            JudgeReply(
-                tokenizer.decode(ids, skip_special_tokens=True), len(ids) + unpaid.pop(request.prefix, 0), chance
-            )
-            for request, ids, chance in zip(requests, written, chances, strict=True)
-        ]
+        texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in written)
+        tokens = (len(ids) + unpaid.pop(request.prefix, 0) for request, ids in zip(requests, written, strict=True))
+        return list(map(JudgeReply, texts, tokens, chances))
 
     def _chance_of_yes(self, prefixes: Sequence[tuple[int, ...]]) -> list[float]:
         """Read at the first token in which the two words differ."""

@@ -16,9 +16,10 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
 from rlprm.errors import UserError
+from rlprm.files.text import defuse
 from rlprm.models.heads import backbone_of
 from rlprm.models.loading import Placement, explaining_load_errors, load_tokenizer
-from rlprm.rollout.markup import defuse, defuser
+from rlprm.rollout.prompts import control_tokens
 from rlprm.scorers.classifier import MarkedTokens, read_markers
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.settings import Settings
@@ -122,7 +123,8 @@ class _InputLayouts:
 
     def __init__(self, settings: PublicSettings) -> None:
         self._tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
-        self._system, self._defuse = settings.system or _SYSTEM_PROMPTS.get(settings.layout), defuser(self._tokenizer)
+        self._system = settings.system or _SYSTEM_PROMPTS.get(settings.layout)
+        self._controls = control_tokens(self._tokenizer)
 
     def qwen_math(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
         answer = "".join(step + _STEP_TAG for step in steps)
@@ -167,7 +169,7 @@ class _InputLayouts:
         return self._marked(self.encode(text), _STEP_TAG, _END_TAG)
 
     def as_text(self, text: str) -> str:
-        return defuse(_MARKERS, self._defuse(text))
+        return defuse(_MARKERS, defuse(self._controls, text))
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids

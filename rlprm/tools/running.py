@@ -7,7 +7,7 @@ import asyncio
 import multiprocessing
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import cache, partial
 from multiprocessing.connection import Connection
@@ -38,7 +38,7 @@ def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], se
             tool = tools[call.tool]
             work = partial(tool.call, query, call.arguments)
             if tool.is_async:
-                awaited[index] = asyncio.run_coroutine_threadsafe(_awaited(work, seconds), _event_loop())
+                awaited[index] = start_awaiting(_awaited(work, seconds))
             elif not tool.has_state:
                 forked[index] = work
             elif tool.may_block or current_thread() is not main_thread():  # no other thread gets signals
@@ -73,6 +73,11 @@ async def _awaited(work: Work, seconds: float) -> str:
         return str(await asyncio.wait_for(work(), seconds))
     except (asyncio.CancelledError, SystemExit) as error:  # these would cancel the outcome, or end the loop
         raise RuntimeError(type(error).__name__) from None
+
+
+def start_awaiting(pending: Awaitable[Any]) -> Future[Any]:
+    """On another thread, because a notebook's has a loop already."""
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(pending, None), _event_loop())
 
 
 @cache

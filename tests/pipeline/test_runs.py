@@ -88,7 +88,7 @@ def test_best_is_the_best_on_validation_and_patience_stops_the_run(recipe, rlprm
 
 
 def test_a_stalled_run_reports_as_usual_and_resumes_to_the_end_of_its_budget(recipe, rlprm, monkeypatch):
-    monkeypatch.setattr("rlprm.trainers.callbacks.stalls.WINDOW", {"groups": 4})
+    monkeypatch.setattr("rlprm.trainers.callbacks.alarms.WINDOW", {"groups": 4})
     flags = "--rewards [outcome] --warm_start null --budget.updates 5 --budget.validations 1"
     printed = rlprm("train", recipe, "--output_dir", "out", *flags.split())
     stopped = summary("out")

@@ -8,10 +8,10 @@ from tiny import END, byte_tokenizer, continuation, problem
 from rlprm.errors import UserError
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
-from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.tasks.layout import split_steps
+from rlprm.trainers.supervised.warm_start import demonstration
 from rlprm.types import Problem, Query, Reference
 
 TOKENIZER = byte_tokenizer()

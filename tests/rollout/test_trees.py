@@ -9,9 +9,8 @@ from rlprm.credit.tree import Forest
 from rlprm.models.logprobs import PackedRows
 from rlprm.models.packing import enable_sharing
 from rlprm.rollout.backend import Sampling, local_backend
-from rlprm.rollout.chains import Chains, Start
+from rlprm.rollout.chains import Chains, Start, Trees
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.trees import Trees
 from rlprm.types import Fork
 
 CHAINS = Chains(Prompter(byte_tokenizer(), None), Sampling(30, (END,)), rlprm.StepSettings(), size=9)

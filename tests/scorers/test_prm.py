@@ -10,7 +10,7 @@ from tiny import END, byte_tokenizer, causal_model
 
 from rlprm import load_scorer
 from rlprm.errors import UserError
-from rlprm.scorers.encoder import GroundedPRM
+from rlprm.scorers.classifier import GroundedPRM
 from rlprm.scorers.evidence import CALCULATOR, EvidenceSettings, Retriever
 from rlprm.trainers.supervised.examples import PrmExample, Renamer, TraceTargets, step_examples
 from rlprm.trainers.supervised.prm import ClassifierTraining, classifier_loss, train_prm, untrained_prm

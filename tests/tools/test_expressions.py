@@ -6,12 +6,11 @@ from tiny import byte_tokenizer, scripted_backend
 import rlprm
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
-from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import cut_steps
 from rlprm.tasks.answers import CheckerSettings
 from rlprm.tools.gold import find_solution, in_one_expression, join_operations
-from rlprm.trainers.supervised.warm_start import WarmStartSettings, worked_problems
+from rlprm.trainers.supervised.warm_start import WarmStartSettings, demonstration, worked_problems
 from rlprm.types import Problem, Query, Reference
 
 CHECKER = CheckerSettings(optional_scale=True)

@@ -10,9 +10,9 @@ import rlprm
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
-from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import cut_steps
+from rlprm.trainers.supervised.warm_start import demonstration
 from rlprm.types import GoldCall, Problem, Query, Reference
 
 CONTEXT = "Otters: they float. They sleep too.\nBees: they dance.\nItem | 2020\nCash | 7"

@@ -10,8 +10,8 @@ from transformers import TrainerCallback
 
 import rlprm
 from rlprm.experience.advantages import compute_advantages
-from rlprm.experience.batches import through_last_advantage
 from rlprm.rewards.manager import RewardManager
+from rlprm.trainers.rl.grpo import through_last_advantage
 
 TOKENIZER = byte_tokenizer()
 

@@ -1,5 +1,7 @@
 """Rows and models as TRL's users pass them."""
 
+from functools import partial
+
 import pytest
 from datasets import IterableDataset
 from fixed import FixedTrainer, config
@@ -7,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import END, byte_tokenizer, causal_model, rollout
 
 import rlprm
-from rlprm.trainers.rl.datasets import as_problems
+from rlprm.trainers.rl.inputs import as_problems
 
 CHAT = [{"role": "user", "content": "Which city? A. Porto B. Lisbon"}]
 CITIES = ["Porto", "Lisbon"]
@@ -110,3 +112,45 @@ def test_an_endless_stream_is_read_as_far_as_the_run_goes(policy_folder, tmp_pat
     assert trainer.evaluate()["eval_reward"] == 0.5
     with pytest.raises(rlprm.UserError, match=r"Set trainer\.max_steps"):
         FixedTrainer(policy_folder, level, config(tmp_path, max_steps=-1), stream)
+
+
+def test_a_reward_that_fails_in_validation_costs_no_checkpoint(policy_folder, tmp_path, caplog):
+    def inverse(level, **_):
+        return [1 / each for each in level]
+
+    rows, held_out = ([{"prompt": "q", "level": each, "answer": "3"}] for each in (1, 0))
+    args = config(tmp_path, eval_strategy="steps", eval_steps=1, save_strategy="steps", save_steps=1)
+    trainer = FixedTrainer(policy_folder, inverse, args, rows, held_out)
+    trainer.train()
+    assert list(tmp_path.rglob("checkpoint-1")) and "ZeroDivisionError" in caplog.text
+    assert trainer.evaluate().keys() == {"eval_accuracy", "eval_parsable"}
+
+
+def test_a_function_with_bound_options_can_stay_out_of_validation(policy_folder, tmp_path):
+    def constant(completions, value, **_):
+        return [value] * len(completions)
+
+    constant.scores_validation = False
+    rows = [{"prompt": "q", "answer": "3"}]
+    trainer = FixedTrainer(policy_folder, partial(constant, value=1), config(tmp_path), rows, rows)
+    assert "eval_reward" not in trainer.evaluate()
+
+
+def test_the_eval_dataset_is_the_one_given_and_can_be_replaced(policy_folder, tmp_path):
+    first, second = ([{"prompt": "q", "level": each}] for each in (1, 2))
+    trainer = FixedTrainer(policy_folder, level, config(tmp_path), first, first)
+    assert trainer.eval_dataset is first
+    trainer.eval_dataset = second
+    assert trainer.evaluate()["eval_reward"] == 2
+
+
+def test_what_a_reward_keeps_from_its_check_is_the_training_problems(policy_folder, tmp_path):
+    class Remembering(rlprm.Reward):
+        def check(self, problems):
+            self.questions = [problem.query.question for problem in problems]
+
+        def score(self, groups):
+            return [self.questions.index(group.problem.query.question) for group in groups for _ in group.rollouts]
+
+    FixedTrainer(policy_folder, reward := Remembering(), config(tmp_path), [{"prompt": "a"}], [{"prompt": "b"}])
+    assert reward.questions == ["a"]

@@ -9,7 +9,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 import rlprm
-from rlprm.trainers.rl.checks import LOSS_TYPES
+from rlprm.trainers.rl.inputs import LOSS_TYPES
 
 
 class StockTrainer(trl.GRPOTrainer):

@@ -8,7 +8,7 @@ from tiny import END, byte_tokenizer, causal_model
 
 import rlprm
 from rlprm.rewards.sprm import HeadTraining, last_tokens, step_weights
-from rlprm.trainers.callbacks.drift import WINDOW, alarms
+from rlprm.trainers.callbacks.alarms import DRIFT_ROWS, alarms
 from rlprm.trainers.supervised.prm import ClassifierTraining, untrained_prm
 from rlprm.types import Query, Trace, Verdict
 
@@ -105,7 +105,7 @@ def history(*windows):
     return [
         {key: value + 0.02 * (row % 2) for key, value in zip(keys, window, strict=True)}
         for window in windows
-        for row in range(WINDOW)
+        for row in range(DRIFT_ROWS)
     ]
 
 
@@ -126,12 +126,14 @@ def test_alarms(latest, words):
 
 def test_a_run_logs_how_well_its_prm_predicts_outcomes_and_warns_when_that_ends(tmp_path, caplog):
     def score(traces):
-        trusty = trainer.state.global_step < WINDOW
+        trusty = trainer.state.global_step < DRIFT_ROWS
         return [Verdict((0.9 if ("good" in trace.steps) == trusty else 0.1, 0.9)) for trace in traces]
 
-    trainer = trainer_for(rlprm.ProcessReward(SimpleNamespace(score=score)), tmp_path, max_steps=2 * WINDOW)
+    trainer = trainer_for(rlprm.ProcessReward(SimpleNamespace(score=score)), tmp_path, max_steps=2 * DRIFT_ROWS)
     trainer.train()
-    assert [row["rewards/process/outcome_auroc"] for row in trainer.state.log_history[WINDOW - 1 : WINDOW + 1]] == [
+    assert [
+        row["rewards/process/outcome_auroc"] for row in trainer.state.log_history[DRIFT_ROWS - 1 : DRIFT_ROWS + 1]
+    ] == [
         1,
         0,
     ]

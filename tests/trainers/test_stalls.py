@@ -7,7 +7,7 @@ from tiny import END, byte_tokenizer, problem
 from transformers import TrainerControl, TrainerState
 
 import rlprm
-from rlprm.trainers.callbacks import stalls
+from rlprm.trainers.callbacks import alarms
 
 TOKENIZER = byte_tokenizer()
 
@@ -16,7 +16,7 @@ def updates_until_stopped(args, success_rate, rounds, seed=0):
     """For a policy that is right by chance, on 32 rollouts a round."""
     rng, watch, state, control = (
         random.Random(seed),
-        stalls.WatchForStalls([], isinstance(args, rlprm.PPOConfig), True, False),
+        alarms.WatchForStalls([], isinstance(args, rlprm.PPOConfig), True, False),
         TrainerState(),
         TrainerControl(),
     )
@@ -44,7 +44,7 @@ def test_a_policy_that_is_rarely_right_or_rarely_wrong_goes_on(tmp_path, kind, s
 
 @pytest.fixture
 def train(policy_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(stalls, "WINDOW", {"groups": 6})
+    monkeypatch.setattr(alarms, "WINDOW", {"groups": 6})
 
     def run(texts, *rewards, resume=None, **options):
         args = config(tmp_path, max_steps=7, save_strategy="steps", save_steps=2)

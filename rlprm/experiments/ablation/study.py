@@ -27,7 +27,7 @@ from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.machine import on_stop_signals
 from rlprm.runs.tracking import start_wandb
-from rlprm.trainers.callbacks.budget import Budget
+from rlprm.trainers.callbacks.stopping import Budget
 from rlprm.types import Problem
 
 logger = logging.getLogger(__name__)

@@ -38,15 +38,15 @@ from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.functions import FunctionReward
 from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.sprm import SprmReward
+from rlprm.rollout.chains import Trees, TreeSettings
 from rlprm.rollout.grading import Grader
-from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.atomic import write_text
 from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.machine import device_seconds
 from rlprm.settings import Settings
 from rlprm.tasks.generated import generator_of, is_generated
-from rlprm.trainers.rl.checks import check_problems
+from rlprm.trainers.rl.inputs import check_problems
 from rlprm.types import Group, Problem
 from rlprm.validation import validate
 

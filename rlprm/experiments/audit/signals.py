@@ -29,11 +29,11 @@ from rlprm.rewards.expert import likeness
 from rlprm.rewards.manager import RewardManager, ScoredGroup
 from rlprm.rewards.sprm import SprmSettings, as_row, step_weights
 from rlprm.rollout.chains import Chains
-from rlprm.rollout.demonstrations import demonstration
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.steps import cut_steps
 from rlprm.scorers.sprm import SelfPRM
 from rlprm.tasks.generated import step_errors
+from rlprm.trainers.supervised.warm_start import demonstration
 from rlprm.types import Fork, Group, Rollout, Verdict
 
 Lines = tuple[str, ...]

@@ -31,10 +31,10 @@ from rlprm.rollout.grading import check_options
 from rlprm.runs.cache import fingerprint, is_cached, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
-from rlprm.trainers.callbacks.budget import SpendBudget, show_progress
-from rlprm.trainers.callbacks.stopping import STOP_FILE, KeepBest, StopOnRequest, read_best, save_policy
-from rlprm.trainers.rl.checks import check_combination, check_problems, is_between_generations
+from rlprm.trainers.callbacks.progress import show_progress
+from rlprm.trainers.callbacks.stopping import STOP_FILE, KeepBest, SpendBudget, StopOnRequest, read_best, save_policy
 from rlprm.trainers.rl.grpo import GRPOTrainer
+from rlprm.trainers.rl.inputs import check_combination, check_problems, is_between_generations
 from rlprm.trainers.supervised.warm_start import worked_problems
 
 logger = logging.getLogger(__name__)

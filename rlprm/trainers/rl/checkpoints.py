@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import trl
+from more_itertools import partition
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -53,10 +54,8 @@ class CheckpointingTrainer(trl.GRPOTrainer):
             for head in self.heads:
                 own = set(head.module.parameters())
                 for group in list(groups):
-                    groups.append(
-                        {**group, "params": [p for p in group["params"] if p in own], "lr": head.learning_rate}
-                    )
-                    group["params"] = [p for p in group["params"] if p not in own]
+                    group["params"], moved = map(list, partition(own.__contains__, group["params"]))
+                    groups.append({**group, "params": moved, "lr": head.learning_rate})
                 groups[:] = [group for group in groups if group["params"]]
         return self.optimizer
 

@@ -3,24 +3,22 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from more_itertools import sliced
 
 from rlprm.errors import UserError
 from rlprm.experience.records import summarise_rewards
 from rlprm.rewards.base import Reward
-from rlprm.rewards.manager import RewardManager
+from rlprm.rewards.manager import RewardManager, ScoredGroup
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.grading import Grader
 from rlprm.tasks.answers.quantities import parse_quantity
 from rlprm.tasks.answers.spans import overlap
-from rlprm.types import Answer, Problem, Rollout
+from rlprm.types import Answer, Group, Problem, Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +34,13 @@ def predict_answers(
     rewards: RewardManager | None = None,
 ) -> list[Prediction]:
     """A graded greedy answer to each problem, in order. Ranks share the work, and each returns all of it."""
-    greedy = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
     ranks = PartialState()
     share = range(ranks.process_index, len(problems), ranks.num_processes)
-    batches = sliced([problems[index] for index in share], batch_size)
     with sampling as backend:  # it ends before the gathering, since a backend may make collective calls of its own
-        groups = [group for batch in batches for group in greedy.sample(backend, batch, [(0,)] * len(batch))]
+        groups = chains.greedy(backend, [problems[index] for index in share], batch_size)
     with_overlap = _mostly_free_text(problems)
     predictions = [prediction(group.problem, group.rollouts[0], grader, with_overlap) for group in groups]
-    for own, scored in zip(predictions, rewards.score(groups) if rewards and groups else (), strict=False):
+    for own, scored in zip(predictions, _scored(groups, rewards), strict=False):
         own |= {"reward": scored.totals[0], "rewards": {name: score for name, (score,) in scored.results.items()}}
     return [each for _, each in sorted(gather_object([*zip(share, predictions, strict=True)]))]
 
@@ -62,7 +58,7 @@ def prediction(problem: Problem, rollout: Rollout, grader: Grader, with_overlap:
 
 def summarise_predictions(predictions: Sequence[Prediction]) -> dict[str, float]:
     """Accuracy is over the problems that have a gold answer."""
-    metrics = summarise_rewards(predictions) if "rewards" in predictions[0] else {}
+    metrics = summarise_rewards(predictions) if all("rewards" in each for each in predictions) else {}
     if graded := [each for each in predictions if "correct" in each]:
         metrics["accuracy"] = fmean(each["correct"] for each in graded)
         metrics["parsable"] = fmean(each["answer"] is not None for each in graded)
@@ -84,6 +80,15 @@ def validation_rewards(rewards: RewardManager, problems: Sequence[Problem]) -> R
     if not kept:
         rewards.grader.check(problems)
     return rewards.only(kept)
+
+
+def _scored(groups: Sequence[Group], rewards: RewardManager | None) -> list[ScoredGroup]:
+    """Raising would lose the checkpoint that follows validation, and leave the other ranks waiting."""
+    try:
+        return rewards.score(groups) if rewards and groups else []
+    except Exception:
+        logger.exception("A reward failed, so this validation logs none. Mend it, or set `scores_validation = False`.")
+        return []
 
 
 def _mostly_free_text(problems: Sequence[Problem]) -> bool:

@@ -3,7 +3,6 @@
 The batching is ours and the loss is TRL's: groups stay whole and in order, so that their prompt is computed once.
 """
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -23,46 +22,40 @@ from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
 from rlprm.experience.advantages import Credit, compute_advantages
-from rlprm.experience.batches import (
-    MicroBatch,
-    Sample,
-    advantages_by_token,
-    collate,
-    loss_mask,
-    split_samples,
-    through_last_advantage,
-    whole_sequences,
-)
+from rlprm.experience.batches import MicroBatch, Sample, advantages_by_token, collate, loss_mask, split_samples
 from rlprm.experience.generation import GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
 from rlprm.models.cpu import fast_training
 from rlprm.models.heads import backbone_of
 from rlprm.models.loading import evaluating, match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import enable_sharing, obstacle_to_sharing
+from rlprm.models.packing import enable_sharing, share_if_possible
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend
-from rlprm.rollout.chains import Chains
+from rlprm.rollout.chains import Chains, Trees, TreeSettings
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.remote import vllm_backend
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
-from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.tools.base import AnyTool, as_tools
-from rlprm.trainers.callbacks.drift import DriftAlarms
+from rlprm.trainers.callbacks.alarms import DriftAlarms, WatchForStalls
 from rlprm.trainers.callbacks.idle import SkipIdleUpdates
-from rlprm.trainers.callbacks.stalls import WatchForStalls
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.rl.checkpoints import CheckpointingTrainer
-from rlprm.trainers.rl.checks import check_combination, check_problems, credits_tokens, micro_batches_per_generation
-from rlprm.trainers.rl.datasets import Rows, as_problems, training_rows
 from rlprm.trainers.rl.evaluation import Prediction, predict_answers, summarise_predictions, validation_rewards
+from rlprm.trainers.rl.inputs import (
+    Rows,
+    as_problems,
+    check_combination,
+    check_problems,
+    credits_tokens,
+    micro_batches_per_generation,
+    training_rows,
+)
 from rlprm.trainers.rl.logs import RolloutLog
 from rlprm.types import Problem
-
-logger = logging.getLogger(__name__)
 
 _SCHEDULE = "Schedule"
 """Its key among the states that a checkpoint keeps in trainer_state.json."""
@@ -124,8 +117,8 @@ class GRPOTrainer(CheckpointingTrainer):
         check_combination(args, rewards, named_tools, tree, resample_flat)
         self.rewards, self._graded = rewards, any(each.reward.reads_answers for each in rewards)
         self.problems = as_problems(training_rows(train_dataset, args), "train_dataset", self._graded)
-        check_problems(self.problems, rewards, named_tools)
         self._validation = self._validation_sets(eval_dataset)
+        check_problems(self.problems, rewards, named_tools)  # last, since a reward's `check` may keep what it sees
         validation = [problem for problems, _ in self._validation.values() for problem in problems]
 
         suit_deepspeed_to_device(args)
@@ -136,6 +129,7 @@ class GRPOTrainer(CheckpointingTrainer):
             model, placeholders, args, Dataset.from_dict({"prompt": [first]}), validation or None, **options
         )
 
+        self.eval_dataset = self._first_eval_dataset = eval_dataset
         if not any(weight.requires_grad for weight in self.model.parameters()):  # before a head can hide it
             raise UserError(
                 "Every weight of the policy is frozen, so training would not change it. Load an adapter with "
@@ -162,9 +156,9 @@ class GRPOTrainer(CheckpointingTrainer):
         self.add_callback(self._stalls)
         self.add_callback(self._idle_updates)
         match_reference_adapter(self.model)
-        self.shares_prefixes = share_prefixes and self._can_share(self.model, "the policy")
-        for sharer in filter(None, [self.model, self.ref_model]) if self.shares_prefixes else ():
-            enable_sharing(self.accelerator.unwrap_model(sharer))
+        self.shares_prefixes = share_prefixes and share_if_possible(self.model, warn_for="the policy")
+        if self.shares_prefixes and self.ref_model:
+            enable_sharing(self.accelerator.unwrap_model(self.ref_model))
         self._needed_tokens: Tensor | None = None
 
     @property
@@ -308,7 +302,8 @@ class GRPOTrainer(CheckpointingTrainer):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """Logs `eval_accuracy` and `eval_reward` of greedy answers; with several sets, `eval_<name>_accuracy`."""
-        sets = self._validation if eval_dataset is None else self._validation_sets(eval_dataset)
+        datasets = self.eval_dataset if eval_dataset is None else eval_dataset
+        sets = self._validation if datasets is self._first_eval_dataset else self._validation_sets(datasets)
         if not sets:
             raise UserError("There is nothing to evaluate on. Give an `eval_dataset`.")
         start = perf_counter()
@@ -370,7 +365,9 @@ class GRPOTrainer(CheckpointingTrainer):
             self.add_head(head)
 
     def _logprobs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
-        return self._get_per_token_logps_and_entropies(model, *whole_sequences(batch))[0]
+        ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+        mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
+        return self._get_per_token_logps_and_entropies(model, ids, mask, batch["completion_ids"].size(1))[0]
 
     def _pack(self, input_ids: Tensor, attention_mask: Tensor, width: int) -> PackedRows:
         """Tokens that cannot affect the gradient are left out. They stay in the loss's mask and normaliser."""
@@ -389,12 +386,6 @@ class GRPOTrainer(CheckpointingTrainer):
     @property
     def _can_skip_tokens(self) -> bool:
         return not (self.beta or self._loss_reads_entropy or self.heads or self.use_vllm)
-
-    @staticmethod
-    def _can_share(model: PreTrainedModel, role: str) -> bool:
-        if obstacle := obstacle_to_sharing(model):
-            logger.warning("Each rollout will compute its own copy of the prompt, for %s: %s.", role, obstacle)
-        return obstacle is None
 
     @contextmanager
     def _backend(self) -> Iterator[Backend]:
@@ -426,6 +417,11 @@ class GRPOTrainer(CheckpointingTrainer):
 
     def _reward_keywords(self) -> dict[str, Any]:
         return {"trainer_state": self.state, "log_metric": self._log_metric, "log_extra": self._log_completion_extra}
+
+
+def through_last_advantage(advantages: Tensor) -> Tensor:
+    """(rows, tokens): true up to each row's last token with an advantage. What follows has no policy gradient."""
+    return (advantages != 0).flip(1).cumsum(1).flip(1) > 0
 
 
 def _never_called(**_: Any) -> None:

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from more_itertools import map_reduce
 
 from rlprm.experience.generation import GenerationBatch
-from rlprm.experience.records import Record, attach_columns, summarise, summarise_calls
+from rlprm.experience.records import Record, summarise, summarise_calls
 
 _TOKEN_COUNTS = ("prompt_tokens", "sampled_tokens", "scorer_tokens")
 
@@ -28,7 +28,10 @@ class RolloutLog:
     def add(self, batch: GenerationBatch, own: list[Record], seconds: float) -> None:
         """Gathers every rank's records, so that each metric describes the whole batch."""
         trainer = self._trainer
-        attach_columns(own, trainer._pending_extra_logs)
+        for column, values in trainer._pending_extra_logs.items():  # from TRL's `log_extra`
+            if len(values) == len(own):  # after resampling, it no longer lines up
+                for record, value in zip(own, values, strict=True):
+                    record.setdefault("extra", {})[column] = value
         ranks = gather_object([(own, batch.costs)])
         records = [record for rank_records, _ in ranks for record in rank_records]
         costs = sum((rank_costs for _, rank_costs in ranks), Counter[str]())

@@ -1,6 +1,6 @@
 """PPO: GRPO's sampling and clipped loss, with advantages from a critic in place of a group."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from rlprm.experience.batches import MicroBatch, Sample, loss_mask
 from rlprm.experience.generation import GenerationBatch
 from rlprm.models.heads import Critic, Head, load_critic_body
 from rlprm.models.loading import load_tokenizer
-from rlprm.models.packing import enable_sharing
+from rlprm.models.packing import share_if_possible
 from rlprm.rewards.base import Reward
-from rlprm.rewards.manager import AnyReward
+from rlprm.rewards.manager import AnyReward, ScoredGroup
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.rl.grpo import GRPOTrainer
 
@@ -40,17 +40,14 @@ class PPOTrainer(GRPOTrainer):
     def _samples(self, batch: GenerationBatch, drop_flat: bool) -> list[list[Sample]]:
         """With rewards where GRPO has advantages. A rollout of unknown outcome is left out, not taken as wrong."""
         needs_outcome = any(isinstance(each.reward, Reward) for each in self.rewards)
-        return [
-            [
-                Sample(
-                    scored.group.prompt_ids, rollout, credit.on_last_tokens(), total is not None or not needs_outcome
-                )
-                for rollout, credit, total in zip(
-                    scored.group.rollouts, compute_rewards(scored), scored.totals, strict=True
-                )
-            ]
-            for scored in batch.groups.values()
-        ]
+
+        def samples(scored: ScoredGroup) -> Iterator[Sample]:
+            credits = compute_rewards(scored)
+            for rollout, credit, total in zip(scored.group.rollouts, credits, scored.totals, strict=True):
+                counted = total is not None or not needs_outcome
+                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted)
+
+        return [list(samples(scored)) for scored in batch.groups.values()]
 
     def _micro_batches(self, samples: list[list[Sample]]) -> list[MicroBatch]:
         batches = super()._micro_batches(samples)
@@ -120,8 +117,5 @@ class PPOTrainer(GRPOTrainer):
         body = load_critic_body(args.critic_model, self.model, args.trust_remote_code)
         if args.activation_checkpointing:
             body.gradient_checkpointing_enable({"use_reentrant": False})
-        if self.shares_prefixes and self._can_share(body, "the critic"):
-            enable_sharing(body)
-        else:
-            self.shares_prefixes = False
+        self.shares_prefixes = self.shares_prefixes and share_if_possible(body, warn_for="the critic")
         return body

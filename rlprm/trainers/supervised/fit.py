@@ -12,7 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 from rlprm.models.cpu import fast_training
 from rlprm.runs.ranks import suit_deepspeed_to_device
-from rlprm.trainers.callbacks.budget import show_progress
+from rlprm.trainers.callbacks.progress import show_progress
 
 _LARGE = 10**9
 

@@ -21,7 +21,7 @@ from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.scorers.judge import CUE, NO, YES, JudgeSettings, read_verdict, step_prompt
 from rlprm.scorers.saved import SavedPrm
 from rlprm.settings import Settings
-from rlprm.trainers.callbacks.budget import show_progress
+from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.supervised.examples import check_classes
 from rlprm.trainers.supervised.warm_start import Example, WarmStartSettings, fine_tune

@@ -22,8 +22,7 @@ from rlprm.metrics.steps import BinaryScores, counted_steps
 from rlprm.models.loading import LoraSettings, add_lora, bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import last_step_scorer
-from rlprm.scorers.classifier import STEP, TRAJECTORY, CausalPRM, Classifier, ReadingSettings
-from rlprm.scorers.encoder import TOKEN_TYPES, GroundedPRM
+from rlprm.scorers.classifier import STEP, TOKEN_TYPES, TRAJECTORY, CausalPRM, Classifier, GroundedPRM, ReadingSettings
 from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
 from rlprm.trainers.supervised.examples import (

@@ -100,7 +100,7 @@ class Rlag:
         self, model: PreTrainedModel, chains: Chains, knowledge: Sequence[Passage], settings: RlagSettings, bf16: bool
     ) -> None:
         self._model, self._settings, self._bf16 = model, settings, bf16
-        self._chains = replace(chains, sampling=replace(chains.sampling, temperature=0), size=1)
+        self._chains = chains
         self._index = Retriever(knowledge, EvidenceSettings(retrieval=settings.retrieval)).knowledge
 
     def rounds(self, queries: Sequence[Query], seed: int) -> list[Sequence[Query]]:
@@ -166,9 +166,8 @@ class Rlag:
         return [Response(prompt, ids, Rollout((), f"Answer: {letter}")) for letter, ids in encoded.items()]
 
     def _write(self, queries: Sequence[Query]) -> list[Response]:
-        batches = sliced(list(map(_unanswered, queries)), _ANSWERED_TOGETHER)
         with local_backend(self._model) as backend:
-            groups = [group for batch in batches for group in self._chains.sample(backend, batch, [(0,)] * len(batch))]
+            groups = self._chains.greedy(backend, list(map(_unanswered, queries)), _ANSWERED_TOGETHER)
         return [Response(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]
 
     def _loss(self, losses: list[float], model: Any, batch: list[PreferencePair]) -> Tensor:

@@ -3,7 +3,7 @@
 import logging
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from pydantic import Field
@@ -13,14 +13,15 @@ from transformers import PreTrainedModel
 from rlprm.errors import UserError
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.models.packing import right_padded, share_if_possible
-from rlprm.rollout.demonstrations import demonstration
+from rlprm.rollout.backend import Continuation
 from rlprm.rollout.prompts import Prompter
-from rlprm.rollout.steps import StepSettings, cut_steps
+from rlprm.rollout.steps import THINK_CLOSE, Draft, StepSettings, cut_steps
+from rlprm.rollout.toolbox import Turn
 from rlprm.settings import Settings
 from rlprm.tasks.answers import CheckerSettings
-from rlprm.tools.gold import find_solution, in_one_expression
+from rlprm.tools.gold import find_solution, gold_calls, in_one_expression, yields
 from rlprm.trainers.supervised.fit import fit
-from rlprm.types import Problem
+from rlprm.types import GoldCall, Problem, Reference
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,53 @@ def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Pr
     if dropped := len(problems) - len(examples):
         logger.warning("The warm start leaves out %d problems whose gold calls do not get their gold results.", dropped)
     return examples
+
+
+def demonstration(
+    prompter: Prompter, problem: Problem, steps: StepSettings, solution: Sequence[str] = ()
+) -> Draft | None:
+    """A gold solution as the tokens that a policy would have sampled. With tools, its calls are really answered.
+
+    None if one of them does not get its gold result, since the steps would then state what the policy was never shown.
+    A `solution` is written in place of the gold one, with a call for each of its true calculations.
+    """
+    reference = Reference("", tuple(solution)) if solution else problem.reference
+    lines = steps.numbered(solution or reference.solution)
+    prompt = prompter.encode(prompter.prompt(problem))
+    if prompter.opens_thought(prompt):
+        lines = [*lines[:-1], THINK_CLOSE, lines[-1]]
+    toolbox, tokenizer = prompter.toolbox, prompter.tokenizer
+    calls = toolbox.can_make(gold_calls(reference)) if toolbox else []
+    draft = Draft()
+
+    def as_turn(text: str) -> str:
+        """A reply that ends its line needs no space or line break after it."""
+        return text.lstrip() if tokenizer.decode(draft.ids[-1:]).endswith("\n") else text
+
+    text = ""
+    for index, line in enumerate(lines):
+        for lead, gold in _around_calls(prompter.as_text(line), [call for call in calls if call.step == index]):
+            text += lead
+            if gold and toolbox:
+                turn, prefix = toolbox.write_turn(as_turn(text), gold), (*prompt, *draft.ids)
+                draft.add(turn)
+                toolbox.answer([Turn(problem.query, prefix, turn, draft)])
+                if not (draft.calls and yields(draft.calls[-1], gold)):
+                    return None
+                text = ""
+        text += steps.separator if index < len(lines) - 1 else ""
+    draft.add(Continuation([*prompter.encode_text(as_turn(text)), prompter.end_token], finish="end"))
+    return draft
+
+
+def _around_calls(line: str, calls: list[GoldCall]) -> Iterator[tuple[str, GoldCall | None]]:
+    """Text, and the call after it. A call replaces its own equation, or else comes before what is left of the line."""
+    for call in calls:
+        spaced = r"[\s$]*".join(map(re.escape, "".join(call.argument.split())))
+        equation = re.search(rf"{spaced}\s*=\s*\$?(?:[-\d.,]*\d|yes|no)", line)
+        yield (line[: equation.start()] if equation else ""), call
+        line = line[equation.end() :] if equation else f" {line.lstrip()}"
+    yield line, None
 
 
 def fine_tune(

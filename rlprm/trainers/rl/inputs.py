@@ -1,7 +1,11 @@
-"""What is refused before a model loads: TRL's arguments that cannot be honoured, and parts that do not go together."""
+"""A trainer's inputs, before a model loads: datasets are read as problems, and what cannot be honoured is refused."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import fields
+from itertools import islice
+from math import ceil
+from typing import Any
 
 from trl import GRPOConfig
 
@@ -9,15 +13,21 @@ from rlprm.credit import PluginRule
 from rlprm.credit.steps import ProcessGrpo
 from rlprm.credit.tree import TreeGrpo, TreeRule
 from rlprm.errors import UserError, suggest
+from rlprm.files.records import is_blank
 from rlprm.rewards.base import CallReward, Setup
 from rlprm.rewards.manager import RewardManager
-from rlprm.rollout.trees import TreeSettings
+from rlprm.rollout.chains import TreeSettings
+from rlprm.tasks.readers import problem_from_row
+from rlprm.tasks.readers.plain import find_key, mapped, names_of, normalise
 from rlprm.tools.base import Tool
 from rlprm.trainers.ppo_config import PPOConfig
-from rlprm.types import Problem
+from rlprm.types import Problem, Query, Reference
+
+Rows = Iterable[Problem | Mapping[str, Any]]
 
 LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
+_GOLD_COLUMNS = {*names_of("answer"), "answer_aliases", "reward_model"}
 _VALIDATION_METRICS = ("accuracy", "parsable", "exact_match", "f1", "reward", "/mean")
 _CHOICES = {
     "loss_type": LOSS_TYPES,
@@ -48,6 +58,57 @@ _UNSUPPORTED = {
     "the policy's loss has no use for it": ("label_smoothing_factor", "neftune_noise_alpha"),
     "tokens are counted as `num_tokens`": ("include_num_input_tokens_seen",),
 }  # fmt: skip
+
+
+def training_rows(rows: Rows | None, args: GRPOConfig) -> Rows | None:
+    """A stream is read as far as the run can use it."""
+    if rows is None or isinstance(rows, Sized):
+        return rows
+    if args.max_steps <= 0:
+        raise UserError("train_dataset is a stream, whose length is unknown. Set trainer.max_steps.")
+    generations = ceil(args.max_steps * args.gradient_accumulation_steps / micro_batches_per_generation(args))
+    return islice(rows, generations * args.generation_batch_size // args.num_generations)
+
+
+def as_problems(rows: Rows | None, name: str, graded: bool = True, held_out: bool = False) -> list[Problem]:
+    """Problems pass through. Rows hold `question` and `answer`, or TRL's `prompt` with any other columns.
+
+    Unless the answer checker is to grade them, the columns beside a `prompt` may mean anything, and are never refused.
+    Only `answer` is then read as gold; or, to measure accuracy on `held_out` rows, any of its usual names.
+    """
+    if not isinstance(rows, Iterable) or isinstance(rows, Mapping | str) or not (rows := list(rows)):
+        raise UserError(f"{name} must be a Dataset, an IterableDataset or a list, and must have rows.")
+    return [
+        row if isinstance(row, Problem) else _from_row(row, f"{name}, row {number}", graded, held_out)
+        for number, row in enumerate(rows, start=1)
+    ]
+
+
+def _from_row(row: Mapping[str, Any], where: str, graded: bool, held_out: bool) -> Problem:
+    if "prompt" not in row:
+        return problem_from_row(mapped(row, {}, where), where)
+    prompt = row["prompt"]
+    question = prompt if isinstance(prompt, str) else next(iter(_user_texts(prompt)[-1:]), None)
+    if not isinstance(question, str) or not question:
+        raise UserError(f"{where}: `prompt` must be text, or chat messages whose last user message is text.")
+    # The columns stay as they are for reward functions, whatever is read from them here.
+    with suppress(*() if graded else (UserError,)):
+        if find_key(gold := _gold_columns(row, where), "answer", where) and (graded or held_out or "answer" in row):
+            read = problem_from_row({"question": question, **gold}, where)
+            return Problem(where, read.query, read.reference, row)
+    return Problem(where, Query(question), Reference(""), row)
+
+
+def _gold_columns(row: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Those that decide what is right. Options count only where they are listed one by one."""
+    gold = {key: value for key, value in row.items() if normalise(key) in _GOLD_COLUMNS}
+    listed = {key: value for key, value in row.items() if isinstance(value, list | tuple | Mapping)}
+    gold |= {key: value for key, value in listed.items() if normalise(key) in names_of("options")}
+    return mapped({key: value for key, value in gold.items() if not is_blank(value)}, {}, where)
+
+
+def _user_texts(messages: Any) -> list[Any]:
+    return [m.get("content") for m in messages or () if isinstance(m, Mapping) and m.get("role") == "user"]
 
 
 def check_combination(
@@ -149,10 +210,9 @@ def _check_ranges(args: GRPOConfig) -> None:
 
 def _check_vllm(args: GRPOConfig) -> None:
     if not args.use_vllm:
-        if changed := [
-            f.name for f in fields(args) if f.name.startswith("vllm_") and getattr(args, f.name) != f.default
-        ]:
-            raise UserError(f"trainer.{changed[0]} has no effect without vLLM. Set trainer.use_vllm, or remove it.")
+        for field in fields(args):
+            if field.name.startswith("vllm_") and getattr(args, field.name) != field.default:
+                raise UserError(f"trainer.{field.name} has no effect without vLLM. Set trainer.use_vllm, or remove it.")
     elif args.vllm_importance_sampling_correction and (args.top_p < 1 or args.top_k or args.min_p):
         raise UserError(
             "With top_p, top_k or min_p, vLLM's log-probabilities are over fewer tokens than ours, which would "
