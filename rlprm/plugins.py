@@ -27,10 +27,9 @@ def load_plugin(reference: str, kind: str, built_in: Iterable[str] = ()) -> Any:
             f"There is no {kind} '{name}'. {suggest(name, [*installed.names, *built_in])} Name one of your own as "
             "`file.py:object` or `module:object`."
         )
+    is_file = module_name.endswith(".py")
     try:
-        module = (
-            _import_file(Path(module_name).resolve()) if module_name.endswith(".py") else import_module(module_name)
-        )
+        module = _import_file(Path(module_name).resolve()) if is_file else import_module(module_name)
     except (ImportError, SyntaxError, FileNotFoundError) as error:
         raise UserError(f"Cannot import '{reference}': {error}. Correct or install that module.") from error
     try:

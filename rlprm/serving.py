@@ -7,6 +7,7 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from secrets import compare_digest
 
 import uvicorn
@@ -17,7 +18,7 @@ from pydantic import Field, ValidationError
 from rlprm.client import LOOPBACK
 from rlprm.errors import UserError
 from rlprm.scorers.base import StepScorer
-from rlprm.scorers.remote import TraceJson, verdict_json
+from rlprm.scorers.remote import TraceJson
 from rlprm.settings import Settings
 from rlprm.types import Trace, Verdict
 
@@ -103,7 +104,7 @@ def make_app(scorer: StepScorer, limits: Limits, token: str = "") -> FastAPI:
         except Exception:
             logger.exception("The scorer failed.")
             raise HTTPException(500, "The scorer failed; the server's log says why.") from None
-        return Response(json.dumps({"verdicts": list(map(verdict_json, verdicts))}), media_type="application/json")
+        return Response(json.dumps({"verdicts": verdicts}, default=asdict), media_type="application/json")
 
     return app
 

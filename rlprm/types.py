@@ -76,6 +76,10 @@ class Problem:
     file: Path | None = field(default=None, repr=False, compare=False)
     """The file that its context was read from."""
 
+    @classmethod
+    def unanswered(cls, query: Query) -> Problem:
+        return cls("question", query, Reference(""))
+
     def __post_init__(self) -> None:
         for name, value in self.columns.items():
             if str(name).strip().lower() == "document" and isinstance(value, str | int) and str(value).strip():

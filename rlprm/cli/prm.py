@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -133,7 +134,6 @@ def score(
     with working() as show:
         from rlprm.pipeline.contexts import ContextSource
         from rlprm.pipeline.prm.scoring import describe_verdict, verdicts_of
-        from rlprm.scorers.remote import verdict_json
 
         if file:
             traces = {item.id: item.trace for item in rlprm.read_labels(file, need_labels=False, encoding=encoding)}
@@ -141,7 +141,7 @@ def score(
             traces = {"1": Trace(ContextSource.read(context).query(question or ""), tuple(step or ()))}
         verdicts = verdicts_of(rlprm.load_scorer(prm, knowledge=knowledge), list(traces.values()))
         for (name, trace), verdict in zip(traces.items(), verdicts, strict=True):
-            row = {"id": name, **(verdict_json(verdict) or {"scores": None})}
+            row = {"id": name, **(asdict(verdict) if verdict else {"scores": None})}
             show(json.dumps(row) if as_json else describe_verdict(trace, verdict))
 
 

@@ -34,6 +34,7 @@ from rlprm.tools.calculator import calculator
 from rlprm.trainers.callbacks.stopping import Budget
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.rl.ppo import PPOTrainer
+from rlprm.trainers.supervised.fit import COMMON_ARGUMENTS
 from rlprm.trainers.supervised.rlag import RlagSettings
 from rlprm.trainers.supervised.warm_start import WarmStartSettings
 from rlprm.validation import validate
@@ -217,9 +218,7 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
         "use_cpu": on_cpu,
         "bf16": bf16_is_fast() and not given.get("fp16"),
         "num_generations_eval": 1,
-        "ddp_find_unused_parameters": False,
-        "ddp_broadcast_buffers": False,
-        "disable_tqdm": False,
+        **COMMON_ARGUMENTS,
     }
     if on_cpu and "gradient_checkpointing" not in given:
         defaults["activation_checkpointing"] = False

@@ -122,10 +122,8 @@ def read_recipe(source: str | Fields, overrides: Mapping[str, Any]) -> tuple[Fie
         fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
         _override(fields, key.split("."), value, f"--{key}")
     fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
-    trainer = spelt_out("trainer", fields.get("trainer") or {})
-    fields["trainer"] = (
-        _expand({"preset": "grpo", **trainer}, "trainers", paths) if isinstance(trainer, dict) else trainer
-    )
+    if isinstance(trainer := spelt_out("trainer", fields.get("trainer") or {}), dict):
+        fields["trainer"] = _expand({"preset": "grpo", **trainer}, "trainers", paths)
     return fields, paths
 
 

@@ -21,12 +21,7 @@ from rlprm.rewards.process import ProcessReward, UpkeepSettings
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.evidence import Retriever
 from rlprm.settings import Settings
-from rlprm.trainers.supervised.prm import (
-    AgentSettings,
-    ClassifierTraining,
-    check_agent_training,
-    train_agent,
-)
+from rlprm.trainers.supervised.prm import AgentSettings, ClassifierTraining, check_agent_training, train_agent
 from rlprm.types import LabelledTrace, Passage, Problem
 
 

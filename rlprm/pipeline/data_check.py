@@ -203,9 +203,8 @@ def _measure(model: str | None) -> tuple[str, Measure]:
 
     def measure(texts: list[str]) -> list[int]:
         batches = sliced([text.encode(errors="replace").decode() for text in texts], _BATCH)
-        return [
-            len(ids) for own in batches for ids in tokenizer(own, add_special_tokens=False, verbose=False).input_ids
-        ]
+        encoded = (tokenizer(batch, add_special_tokens=False, verbose=False) for batch in batches)
+        return [len(ids) for batch in encoded for ids in batch.input_ids]
 
     return f"tokens of {model or _DEFAULT_MODEL}", measure
 

@@ -175,10 +175,8 @@ def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:
 def _leave_job() -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     rank = int(os.environ["LOCAL_RANK"])
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = (
-        devices[rank % len(devices)] if "CUDA_VISIBLE_DEVICES" in os.environ else str(rank)
-    )
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", str(rank)).split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank % len(devices)]
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
     sys.stdout = sys.stderr

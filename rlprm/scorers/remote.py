@@ -1,7 +1,6 @@
 """The client of `rlprm prm serve`, and the JSON that the two exchange."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from more_itertools import sliced
@@ -41,10 +40,6 @@ class RemoteScorer:
         replies = self._client.post_all("/score", bodies, _read_verdicts)
         unscored = ([None] * len(body["traces"]) for body in bodies)
         return [verdict for reply, nothing in zip(replies, unscored, strict=True) for verdict in reply or nothing]
-
-
-def verdict_json(verdict: Verdict | None) -> dict[str, Any] | None:
-    return asdict(verdict) if verdict else None
 
 
 def _trace_json(trace: Trace) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.base import geometric_mean
 from rlprm.scorers.classifier import MarkedTokens, read_markers
-from rlprm.types import Problem, Reference, Trace, Verdict
+from rlprm.types import Problem, Trace, Verdict
 
 FILE, FORMAT = "sprm.safetensors", "1"
 
@@ -70,7 +70,7 @@ class SelfPRM:
 
     def _row(self, trace: Trace) -> MarkedTokens:
         prompter, limit = self._prompter, getattr(self._backbone.config, "max_position_embeddings", 2**20)
-        prompt = prompter.encode(prompter.prompt(Problem("", trace.query, Reference(""))))
+        prompt = prompter.encode(prompter.prompt(Problem.unanswered(trace.query)))
         separator = prompter.encode_text(self._steps.separator)
         steps = [(*prompter.encode_text(step), *separator) for step in trace.steps]
         ends = list(accumulate(map(len, steps), initial=len(prompt)))[1:]

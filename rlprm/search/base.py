@@ -2,11 +2,10 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from itertools import takewhile
 from math import sqrt
-from operator import eq
 from typing import Any, Literal
 
+from more_itertools import ilen, longest_common_prefix
 from pydantic import Field
 
 from rlprm.scorers.base import Aggregation, aggregate_scores
@@ -75,7 +74,7 @@ class Branch:
         return tuple(step.text for step in self.steps)
 
     def steps_shared_with(self, other: "Branch") -> int:
-        return len(list(takewhile(bool, map(eq, self.texts, other.texts))))
+        return ilen(longest_common_prefix([self.texts, other.texts]))
 
     def total(self, rule: Aggregation) -> float | None:
         return aggregate_scores(Verdict(tuple(step.score for step in self.steps), trajectory=self.trajectory), rule)

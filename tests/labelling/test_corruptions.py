@@ -11,7 +11,6 @@ from rlprm.errors import UserError
 from rlprm.labelling.corruptions import corrupted_traces, is_corruptible
 from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
 from rlprm.tasks.finance.case import load_catalogue
-from rlprm.tasks.finance.checker import ERROR_TYPES
 from rlprm.types import Problem, Query, Reference
 
 CATALOGUE = load_catalogue("finance")
@@ -69,7 +68,7 @@ def test_labels_are_true_then_false_once_then_unknown(traces):
 
 def test_errors_spread_over_types_and_positions(traces):
     counts = Counter(map(error_of, traces))
-    assert set(counts) == {None, *ERROR_TYPES}
+    assert set(counts) == {None, "formula", "rule", "row", "year", "base", "logic", "arithmetic"}
     assert 0.15 < counts[None] / len(traces) < 0.25
     assert {each.labels.index(False) for each in traces if error_of(each)} >= set(range(6))
 

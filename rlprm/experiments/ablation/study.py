@@ -227,7 +227,7 @@ def _prm_seconds(study: Study, arm: str, summary: dict[str, Any]) -> float:
 def _size(prm: PrmSpec, available: int) -> int:
     """A file of labels is taken whole."""
     if isinstance(prm.labels, LabelSettings):
-        return min(prm.labels.problems or available, available)
+        return min(prm.labels.problems, available)
     return 1 if prm.labels else prm.training.traces
 
 

@@ -27,7 +27,7 @@ from rlprm.runs.folder import ANSWERS, PRMS, SCORER, RunFolder
 from rlprm.scorers.base import StepScorer
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine, Family, check_methods, families
-from rlprm.types import Problem, Query, Reference, Rollout
+from rlprm.types import Problem, Query, Rollout
 from rlprm.validation import validate
 
 _METHODS: tuple[Method, ...] = get_args(Method)
@@ -76,9 +76,9 @@ class SearchJob:
 
     def answer(self, query: Query) -> str:
         """By the last of the methods, with the steps behind it."""
-        check_prompt_lengths(self._job.recipe, self._job.tools, [_asked(query)])
+        check_prompt_lengths(self._job.recipe, self._job.tools, [Problem.unanswered(query)])
         self._make_stages()
-        ((result,),) = self._engine.search([_asked(query)], (self._methods[-1],), self._spec)
+        ((result,),) = self._engine.search([Problem.unanswered(query)], (self._methods[-1],), self._spec)
         return describe_result(query, result)
 
     def run(self) -> str:
@@ -193,14 +193,10 @@ class Searcher:
             raise UserError("Give the questions as a list, even if there is one.")
         if method not in _METHODS:
             raise UserError(f"There is no method '{method}'. {suggest(method, _METHODS)}")
-        problems = [_asked(Query(each) if isinstance(each, str) else each) for each in questions]
+        problems = [Problem.unanswered(Query(each) if isinstance(each, str) else each) for each in questions]
         check_prompt_lengths(self._recipe, (), problems)
         found = self._engine.search(problems, (method,), validate(SearchSettings, settings, "search"))
         return [result for (result,) in found]
-
-
-def _asked(query: Query) -> Problem:
-    return Problem("question", query, Reference(""))
 
 
 def _digest(*inputs: object) -> str:

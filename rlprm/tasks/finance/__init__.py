@@ -1,6 +1,5 @@
 """Generated table problems with an exact answer key for every step: in finance, and likewise medicine and maths."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from functools import cache
@@ -9,6 +8,7 @@ from itertools import product
 from random import Random
 from typing import ClassVar, Literal, Self, get_args
 
+from more_itertools import map_reduce
 from pydantic import Field, model_validator
 
 from rlprm.arithmetic import format_number, operate
@@ -264,7 +264,4 @@ def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) ->
 @cache
 def _operand_pairs(left: Scale, symbol: str, right: Scale) -> Mapping[Decimal, list[tuple[Decimal, Decimal]]]:
     """For each exact result, the operands that give it."""
-    pairs = defaultdict(list)
-    for a, b in product(left, right):
-        pairs[operate(a, symbol, b)].append((a, b))
-    return dict(pairs)
+    return map_reduce(product(left, right), lambda pair: operate(pair[0], symbol, pair[1]))

@@ -8,8 +8,6 @@ from rlprm.arithmetic import COMMUTATIVE, KEYBOARD_SYMBOLS, decimal_places, roun
 from rlprm.tasks.finance.case import Calculation, Case, Formula, Operand, Term
 from rlprm.types import Problem
 
-ERROR_TYPES = ("formula", "rule", "row", "year", "base", "logic", "arithmetic")
-
 # Lengths are bounded so that a policy's runaway digits stay within Decimal's precision.
 _NUMBER = r"-?(?:\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?:\.\d{1,12})?%?"
 _FIGURES = re.compile(rf"({_NUMBER}) ?([-+*/]) ?({_NUMBER})")

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from unicodedata import normalize
 
-from rlprm.errors import UserError, suggest
+from rlprm.errors import UserError, naming, suggest
 from rlprm.files.tables import TABLES, read_grids
 from rlprm.files.text import HIDDEN, files_in
 from rlprm.knowledge.report_files import DOCUMENTS, is_file_name, report_text
@@ -38,19 +38,17 @@ def with_reports(rows: Sequence[tuple[str, Problem]], source: str, documents: st
     read = cache(files.read)
     is_file = cache(lambda name: is_file_name(name) or bool(files.matches(name)))
     columns = _file_columns(problems)
-    naming = [heading for heading, names in columns.items() if any(map(is_file, names.values()))]
+    with_files = [heading for heading, names in columns.items() if any(map(is_file, names.values()))]
     # A missing file is reported only if no other column has one for the row.
     names: dict[int, list[str]] = {row: [name] for row, name in _named_contexts(problems, is_file).items()}
-    for heading in naming or (columns if documents else ()):
+    for heading in with_files or (columns if documents else ()):
         for row, name in columns[heading].items():
             names.setdefault(row, []).append(name)
     for row, own in sorted(names.items()):
         name = own[0] if len(own) == 1 else next(filter(files.matches, own), own[0])
         where, problem = rows[row]
-        try:
+        with naming(where, _REMEDY):
             file, text = read(name)
-        except UserError as error:
-            raise UserError(f"{where}: {error} {_REMEDY}") from None
         others = problem.columns if problem.query.document else {**problem.columns, "document": name}
         problems[row] = replace(problem, query=replace(problem.query, context=text), columns=others, file=file)
 

@@ -71,9 +71,8 @@ def problems_in(record: Record, default_id: str, answer_column: str | None) -> I
         return [_read_musique(record, default_id)]
     if keys >= {"context", "supporting_facts"}:
         return [_read_hotpotqa(record, default_id)]
-    return [
-        _unpack_solution(problem_from_row(fields, record.where, default_id=default_id, answer_column=answer_column))
-    ]
+    problem = problem_from_row(fields, record.where, default_id=default_id, answer_column=answer_column)
+    return [_unpack_solution(problem)]
 
 
 def read_finqa(record: Record, default_id: str) -> Problem:

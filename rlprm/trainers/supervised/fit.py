@@ -14,6 +14,8 @@ from rlprm.models.cpu import fast_training
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.trainers.callbacks.progress import show_progress
 
+COMMON_ARGUMENTS = {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False, "disable_tqdm": False}
+"""Of every trainer's config."""
 _LARGE = 10**9
 
 BatchLoss = Callable[[Any, list[Any]], torch.Tensor]
@@ -43,11 +45,9 @@ def fit(
             use_cpu=not torch.cuda.is_available(),
             dataloader_pin_memory=False,
             remove_unused_columns=False,
-            disable_tqdm=False,
             logging_steps=10,
-            ddp_find_unused_parameters=False,
-            ddp_broadcast_buffers=False,
             activation_checkpointing=torch.cuda.is_available() and sum(map(torch.numel, model.parameters())) > _LARGE,
+            **COMMON_ARGUMENTS,
             **arguments,
         )
         suit_deepspeed_to_device(args)

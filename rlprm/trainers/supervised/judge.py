@@ -24,6 +24,7 @@ from rlprm.settings import Settings
 from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.supervised.examples import check_classes
+from rlprm.trainers.supervised.fit import COMMON_ARGUMENTS
 from rlprm.trainers.supervised.warm_start import Example, WarmStartSettings, fine_tune
 from rlprm.types import LabelledTrace, Passage
 
@@ -136,9 +137,7 @@ def _grpo_arguments(settings: JudgeTraining, folder: Path) -> GRPOConfig:
         bf16=bf16_is_fast(),
         use_cpu=not on_gpu,
         activation_checkpointing=on_gpu,
-        ddp_find_unused_parameters=False,
-        ddp_broadcast_buffers=False,
         save_strategy="no",
         report_to="none",
-        disable_tqdm=False,
+        **COMMON_ARGUMENTS,
     )

@@ -28,7 +28,7 @@ from rlprm.rollout.chains import Chains
 from rlprm.scorers.evidence import EvidenceSettings, Retriever
 from rlprm.settings import Settings
 from rlprm.trainers.supervised.fit import fit
-from rlprm.types import Passage, Problem, Query, Reference, Rollout
+from rlprm.types import Passage, Problem, Query, Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -161,13 +161,13 @@ class Rlag:
         return replies
 
     def _options(self, query: Query) -> list[Response]:
-        prompt = self._chains.empty_group(_unanswered(replace(query, options={}))).prompt_ids
+        prompt = self._chains.empty_group(Problem.unanswered(replace(query, options={}))).prompt_ids
         encoded = {letter: self._chains.prompter.encode_text(text or " ") for letter, text in query.options.items()}
         return [Response(prompt, ids, Rollout((), f"Answer: {letter}")) for letter, ids in encoded.items()]
 
     def _write(self, queries: Sequence[Query]) -> list[Response]:
         with local_backend(self._model) as backend:
-            groups = self._chains.greedy(backend, list(map(_unanswered, queries)), _ANSWERED_TOGETHER)
+            groups = self._chains.greedy(backend, list(map(Problem.unanswered, queries)), _ANSWERED_TOGETHER)
         return [Response(group.prompt_ids, tuple(group.rollouts[0].ids), group.rollouts[0]) for group in groups]
 
     def _loss(self, losses: list[float], model: Any, batch: list[PreferencePair]) -> Tensor:
@@ -178,7 +178,3 @@ class Rlag:
         each = [rlag_loss(next(means), list(islice(means, len(pair.answers))), self._settings) for pair in batch]
         losses.append((loss := torch.stack(each).mean()).item())
         return loss
-
-
-def _unanswered(query: Query) -> Problem:
-    return Problem("", query, Reference(""))
