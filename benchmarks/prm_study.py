@@ -20,7 +20,7 @@ from rlprm.labelling.files import label_line
 from rlprm.metrics.estimates import cluster_interval
 from rlprm.metrics.steps import BinaryScores, counted_steps, evaluate
 from rlprm.pipeline.prm.scoring import scored_by
-from rlprm.runs.atomic import publish, staging, write_text
+from rlprm.runs.storage import publish, staging, write_text
 from rlprm.scorers.evidence import Retriever
 from rlprm.scorers.saved import Calibration
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge

@@ -82,7 +82,7 @@ def search(
     if data or resume or not question.strip():
         raise UserError("--question needs some text, and takes neither --data nor --resume.")
     with working() as show:
-        from rlprm.pipeline.contexts import ContextSource
+        from rlprm.tasks.readers.attachments import ContextSource
 
         given = ContextSource.read(text)  # before torch is imported, so that a wrong path is reported at once
 

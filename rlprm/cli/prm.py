@@ -13,8 +13,8 @@ import rlprm
 from rlprm.cli.common import TAKES_OVERRIDES, AsJson, ContextOption, Encoding, encoding_override, working
 from rlprm.config.resolve import nest, parse_overrides
 from rlprm.errors import UserError, writing
+from rlprm.settings import validate
 from rlprm.types import Trace
-from rlprm.validation import validate
 
 app = typer.Typer(no_args_is_help=True, help="Label steps, and train, measure and serve process reward models.")
 
@@ -132,8 +132,8 @@ def score(
     if (file is None) != bool(question and step) or (file and (question or step or context)):
         raise UserError("Give a file, or else --question and at least one --step.")
     with working() as show:
-        from rlprm.pipeline.contexts import ContextSource
         from rlprm.pipeline.prm.scoring import describe_verdict, verdicts_of
+        from rlprm.tasks.readers.attachments import ContextSource
 
         if file:
             traces = {item.id: item.trace for item in rlprm.read_labels(file, need_labels=False, encoding=encoding)}

@@ -12,13 +12,11 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from rlprm.errors import UserError, naming, suggest
 from rlprm.knowledge.base import load_knowledge
 from rlprm.knowledge.contexts import EvidenceSettings, with_excerpts
-from rlprm.settings import Settings
-from rlprm.tasks.generated import GENERATORS, GeneratorSections
-from rlprm.tasks.quiz import quiz
+from rlprm.settings import Settings, validate
+from rlprm.tasks.generated import GENERATORS, GeneratorSections, quiz
 from rlprm.tasks.readers import Reading, read_source
 from rlprm.tasks.selection import Conditions, column_names, hold_out, mix, select, values_in
 from rlprm.types import Problem, Split
-from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
 

@@ -28,7 +28,7 @@ from rlprm.runs.folder import RunFolder
 from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.runs.tracking import WandbSettings
 from rlprm.search.base import Method, SearchSettings
-from rlprm.settings import Settings
+from rlprm.settings import Settings, validate
 from rlprm.tools.base import Search, Tool, as_tools
 from rlprm.tools.calculator import calculator
 from rlprm.trainers.callbacks.stopping import Budget
@@ -37,7 +37,6 @@ from rlprm.trainers.rl.ppo import PPOTrainer
 from rlprm.trainers.supervised.fit import COMMON_ARGUMENTS
 from rlprm.trainers.supervised.rlag import RlagSettings
 from rlprm.trainers.supervised.warm_start import WarmStartSettings
-from rlprm.validation import validate
 
 _SCRIPT = 'launch: 0; import rlprm; rlprm.launch(__file__); r"""\n{}# """\n'
 _EXPERIMENTS = ("ablation", "audit")

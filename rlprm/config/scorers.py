@@ -13,8 +13,8 @@ from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.loading import Placement
-from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import RunFolder
+from rlprm.runs.storage import fingerprint
 from rlprm.scorers import sprm
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import StepScorer
@@ -23,9 +23,8 @@ from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.scorers.public import PublicPRM, PublicSettings
 from rlprm.scorers.remote import RemoteScorer, RemoteSettings
 from rlprm.scorers.saved import SavedPrm
-from rlprm.settings import Settings
+from rlprm.settings import Settings, validate
 from rlprm.types import Passage
-from rlprm.validation import validate
 
 TOKEN_VARIABLE = "RLPRM_TOKEN"
 _SOURCES = ("path", "server", "judge", "public")

@@ -16,8 +16,8 @@ from rlprm.labelling import about_problem
 from rlprm.metrics.estimates import mean_interval
 from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, load_recipe
 from rlprm.pipeline.stages import starting_policy
-from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import RunFolder
+from rlprm.runs.storage import write_text
 from rlprm.types import Group, Problem
 
 _SAMPLES = 16

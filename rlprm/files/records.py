@@ -16,6 +16,7 @@ from typing import Any
 from rlprm.arithmetic import format_number
 from rlprm.errors import UserError
 from rlprm.files.text import read_bytes, read_text, reading_as
+from rlprm.settings import Section, validate
 
 # No real file comes near these limits. Past them a mistake is likelier than a need, and reading on could take hours.
 ROW_CHARACTERS = 10_000_000
@@ -199,3 +200,10 @@ def as_truth(value: Any, key: str, where: str) -> bool | None:
         return TRUTHS[value.strip().lower() if isinstance(value, str) else value]
     except (KeyError, TypeError):
         raise UserError(f"{where}: '{key}' holds {value!r:.60}. Write true, false or null.") from None
+
+
+def read_json(section: type[Section], file: Path) -> Section:
+    try:
+        return validate(section, json.loads(read_text(file)), file)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{file} is damaged: {error}. Remove it, and run the command that wrote it.") from None

@@ -23,7 +23,7 @@ from rlprm.files.words import read_pdf_text
 from rlprm.knowledge.contexts import sentences_of, split_paragraphs
 from rlprm.knowledge.report_files import DOCUMENTS, HTML, html_text
 from rlprm.knowledge.tables import is_table_line
-from rlprm.runs.cache import cached
+from rlprm.runs.storage import cached
 from rlprm.types import Passage
 
 logger = logging.getLogger(__name__)

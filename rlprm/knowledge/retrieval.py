@@ -15,7 +15,7 @@ from bm25s.stopwords import STOPWORDS_EN
 
 from rlprm.arithmetic import NUMBER
 from rlprm.errors import UserError
-from rlprm.runs.cache import cached, fingerprint
+from rlprm.runs.storage import cached, fingerprint
 from rlprm.types import Passage
 
 logging.getLogger("bm25s").setLevel(logging.WARNING)  # it sets itself to DEBUG on import

@@ -16,11 +16,11 @@ from rlprm.config.data import DataSettings, load_datasets
 from rlprm.config.resolve import read_recipe
 from rlprm.errors import UserError
 from rlprm.files.text import printable
+from rlprm.settings import validate
 from rlprm.tasks.answers import extract_answer, grade
 from rlprm.tasks.answers.spans import gold_letter
 from rlprm.tasks.answers.wording import plain
 from rlprm.types import Answer, Problem
-from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
 

@@ -30,9 +30,8 @@ from rlprm.labelling.files import FORMAT, label_line, read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, make_prompter
-from rlprm.runs.atomic import lock
-from rlprm.runs.cache import cached, fingerprint, scratch_for
 from rlprm.runs.folder import PRMS, SCORER, WARM_START, RunFolder
+from rlprm.runs.storage import cached, fingerprint, lock, scratch_for
 from rlprm.scorers.judge import Judge
 from rlprm.scorers.saved import KNOWLEDGE_FILE, write_prm_card
 from rlprm.trainers.supervised.prm import check_labels, train_prm

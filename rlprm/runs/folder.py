@@ -15,8 +15,7 @@ from typing import Any, Self
 from rlprm.errors import UserError, writing
 from rlprm.files.text import markdown_literal
 from rlprm.files.yaml import dump_yaml
-from rlprm.runs.atomic import lock, staging, write_text
-from rlprm.runs.cache import ORIGIN, copy_cached
+from rlprm.runs.storage import ORIGIN, copy_cached, lock, staging, write_text
 
 FORMAT = 1
 """Of summary.json, and of the logs beside it."""

@@ -10,8 +10,8 @@ import wandb
 from transformers import TrainerCallback
 
 from rlprm.errors import StoppedError
-from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
+from rlprm.runs.storage import write_text
 from rlprm.settings import Settings
 
 logger = logging.getLogger(__name__)

@@ -15,11 +15,10 @@ from sklearn.isotonic import IsotonicRegression
 from rlprm.errors import UserError
 from rlprm.files.text import read_text
 from rlprm.knowledge.base import load_knowledge
-from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import write_card
-from rlprm.settings import Settings
+from rlprm.runs.storage import write_text
+from rlprm.settings import Section, Settings, validate
 from rlprm.types import LabelledTrace, Passage, Verdict
-from rlprm.validation import Section, validate
 
 FORMAT = 2
 """Format 1 is an encoder, with no `kind` and no `calibration`, that reads no options."""

@@ -14,8 +14,8 @@ from rlprm.experiments.ablation.results import Analysis, ResultsFile
 from rlprm.experiments.ablation.runner import Launcher
 from rlprm.files.text import BUNDLED
 from rlprm.files.yaml import dump_yaml
-from rlprm.runs.cache import fingerprint
 from rlprm.runs.folder import RunFolder
+from rlprm.runs.storage import fingerprint
 
 FINQA = str(Path(__file__).parents[1] / "fixtures" / "finqa.json")
 RESULTS = ResultsFile(Path("runs/study/results.csv"))

@@ -8,8 +8,8 @@ from rlprm import UserError, read_problems
 from rlprm.config.data import DataSettings, load_datasets
 from rlprm.knowledge import report_files
 from rlprm.knowledge.contexts import FILE_CHARS
-from rlprm.pipeline.contexts import ContextSource
 from rlprm.tasks.readers import sources
+from rlprm.tasks.readers.attachments import ContextSource
 
 FILLER = "".join(f"Plant {number} was painted in the spring.\n\n" for number in range(200))
 KILN = "Item | 2023\nNet sales | 80"

@@ -11,7 +11,7 @@ from rlprm.files.yaml import dump_yaml
 from rlprm.models.logprobs import mean_logprobs
 from rlprm.models.packing import enable_sharing
 from rlprm.runs.folder import RunFolder
-from rlprm.tasks.quiz import quiz
+from rlprm.tasks.generated import quiz
 from rlprm.trainers.supervised.rlag import RlagSettings, rlag_loss
 from rlprm.types import Passage
 

@@ -15,8 +15,7 @@ from rlprm.config.recipe import Recipe, grader, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError, naming, suggest
 from rlprm.pipeline.train.rl import Job, prepare
-from rlprm.settings import Settings
-from rlprm.validation import validate
+from rlprm.settings import Settings, validate
 
 Overrides = dict[str, Any]
 """By dotted key, as on the command line."""

@@ -20,11 +20,11 @@ from more_itertools import duplicates_everseen
 from pydantic import BeforeValidator, Field, PlainSerializer
 
 from rlprm.errors import UserError
+from rlprm.files.records import read_json
 from rlprm.files.tables import as_written, read_table, table_text
 from rlprm.metrics.estimates import ALPHA, Estimate, crossed_mean, holm
-from rlprm.runs.atomic import write_text
-from rlprm.settings import Settings
-from rlprm.validation import read_json, validate
+from rlprm.runs.storage import write_text
+from rlprm.settings import Settings, validate
 
 RESULTS = "results.csv"
 

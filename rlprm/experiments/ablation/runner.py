@@ -28,9 +28,9 @@ from rlprm.config.recipe import Recipe, saved_recipe
 from rlprm.errors import RunError, UserError
 from rlprm.experiments.ablation.design import Design, Overrides, Run
 from rlprm.experiments.ablation.results import Outline, ResultsFile, RunResult, to_bits, unpaired_seeds
-from rlprm.runs.atomic import write_text
 from rlprm.runs.folder import CHECKPOINTS, LOCK, METRICS, PREDICTIONS, RunFolder
 from rlprm.runs.machine import on_stop_signals
+from rlprm.runs.storage import write_text
 
 logger = logging.getLogger(__name__)
 

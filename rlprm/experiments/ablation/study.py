@@ -22,10 +22,9 @@ from rlprm.experiments.report.ablation import ablation_report
 from rlprm.experiments.report.document import Document, as_text, write_report
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.train.rl import Job
-from rlprm.runs.atomic import write_text
-from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.machine import on_stop_signals
+from rlprm.runs.storage import seconds_spent, write_text
 from rlprm.runs.tracking import start_wandb
 from rlprm.trainers.callbacks.stopping import Budget
 from rlprm.types import Problem

@@ -35,20 +35,17 @@ from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.rl import Job, prepare
 from rlprm.rewards.base import CallReward, OwnsPhase
 from rlprm.rewards.expert import ExpertStepReward
-from rlprm.rewards.functions import FunctionReward
-from rlprm.rewards.manager import RewardManager
+from rlprm.rewards.manager import FunctionReward, RewardManager
 from rlprm.rewards.sprm import SprmReward
 from rlprm.rollout.chains import Trees, TreeSettings
 from rlprm.rollout.grading import Grader
-from rlprm.runs.atomic import write_text
-from rlprm.runs.cache import seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.machine import device_seconds
-from rlprm.settings import Settings
+from rlprm.runs.storage import seconds_spent, write_text
+from rlprm.settings import Settings, validate
 from rlprm.tasks.generated import generator_of, is_generated
 from rlprm.trainers.rl.inputs import check_problems
 from rlprm.types import Group, Problem
-from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
 

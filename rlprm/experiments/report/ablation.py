@@ -10,8 +10,8 @@ from rlprm.experiments.findings import AUDIT, Findings
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.audit import calibration, rollouts
 from rlprm.experiments.report.document import Block, Chart, Document, Measure, ReportTable
+from rlprm.files.records import read_json
 from rlprm.metrics.estimates import Estimate
-from rlprm.validation import read_json
 
 _MIXED_HARDWARE = "The runs were on different hardware, so their costs compare only roughly."
 

@@ -8,8 +8,8 @@ from more_itertools import unique_everseen
 from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, Statistic
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.document import Block, Chart, Document, Measure, ReportTable, Style, viewer
+from rlprm.files.records import read_json
 from rlprm.runs.folder import ROLLOUTS, RunFolder
-from rlprm.validation import read_json
 
 _FEW_STEPS = 50
 

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from rlprm.errors import UserError, writing
 from rlprm.files.tables import table_text
 from rlprm.files.text import markdown_literal, printable
-from rlprm.runs.atomic import write_text
+from rlprm.runs.storage import write_text
 
 Style = Literal["percent", "points", "number", "signed", "count", "p"]
 

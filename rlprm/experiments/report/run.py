@@ -12,12 +12,12 @@ import numpy as np
 from rlprm.experiments.findings import DIVERSITY, Diversity
 from rlprm.experiments.report import charts
 from rlprm.experiments.report.document import Block, Chart, Document, Measure, ReportTable, viewer
+from rlprm.files.records import read_json
 from rlprm.files.yaml import read_yaml
 from rlprm.metrics.estimates import paired_gain, wilson_interval
 from rlprm.metrics.steps import BinaryScores
 from rlprm.plugins import name_of
 from rlprm.runs.folder import METRICS, PREDICTIONS, ROLLOUTS, RunFolder
-from rlprm.validation import read_json
 
 _WINDOWS = 20
 

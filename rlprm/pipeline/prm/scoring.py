@@ -14,7 +14,7 @@ from rlprm.errors import UserError
 from rlprm.files.records import as_list, as_text, read_records
 from rlprm.files.text import printable
 from rlprm.metrics.steps import Metrics, Scored, counted_steps
-from rlprm.runs.cache import is_cached
+from rlprm.runs.storage import is_cached
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
 from rlprm.types import LabelledTrace, Trace, Verdict

@@ -14,12 +14,12 @@ from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.loading import load_recipe
 from rlprm.pipeline.stages import Labelling, starting_policy
-from rlprm.runs.atomic import publish, staging
 from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
+from rlprm.runs.storage import publish, staging
 from rlprm.scorers.saved import write_prm_card
+from rlprm.settings import validate
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
 from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
-from rlprm.validation import validate
 
 
 def label(source: str, out: Path, split: str, knowledge: str | None, overrides: Mapping[str, Any]) -> str:

@@ -22,13 +22,13 @@ from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, check_prompt_lengths, 
 from rlprm.pipeline.search.reports import describe_result, describe_summary, plot_curve, summarise
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
-from rlprm.runs.cache import cache_root, fingerprint
 from rlprm.runs.folder import ANSWERS, PRMS, SCORER, RunFolder
+from rlprm.runs.storage import cache_root, fingerprint
 from rlprm.scorers.base import StepScorer
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine, Family, check_methods, families
+from rlprm.settings import validate
 from rlprm.types import Problem, Query, Rollout
-from rlprm.validation import validate
 
 _METHODS: tuple[Method, ...] = get_args(Method)
 _TRAIL = ("steps", "pruned", "response")

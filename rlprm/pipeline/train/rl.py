@@ -28,9 +28,9 @@ from rlprm.pipeline.train.logbook import Logbook
 from rlprm.pipeline.train.memory import MemoryEstimate, Parallelism
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import check_options
-from rlprm.runs.cache import fingerprint, is_cached, seconds_spent
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.ranks import on_main
+from rlprm.runs.storage import fingerprint, is_cached, seconds_spent
 from rlprm.trainers.callbacks.progress import show_progress
 from rlprm.trainers.callbacks.stopping import STOP_FILE, KeepBest, SpendBudget, StopOnRequest, read_best, save_policy
 from rlprm.trainers.rl.grpo import GRPOTrainer

@@ -16,8 +16,8 @@ from rlprm.models.packing import share_if_possible
 from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, make_chains
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.train.logbook import Logbook
-from rlprm.runs.atomic import staged
 from rlprm.runs.ranks import join_ranks, watching_other_ranks
+from rlprm.runs.storage import staged
 from rlprm.trainers.rl.evaluation import prediction, summarise_predictions
 from rlprm.trainers.supervised.rlag import Rlag
 from rlprm.types import Problem

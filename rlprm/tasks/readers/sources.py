@@ -16,12 +16,11 @@ from rlprm.files.records import Record, check_step_count, checked_record, claim_
 from rlprm.files.tables import TABLES, read_table
 from rlprm.files.text import read_text, reading_as
 from rlprm.knowledge.contexts import with_excerpts
-from rlprm.settings import Settings
+from rlprm.settings import Settings, validate
 from rlprm.tasks.readers.attachments import with_reports
 from rlprm.tasks.readers.formats import problems_in
 from rlprm.tasks.readers.plain import ColumnMap, Role, answer_key, has_headings, mapped, spreadsheet_rows
 from rlprm.types import Problem
-from rlprm.validation import validate
 
 logger = logging.getLogger(__name__)
 

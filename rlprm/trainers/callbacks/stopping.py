@@ -16,8 +16,8 @@ from pydantic import Field, model_validator
 from transformers import Trainer, TrainerCallback
 
 from rlprm.errors import StoppedError, UserError
-from rlprm.runs.atomic import publish, staging
 from rlprm.runs.machine import device_seconds, launcher_of_lone_process, on_stop_signals
+from rlprm.runs.storage import publish, staging
 from rlprm.settings import Settings
 from rlprm.trainers.rl.inputs import is_between_generations
 from rlprm.trainers.rl.logs import RolloutLog

@@ -17,7 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint, rotate_checkpoints
 from rlprm.errors import RunError
 from rlprm.models.heads import Head
 from rlprm.rewards.base import Learner
-from rlprm.runs.atomic import flush, staging
+from rlprm.runs.storage import flush, staging
 
 
 class CheckpointingTrainer(trl.GRPOTrainer):

@@ -40,8 +40,7 @@ from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.tools.base import AnyTool, as_tools
-from rlprm.trainers.callbacks.alarms import DriftAlarms, WatchForStalls
-from rlprm.trainers.callbacks.idle import SkipIdleUpdates
+from rlprm.trainers.callbacks.alarms import DriftAlarms, SkipIdleUpdates, WatchForStalls
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.rl.checkpoints import CheckpointingTrainer
 from rlprm.trainers.rl.evaluation import Prediction, predict_answers, summarise_predictions, validation_rewards
