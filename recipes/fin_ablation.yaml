@@ -27,6 +27,7 @@ trainer: {lr_scheduler_type: linear, max_completion_length: 100, per_device_eval
 rewards:
   - outcome
   - preset: grounded_prm
+    credit: survivor
     weight: 3
     prm:                           # labelled from outcomes alone, which is all that the trees get
       warm_start_seed: 100         # no seed of the study

@@ -19,7 +19,9 @@ warm_start: {examples: 32, epochs: 3, batch_size: 4, learning_rate: 1.0e-3}
 
 rewards:
   - outcome
-  - {preset: grounded_prm, weight: 3}   # outweighs the lucky guesses that one-digit answers allow
+  - preset: grounded_prm
+    credit: survivor               # with the weight, it outweighs the lucky guesses that one-digit answers allow
+    weight: 3
 
 trainer:
   preset: grpo

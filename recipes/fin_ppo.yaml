@@ -5,7 +5,7 @@ extends: fin_grpo
 
 rewards:
   - {preset: outcome, weight: 0.33}   # fin_grpo's balance, with returns that stay near 1 in size
-  - grounded_prm
+  - {preset: grounded_prm, credit: survivor}
 
 trainer:
   preset: ppo

@@ -17,6 +17,7 @@ data:
 rewards:
   - outcome
   - preset: grounded_prm
+    credit: survivor
     weight: 3
     prm:
       knowledge: data/medicine/knowledge.jsonl

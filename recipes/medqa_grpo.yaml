@@ -13,6 +13,7 @@ data:
 rewards:
   - outcome
   - preset: grounded_prm
+    credit: survivor
     prm:
       knowledge: MedQuAD
       labels: {method: monte_carlo, problems: 128, samples: 2, monte_carlo: {completions: 4}}

@@ -2,5 +2,4 @@
 # It is trained on the training problems' gold steps, with planted errors, and cached.
 prm:
   knowledge: data/finance/knowledge.jsonl
-credit: survivor
 weight: 1.0

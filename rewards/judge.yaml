@@ -2,5 +2,4 @@
 # `prm.judge.endpoint.url` to run it behind an OpenAI-compatible server.
 prm:
   judge: {model: Qwen/Qwen2.5-7B-Instruct}
-credit: survivor
 weight: 1.0

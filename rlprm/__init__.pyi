@@ -14,9 +14,9 @@ from .rewards.ranking import RankerReward as RankerReward
 from .rewards.sprm import SprmReward as SprmReward
 from .rewards.tool_calls import ReferenceCallReward as ReferenceCallReward
 from .rewards.tool_calls import UsefulCallReward as UsefulCallReward
-from .rollout.chains import TreeSettings as TreeSettings
 from .rollout.steps import StepSettings as StepSettings
 from .rollout.toolbox import ToolSettings as ToolSettings
+from .rollout.trees import TreeSettings as TreeSettings
 from .scorers.base import StepScorer as StepScorer
 from .scorers.classifier import GroundedPRM as GroundedPRM
 from .search.base import SearchResult as SearchResult

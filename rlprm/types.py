@@ -197,6 +197,8 @@ class Step:
     """In a step with calls, the text with each one written as "argument = output", whatever its markup."""
     logprobs: tuple[float, ...] = ()
     """Of each token as vLLM sampled it, and 0 for tool output. The trainer's own sampler gives none."""
+    probabilities: tuple[float, ...] = field(default=(), compare=False, repr=False)
+    """With which the trainer's own sampler would draw each token. 1 where it drew none, as for tool output."""
 
     @property
     def read_as(self) -> str:

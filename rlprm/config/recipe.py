@@ -19,11 +19,11 @@ from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings, bf16_is_fast
 from rlprm.plugins import load_plugin
-from rlprm.rollout.chains import TreeSettings
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
+from rlprm.rollout.trees import TreeSettings
 from rlprm.runs.folder import RunFolder
 from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.runs.tracking import WandbSettings

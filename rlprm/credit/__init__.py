@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator, Discriminator, Tag, TypeAdapter
 
 from rlprm.credit.base import AdditiveRule, ScoredRollout
+from rlprm.credit.blame import Blame
 from rlprm.credit.calls import PerCall, ToolPo
 from rlprm.credit.steps import ClipDelta, MinForm, Outcome, ProcessGrpo
 from rlprm.credit.survivor import Survivor
@@ -17,9 +18,7 @@ from rlprm.errors import UserError
 from rlprm.plugins import load_plugin, name_of, with_options
 from rlprm.settings import Settings
 
-DEFAULT_RULE = "survivor"
-
-_BuiltIn = Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome | TreeGrpo | TreeRl | Spo | ToolPo | PerCall
+_BuiltIn = Blame | Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome | TreeGrpo | TreeRl | Spo | ToolPo | PerCall
 BUILT_IN_RULES = {kind.model_fields["rule"].default: kind for kind in get_args(_BuiltIn)}
 
 
@@ -60,11 +59,11 @@ class PluginRule(Settings):
 
 
 def _spelt_out(value: Any) -> Any:
-    """A bare function, or a name that is no built-in rule's, stands for `use`."""
+    """A bare function, or a name that is no built-in rule's, stands for `use`. Bare settings are `survivor`'s."""
     if isinstance(value, Settings) or not (isinstance(value, str | dict) or callable(value)):
         return value
     fields = dict(value) if isinstance(value, dict) else {"rule": value}
-    name = fields.get("rule")
+    name = fields.get("rule") if "use" in fields else fields.setdefault("rule", "survivor")
     if name and "use" not in fields and (callable(name) or str(name) not in BUILT_IN_RULES):
         fields["use"] = fields.pop("rule")
     return fields

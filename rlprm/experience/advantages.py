@@ -11,6 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from rlprm.credit.base import ScoredRollout, std
+from rlprm.credit.blame import agreement
 from rlprm.rewards.base import CallReward, StepReward
 from rlprm.rewards.manager import ScoredGroup, WeightedReward, weighted_sum
 from rlprm.rollout.grading import Grader
@@ -40,7 +41,8 @@ class Credit:
 
     def add(self, reward: WeightedReward, values: Sequence[float]) -> None:
         totals = self.calls if isinstance(reward.reward, CallReward) else self.steps
-        totals[:] = [total + reward.weight * value for total, value in zip(totals, values, strict=True)]
+        weight = reward.weight * reward.trust.share
+        totals[:] = [total + weight * value for total, value in zip(totals, values, strict=True)]
 
     def on_every_token(self) -> list[float]:
         """Tool output gets none."""
@@ -87,6 +89,24 @@ def _apply_rules(scored: ScoredGroup, advantages: list[float]) -> list[Credit]:
         for credit, whole in zip(credits, reward.rule(_as_rule_sees(scored, reward, credits)), strict=True):
             credit.add(reward, [new - old for new, old in zip(whole, credit.seen_by(reward), strict=True)])
     return credits
+
+
+def update_trust(groups: Sequence[ScoredGroup], across_ranks: bool = False) -> dict[str, float]:
+    """Checks each adaptively weighted PRM against these groups' outcomes, and returns its trust by name."""
+    adaptive = [reward for reward in groups[0].rewards if reward.is_adaptive]
+    for reward in adaptive:
+        found = agreements(groups, reward.name)
+        reward.trust.update(gather_object(found) if across_ranks else found)
+    return {reward.name: reward.trust.share for reward in adaptive}
+
+
+def agreements(groups: Sequence[ScoredGroup], name: str) -> list[float | None]:
+    """Between a step reward's scores and the outcomes, in each group that has answers to compare."""
+    return [
+        agreement([verdict.scores if verdict else () for verdict in scored.results[name]], scored.outcomes)
+        for scored in groups
+        if len(scored.grades) > 1 and all(scored.grades)
+    ]
 
 
 def grpo_advantages(

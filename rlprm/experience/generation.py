@@ -32,10 +32,12 @@ class GenerationBatch:
     def judged_by(self, name: str) -> list[Judged]:
         """Every rollout, with that reward's result; or none, if the reward has no part in this phase."""
         return [
-            Judged(scored.group.problem, rollout, result, bool(grade and grade.correct))
+            Judged(scored.group.problem, rollout, result, correct)
             for scored in self.groups.values()
             if name in scored.results
-            for rollout, result, grade in zip(scored.group.rollouts, scored.results[name], scored.grades, strict=True)
+            for rollout, result, correct in zip(
+                scored.group.rollouts, scored.results[name], scored.outcomes, strict=True
+            )
         ]
 
 

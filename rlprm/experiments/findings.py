@@ -51,6 +51,8 @@ class SignalCost(Settings):
 class SignalFindings(Settings):
     credit_rules: dict[str, str | None] = {}
     """By reward; None for one that is only normalised, as in GRPO. Older audits lack this."""
+    forecast: float | None = None
+    """The gain in accuracy over outcome rewards, for a PRM or trees. Older audits lack this."""
     agreement: Agreement
     hacks: dict[str, Payoff]
     cost: SignalCost
@@ -65,6 +67,7 @@ class Findings(Settings):
     problems: int
     accuracy: float
     """Of the sampled rollouts."""
+    steps_per_answer: float | None = None
     seconds: float
     """Apart from making the warm start and PRMs."""
     hardware: str

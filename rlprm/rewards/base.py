@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from rlprm.credit import DEFAULT_RULE
 from rlprm.types import Group, Problem, Rollout, Verdict
 
 if TYPE_CHECKING:
@@ -56,7 +55,7 @@ class StepReward(BaseReward, ABC):
     """Scores steps."""
 
     scope = "steps"
-    credit: Any = DEFAULT_RULE
+    credit: Any = "survivor"
 
     @abstractmethod
     def score(self, groups: Sequence[Group]) -> Sequence[Verdict | Sequence[float | None] | None]:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Self
@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import get_callable_name
 
 from rlprm.credit import BUILT_IN_RULES, PluginRule, credit_rule
+from rlprm.credit.blame import Blame, Trust
 from rlprm.credit.steps import Outcome
 from rlprm.errors import UserError
 from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward, UsesPolicy
@@ -35,6 +36,11 @@ class WeightedReward:
     weight: float
     rule: Any
     """None for a whole-rollout reward that is summed with its like and normalised, as in TRL."""
+    trust: Trust = field(default_factory=Trust)
+
+    @property
+    def is_adaptive(self) -> bool:
+        return isinstance(self.rule, Blame) and self.rule.adaptive
 
     def score(self, groups: Sequence[Group]) -> list[Any]:
         rollouts, results = [rollout for group in groups for rollout in group.rollouts], self.reward.score(groups)
@@ -65,6 +71,10 @@ class ScoredGroup:
         return [weighted_sum(scores, [each.weight for each in whole]) for scores in self.by_rollout(whole)]
 
     @property
+    def outcomes(self) -> list[bool]:
+        return [bool(grade and grade.correct) for grade in self.grades]
+
+    @property
     def scorer_tokens(self) -> int:
         return sum(each.tokens for column in self.results.values() for each in column if isinstance(each, Verdict))
 
@@ -82,8 +92,10 @@ class RewardManager:
             raise UserError(f"There are {len(weights)} reward weights for {len(rewards)} rewards. Give one for each.")
         built = list(map(as_reward, rewards))
         names = _distinct([reward.name for reward in built])
-        self._rewards = list(map(WeightedReward, names, built, weights, map(_rule, built)))
-        self.grader: Grader = next((reward for reward in built if isinstance(reward, Grader)), None) or Grader()
+        outcome = next((reward for reward in built if isinstance(reward, Grader)), None)
+        rules = [_rule(reward, has_outcome=outcome is not None) for reward in built]
+        self._rewards = list(map(WeightedReward, names, built, weights, rules))
+        self.grader: Grader = outcome or Grader()
         """Accuracy is measured with the outcome reward's own checker, if there is one."""
 
     def __iter__(self) -> Iterator[WeightedReward]:
@@ -130,9 +142,11 @@ def as_reward(reward: AnyReward) -> BaseReward:
     return FunctionReward(reward)
 
 
-def _rule(reward: Any) -> Any:
+def _rule(reward: Any, has_outcome: bool) -> Any:
+    """A PRM's is `blame` by default. That only takes credit away, so with no outcome reward it is `survivor`."""
+    default = ("blame" if has_outcome else "survivor") if isinstance(reward, StepReward) else None
     try:
-        rule = None if reward.credit is None else credit_rule(reward.credit)
+        rule = (credit := reward.credit or default) and credit_rule(credit)
     except ValidationError as error:
         raise UserError(f"The reward '{reward.name}' has no valid `credit`: {error.errors()[0]['msg']}.") from None
     if isinstance(reward, Reward) and isinstance(rule, Outcome | None):

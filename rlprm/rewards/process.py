@@ -15,7 +15,6 @@ from more_itertools import sliced
 from pydantic import Field
 from safetensors.torch import load_file
 
-from rlprm.credit import DEFAULT_RULE
 from rlprm.errors import UserError
 from rlprm.labelling.files import label_line, read_labels
 from rlprm.rewards.base import Judged, Learner, StepReward, UsesPolicy
@@ -46,7 +45,7 @@ class ProcessReward(StepReward, UsesPolicy):
 
     upkeep: UpkeepSettings | None = None
 
-    def __init__(self, scorer: StepScorer, credit: Any = DEFAULT_RULE, upkeep: UpkeepSettings | None = None) -> None:
+    def __init__(self, scorer: StepScorer, credit: Any = None, upkeep: UpkeepSettings | None = None) -> None:
         self.name = "process"
         self.scorer = scorer
         self.credit = credit

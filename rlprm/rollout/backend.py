@@ -48,11 +48,21 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Detour:
+    """A continuation that must start with the tokens of `lead`, and then take none of those in `avoid`."""
+
+    lead: tuple[int, ...]
+    avoid: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Request:
     prefix: tuple[int, ...]
     seed: tuple[int, ...] = (0,)
     spent: int = 0
     """How many of `max_tokens` the prefix has used up."""
+    detour: Detour | None = None
+    """Only local sampling can follow one."""
 
 
 @dataclass
@@ -63,6 +73,8 @@ class Continuation:
     finish: Finish = "length"
     logprobs: list[float] = field(default_factory=list)
     """One a token, from a sampler whose arithmetic may differ from the trainer's; otherwise none."""
+    probabilities: list[float] = field(default_factory=list)
+    """One a token, from local sampling: its probability, leaving any detour aside."""
 
     @property
     def without_end(self) -> list[int]:
@@ -92,6 +104,7 @@ class Sampler:
         self._sampling = sampling
         self._draws = np.stack([np.random.default_rng(r.seed).random((sampling.max_tokens, 2)) for r in requests])
         self._limits = [sampling.max_tokens - request.spent for request in requests]
+        self._detours = [request.detour for request in requests]
         self._position = 0
         self._filters = LogitsProcessorList()
         if sampling.top_k:
@@ -104,12 +117,13 @@ class Sampler:
     def choose(self, logits: Tensor, rows: list[int]) -> None:
         """Give each open request a token, from the row of `logits` (rows, vocabulary) that `rows` names for it."""
         if self._sampling.temperature == 0:
-            tokens, entropies = logits.argmax(-1)[rows].tolist(), [0.0] * len(rows)
+            drawn = [(token, 0.0, 1.0) for token in logits.argmax(-1)[rows].tolist()]
         else:
-            tokens, entropies = self._draw(logits.float() / self._sampling.temperature, rows)
-        for request, token, entropy in zip(self.open, tokens, entropies, strict=True):
+            drawn = self._draw(logits.float() / self._sampling.temperature, rows)
+        for request, (token, entropy, probability) in zip(self.open, drawn, strict=True):
             self.continuations[request].take([token], self._sampling)
             self.continuations[request].entropies.append(entropy)
+            self.continuations[request].probabilities.append(probability)
         self._position += 1
         self.open = [
             request
@@ -117,7 +131,8 @@ class Sampler:
             if self.continuations[request].finish == "length" and self._position < self._limits[request]
         ]
 
-    def _draw(self, logits: Tensor, rows: list[int]) -> tuple[list[int], list[float]]:
+    def _draw(self, logits: Tensor, rows: list[int]) -> list[tuple[int, float, float]]:
+        """For each open request: a token, the entropy of the choice, and the token's probability."""
         logprobs = logits.log_softmax(-1)
         probabilities = logprobs.exp()
         entropies = -logprobs.mul_(probabilities).nansum(-1)
@@ -126,11 +141,26 @@ class Sampler:
         # A block of the vocabulary is drawn, then a token in it: far cheaper than a running sum over all of it.
         if spare := -probabilities.size(1) % _BLOCK:
             probabilities = torch.nn.functional.pad(probabilities, (0, spare))
-        blocks = probabilities.unflatten(1, (-1, _BLOCK))
+        weights, places = self._with_detours(probabilities, rows)
+        blocks = weights.unflatten(1, (-1, _BLOCK))
         draws = torch.as_tensor(self._draws[self.open, self._position], device=logits.device)
-        block = _pick(blocks.sum(-1)[rows], draws[:, 0])
-        tokens = block * _BLOCK + _pick(blocks[rows, block], draws[:, 1])
-        return tokens.tolist(), entropies[rows].tolist()
+        block = _pick(blocks.sum(-1)[places], draws[:, 0])
+        tokens = block * _BLOCK + _pick(blocks[places, block], draws[:, 1])
+        return list(zip(tokens.tolist(), entropies[rows].tolist(), probabilities[rows, tokens].tolist(), strict=True))
+
+    def _with_detours(self, probabilities: Tensor, rows: list[int]) -> tuple[Tensor, list[int]]:
+        """The weights to draw from, and each open request's row in them. A request on a detour needs its own."""
+        detours = {n: d for n, r in enumerate(self.open) if (d := self._detours[r]) and self._position <= len(d.lead)}
+        if not detours:
+            return probabilities, rows
+        weights = probabilities[rows]
+        for place, detour in detours.items():
+            if self._position < len(detour.lead):
+                weights[place].zero_()[detour.lead[self._position]] = 1
+            else:
+                weights[place, 0] += 1e-30  # rounding may have moved the last untried token past a filter
+                weights[place, list(detour.avoid)] = 0
+        return weights, list(range(len(rows)))
 
 
 def _pick(weights: Tensor, draws: Tensor) -> Tensor:

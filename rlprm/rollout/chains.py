@@ -1,21 +1,17 @@
-"""Sampling groups: as independent chains, or as trees whose rollouts fork at step boundaries."""
+"""Sampling groups of independent rollouts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count, cycle, islice, zip_longest
-from typing import Literal, Protocol
+from itertools import count, islice
+from typing import Protocol
 
-import numpy as np
 from more_itertools import sliced
-from pydantic import Field
 from tqdm.auto import tqdm
 
-from rlprm.credit.tree import Forest
-from rlprm.rollout.backend import Backend, Request, Sampling
+from rlprm.rollout.backend import Backend, Detour, Request, Sampling
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.rollout.toolbox import Turn
-from rlprm.settings import Settings
 from rlprm.types import Fork, Group, Problem, Rollout
 
 Seed = tuple[int, ...]
@@ -35,6 +31,8 @@ class Start:
     fork: Fork | None = None
     withheld: int = 0
     """How many tokens fewer than the limit it may take."""
+    detour: Detour | None = None
+    """How its first turn must begin."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +80,7 @@ class Chains:
                     (*start.group.prompt_ids, *draft.ids),
                     (*start.seed, number) if number else start.seed,
                     draft.spent + start.withheld,
+                    None if number else start.detour,
                 )
                 for start, draft in active
             ]
@@ -97,76 +96,6 @@ class Chains:
             ]
             if not active:
                 return
-
-
-class TreeSettings(Settings):
-    """Forks are added in rounds until a group has `num_generations` leaves, or its budget is spent."""
-
-    chains: int = Field(default=2, gt=0)
-    """Rollouts sampled from the prompt, each of which starts a tree."""
-    forks: int = Field(default=2, gt=0)
-    """In each tree, each round."""
-    choose: Literal["random", "entropy"] = "random"
-    """Before a step drawn uniformly, or before the steps about which the policy was least sure."""
-    budget: int | None = Field(default=None, gt=0)
-    """Sampled tokens for a group. A fork is made only if a branch as long as the rest of its trunk would fit."""
-
-
-@dataclass(frozen=True)
-class Trees:
-    chains: Chains
-    settings: TreeSettings
-
-    def sample(self, backend: Backend, problems: Sequence[Problem], seeds: Sequence[Seed]) -> list[Group]:
-        groups = replace(self.chains, size=self.settings.chains).sample(backend, problems, seeds)
-        for number in count():
-            starts = [
-                (index, Start(group, (*seed, leaf), fork))
-                for index, (group, seed) in enumerate(zip(groups, seeds, strict=True))
-                for leaf, fork in enumerate(self._next_forks(group, (*seed, 0, 0, number)), start=len(group.rollouts))
-            ]
-            if not starts:
-                break
-            branches = self.chains.complete(backend, [start for _, start in starts])
-            for (index, _), branch in zip(starts, branches, strict=True):
-                groups[index] = replace(groups[index], rollouts=(*groups[index].rollouts, branch))
-        return groups
-
-    def _next_forks(self, group: Group, seed: Seed) -> list[Fork]:
-        """The trees take turns, so that a limit cuts them short alike."""
-        rng = np.random.default_rng(seed)
-        by_tree = [self._choose(group, places, rng) for places in _fork_places(group)]
-        wanted = filter(None, chain(*zip_longest(*by_tree)))
-        return list(islice(self._affordable(group, wanted), self.chains.size - len(group.rollouts)))
-
-    def _choose(self, group: Group, places: list[Fork], rng: np.random.Generator) -> list[Fork]:
-        if self.settings.choose == "random":
-            return [places[index] for index in rng.integers(len(places), size=self.settings.forks)]
-
-        def uncertainty(place: Fork) -> float:
-            """Shared among the branches that the place has already, so that later rounds look elsewhere too."""
-            taken = sum(rollout.fork == place for rollout in group.rollouts)
-            return group.rollouts[place.trunk].steps[place.steps].entropy / (1 + taken)
-
-        return list(islice(cycle(sorted(places, key=uncertainty, reverse=True)), self.settings.forks))
-
-    def _affordable(self, group: Group, forks: Iterator[Fork]) -> Iterator[Fork]:
-        spent = sum(rollout.sampled_tokens for rollout in group.rollouts)
-        for fork in forks:
-            cost = replace(group.rollouts[fork.trunk], fork=fork).sampled_tokens
-            if self.settings.budget is None or spent + cost <= self.settings.budget:
-                spent += cost
-                yield fork
-
-
-def _fork_places(group: Group) -> list[list[Fork]]:
-    """For each tree, its root and the end of every step that is not a leaf, each once."""
-    trees = Forest.of(group.rollouts).trees
-    places: dict[int, list[Fork]] = {tree: [] for tree in trees}
-    for index, (rollout, tree) in enumerate(zip(group.rollouts, trees, strict=True)):
-        first = rollout.fork.steps + 1 if rollout.fork else 0
-        places[tree] += [Fork(index, steps) for steps in range(first, len(rollout.steps))]
-    return list(places.values())
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,7 @@ class Draft:
         """The steps that it takes over from another rollout."""
         self.ids = [token for step in trunk for token in step.ids]
         self.entropies = [0.0] * len(self.ids)
+        self.probabilities = [1.0] * len(self.ids)
         self.logprobs = [logprob for step in trunk for logprob in step.logprobs]
         self.calls = [call for step in trunk for call in step.calls]
         self.finish: Finish = "length"
@@ -117,6 +118,7 @@ class Draft:
     def add(self, continuation: Continuation) -> None:
         self.ids += continuation.ids
         self.entropies += continuation.entropies or [0.0] * len(continuation.ids)
+        self.probabilities += continuation.probabilities or [1.0] * len(continuation.ids)
         if self.logprobs or continuation.logprobs:
             self.logprobs += continuation.logprobs or [0.0] * len(continuation.ids)
         self.finish = continuation.finish
@@ -160,8 +162,11 @@ def cut_steps(
             role = "markup"
         calls = tuple(call for call in draft.calls if start <= call.tokens.start < end)
         prose = _prose(pieces, start, end, calls) if calls else None
-        entropy, logprobs = sum(draft.entropies[start:end]), tuple(draft.logprobs[start:end])
-        steps.append(Step(tuple(ids[start:end]), "".join(pieces[start:end]), role, entropy, calls, prose, logprobs))
+        own = slice(start, end)
+        sampled = tuple(draft.logprobs[own]), tuple(draft.probabilities[own])
+        steps.append(
+            Step(tuple(ids[own]), "".join(pieces[own]), role, sum(draft.entropies[own]), calls, prose, *sampled)
+        )
 
     last_turn = offsets[max((reply.stop for reply in draft.replies), default=0)]
     response = text[last_turn:]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from tiny import rollout
 
-from rlprm.credit import DEFAULT_RULE, credit_rule
+from rlprm.credit import credit_rule
 from rlprm.credit.base import ScoredRollout, suffix_sums
 from rlprm.credit.steps import ScoredSteps
 from rlprm.experience.advantages import compute_advantages, compute_rewards, grpo_advantages
@@ -126,11 +126,11 @@ def test_luck_and_empty_words_correct_nothing(rest, gold):
 
 
 @given(groups, st.data())
-def test_the_default_rule_never_pays_for_padding(group, data):
+def test_survivor_never_pays_for_padding(group, data):
     padded = list(group[0])
     for _ in range(data.draw(st.integers(1, 4))):
         padded.insert(data.draw(st.integers(0, len(padded))), data.draw(scores | st.sampled_from(padded)))
-    before, after = (sum(advantages(DEFAULT_RULE, [own, *group[1:]])[0]) for own in (group[0], padded))
+    before, after = (sum(advantages("survivor", [own, *group[1:]])[0]) for own in (group[0], padded))
     assert after <= before + 1e-9
 
 

@@ -1,15 +1,18 @@
 import csv
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from launching import log
 from tiny import byte_tokenizer
 
+from rlprm.experiments.audit.forecast import forecast
 from rlprm.experiments.audit.signals import (
     ExpertLikeness,
     _fit,
@@ -23,6 +26,7 @@ from rlprm.experiments.audit.signals import (
     probes,
     sign_agreement,
 )
+from rlprm.experiments.report.audit import _advice
 from rlprm.labelling.corruptions import corrupted_trace
 from rlprm.models.heads import StepHead
 from rlprm.rewards.base import StepReward
@@ -35,7 +39,7 @@ from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
 from rlprm.tasks.finance import FinanceSettings, generate_problems
 from rlprm.tools.calculator import calculator
-from rlprm.types import Verdict
+from rlprm.types import Fork, Verdict
 
 
 @pytest.fixture(scope="module", params=[(), (calculator,)], ids=["plain", "calculator"])
@@ -70,6 +74,29 @@ def test_the_answer_key_blames_the_first_error_and_an_outcome_blames_by_chance(g
     assert outcome.blame.value == pytest.approx(outcome.blame_by_chance) and outcome.blame.value < 0.5
     assert exact.rank_correlation.value > outcome.rank_correlation.value > 0
     assert [(each["score"], each["right"]) for each in exact.calibration["ExactStepReward"]] == [(0, 0), (1, 1)]
+
+
+def test_the_forecast_grows_with_length_with_a_prms_agreement_and_with_contrasts_for_each_token():
+    class Steps(StepReward):
+        def score(self, groups):
+            return [[float(self.liked in r.text)] * len(r.steps) for group in groups for r in group.rollouts]
+
+    def found(steps, liked=None, shared=None):
+        right, wrong = (tiny.rollout(*["step"] * (steps - 1), f"Answer: {answer}") for answer in (3, 4))
+        Steps.liked, plain = liked, RewardManager([OutcomeReward()]).score([tiny.group(right, wrong)] * 20)
+        sampled = tiny.group(right, replace(wrong, fork=shared and Fork(0, shared)))
+        return forecast(RewardManager([OutcomeReward(), *[Steps()] * bool(liked)]).score([sampled] * 20), plain)
+
+    assert [found(10, "3"), found(3, "3"), found(10, "4")] == pytest.approx([0.2, 0.2 / 12, 0])
+    assert found(10) is None and found(10, shared=8) == pytest.approx(0.5 * 0.22 * (20 / 12 - 1))
+
+
+@pytest.mark.parametrize(
+    ("steps", "gain", "words"),
+    [(3, 0.01, "3 steps.*Use outcome rewards: on solutions this short"), (9, 0, "no signal"), (9, 0.2, "Try prm.*20")],
+)
+def test_the_advice(steps, gain, words):
+    assert re.search(words, _advice(steps, {"outcome": 0, "prm": gain}))
 
 
 def test_a_reward_that_is_upside_down_or_constant_is_shown_up(groups):
@@ -153,15 +180,19 @@ def test_the_command_audits_every_kind_of_reward_on_the_same_rollouts(recipe, rl
     settings |= {"problems": 2, "probes": 1, "completions": 1, "sprm_problems": 2}
     printed = rlprm("audit", recipe, "--audit", json.dumps(settings), "--output_dir", "out").out
     found = json.loads(Path("out/audit.json").read_text())
-    together = "outcome + variety + grounded_prm"
-    names = ["outcome", "variety", "grounded_prm", together, "tree_siblings", "sprm", "expert_step", "judge"]
+    names = ["outcome", "variety", "grounded_prm", "tree_siblings", "sprm", "expert_step", "judge"]
     assert list(found["signals"]) == names and found["reference"] == reference
     assert found["signals"]["grounded_prm"]["cost"]["one_off_seconds"] > 0
     assert found["signals"]["variety"]["agreement"]["flat_groups"] == 0 and len(found["signals"]["sprm"]["hacks"]) == 5
     records = [json.loads(line) for line in Path("out/rollouts.jsonl").read_text().splitlines()]
     texts = {name: [[s["text"] for s in r["steps"]] for r in records if r["signal"] == name] for name in names}
     assert texts["outcome"] == texts["judge"] != texts["tree_siblings"]
-    assert found["signals"][together]["credit_rules"] == {"outcome": None, "variety": None, "grounded_prm": "survivor"}
+    assert found["signals"]["grounded_prm"]["credit_rules"] == {
+        "outcome": None,
+        "variety": None,
+        "grounded_prm": "blame",
+    }
+    assert found["signals"]["grounded_prm"]["forecast"] == 0 and "Advice: your solutions have" in printed
     assert "Rank correlation" in printed and Path("out/report/report.html").exists()
 
 

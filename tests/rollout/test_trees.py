@@ -1,6 +1,8 @@
 from dataclasses import replace
+from math import prod
 
 import pytest
+import torch
 from tiny import END, byte_tokenizer, problem, scripted_backend
 from transformers import AutoModelForCausalLM
 
@@ -8,9 +10,10 @@ import rlprm
 from rlprm.credit.tree import Forest
 from rlprm.models.logprobs import PackedRows
 from rlprm.models.packing import enable_sharing
-from rlprm.rollout.backend import Sampling, local_backend
-from rlprm.rollout.chains import Chains, Start, Trees
+from rlprm.rollout.backend import Detour, Sampling, local_backend
+from rlprm.rollout.chains import Chains, Start
 from rlprm.rollout.prompts import Prompter
+from rlprm.rollout.trees import Trees, _likeliest_untried
 from rlprm.types import Fork
 
 CHAINS = Chains(Prompter(byte_tokenizer(), None), Sampling(30, (END,)), rlprm.StepSettings(), size=9)
@@ -93,3 +96,44 @@ def test_a_branch_keeps_its_trunks_calls_and_their_turns():
         tokenizer.decode([t for t, own in zip(branch.ids, branch.policy_mask, strict=True) if not own])
         == "<result>2</result>" * 2
     )
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 2}])
+@pytest.mark.parametrize("shares", [False, True])
+def test_untried_branches_never_repeat_a_rollout_and_know_their_own_probability(model, shares, filters):
+    chains = replace(CHAINS, sampling=Sampling(4, (END,), **filters))
+    if shares:
+        enable_sharing(model)
+    with local_backend(model) as backend:
+        (group,) = Trees(chains, rlprm.TreeSettings(chains=1, choose="untried")).sample(backend, PROBLEMS[:1], [(0,)])
+    assert len({tuple(each.ids) for each in group.rollouts}) == len(group.rollouts)
+    chances = [prod(p for step in each.steps for p in step.probabilities) for each in group.rollouts]
+    assert sum(chances) == pytest.approx(1) if filters else len(chances) == 9  # a filter leaves only five paths
+    for rollout in group.rollouts:
+        logits = model(torch.tensor([[*group.prompt_ids, *rollout.ids]])).logits[0, len(group.prompt_ids) - 1 : -1]
+        least = logits.topk(filters.get("top_k", logits.size(1))).values[:, -1:]
+        expected = logits.masked_fill(logits < least, -torch.inf).softmax(-1)[range(len(logits)), rollout.ids]
+        assert [p for step in rollout.steps for p in step.probabilities] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_likeliest_untried_choice_comes_first():
+    def path(*steps, fork=None):
+        return rlprm.Rollout(
+            tuple(rlprm.Step(tuple(s), "", probabilities=tuple(s.values())) for s in steps), "", fork=fork
+        )
+
+    first = path({1: 1.0, 2: 0.7}, {3: 1.0, 4: 0.5})
+    second = path({1: 1.0, 5: 0.2}, {6: 0.4}, fork=Fork(0, 0))
+    assert _likeliest_untried(rlprm.Group(problem(), "", (), (first, second))) == [
+        (Fork(0, 1), Detour((3,), (4,))),  # 0.7 * 0.5
+        (Fork(1, 1), Detour((), (6,))),  # 0.2 * 0.6
+        (Fork(0, 0), Detour((1,), (2, 5))),  # 0.1
+    ]
+
+
+def test_a_group_stops_growing_once_it_is_solved():
+    scripts = [[f"Answer: {answer}<|end|>"] for answer in (1, 2, 3, 3, 3)]
+    trees = Trees(replace(CHAINS, size=5), rlprm.TreeSettings(chains=1, forks=1, until_solved=True))
+    problems = [problem(answer=answer) for answer in "139"]
+    groups = trees.sample(scripted_backend(byte_tokenizer(), *scripts), problems, [(0,)] * 3)
+    assert [len(group.rollouts) for group in groups] == [1, 3, 5]

@@ -20,6 +20,7 @@ from rlprm.config.recipe import Recipe, algorithm, validate_recipe
 from rlprm.config.resolve import read_recipe
 from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards, open_prms
 from rlprm.credit import PluginRule
+from rlprm.credit.blame import Blame
 from rlprm.credit.tree import TreeRule
 from rlprm.errors import UserError
 from rlprm.experience.advantages import is_settled
@@ -27,6 +28,7 @@ from rlprm.experience.generation import GenerationBatch
 from rlprm.experience.records import rollout_records
 from rlprm.experiments.ablation.design import Design
 from rlprm.experiments.audit import signals
+from rlprm.experiments.audit.forecast import forecast
 from rlprm.experiments.findings import AUDIT, REFERENCES, Findings, SignalCost, SignalFindings
 from rlprm.labelling.methods import Completer
 from rlprm.models.loading import device_name
@@ -36,9 +38,10 @@ from rlprm.pipeline.train.rl import Job, prepare
 from rlprm.rewards.base import CallReward, OwnsPhase
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.manager import FunctionReward, RewardManager
+from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.sprm import SprmReward
-from rlprm.rollout.chains import Trees, TreeSettings
 from rlprm.rollout.grading import Grader
+from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 from rlprm.runs.machine import device_seconds
 from rlprm.runs.storage import seconds_spent, write_text
@@ -87,7 +90,8 @@ class Plan:
         if fields.get("ablation") is None:
             self.job = job = prepare(fields, paths)
             self.signals = {spec.name: _signal_of(spec, job) for spec in job.recipe.rewards}
-            self.signals |= {" + ".join(self.signals): job.recipe} if len(self.signals) > 1 else {}
+            if len(self.signals) > 1 and all(own.rewards != job.recipe.rewards for own in self.signals.values()):
+                self.signals[" + ".join(self.signals)] = job.recipe
         else:
             design = Design(source, flags)
             jobs = arms or design.check()
@@ -112,7 +116,7 @@ class Plan:
 def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
     """One reward, under GRPO at a weight of 1, and in trees if its rule needs them.
 
-    A user's rule may only change the advantages so far, so it keeps the recipe's rewards that have no rule.
+    A PRM's default rule and a user's build on the advantages so far, so they keep the rewards that have no rule.
     """
     recipe, train = job.recipe, job.data.train
     (alone,) = rewards = build_rewards([spec])
@@ -122,7 +126,7 @@ def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
     if spec.prm:
         check_prm(job, spec.prm)
     specs = [spec.model_copy(update={"weight": 1.0})]
-    if isinstance(alone.rule, PluginRule):
+    if isinstance(alone.rule, Blame | PluginRule) or (spec.prm and spec.credit is None):
         plain = {each.name for each in job.rewards if each.rule is None and not isinstance(each.reward, OwnsPhase)}
         specs = [other for other in recipe.rewards if other.name in plain - {spec.name}] + specs
     tree = recipe.tree or (TreeSettings() if isinstance(alone.rule, TreeRule) else None)
@@ -150,6 +154,7 @@ def run_audit(plan: Plan) -> Path:
             reference="exact" if plan.is_exact else "monte_carlo",
             problems=len(plan.problems),
             accuracy=fmean(auditor.outcomes or [0]),
+            steps_per_answer=fmean(auditor.step_counts or [0]),
             seconds=perf_counter() - start,
             hardware=device_name(),
             signals=measured,
@@ -169,6 +174,7 @@ class _Auditor:
         self._values = Completer(self._policy, self._grader, plan.settings.completions, recipe.seed)
         self._sample_once = cache(self._sample)
         self.outcomes: list[bool] = []
+        self.step_counts: list[int] = []
 
     def measure(self, name: str, recipe: Recipe, prms: dict[str, PrmSpec]) -> SignalFindings:
         logger.info("Auditing %s", name)
@@ -184,14 +190,17 @@ class _Auditor:
             one_off_seconds=one_off,
         )
         self._keep(name, credited[:_GROUPS_KEPT])
-        hacked = signals.credit_groups(rewards, [probe.group for probe in tried], recipe.trainer) if tried else []
+        hacked = signals.credit_groups(rewards, [each.group for each in tried], recipe.trainer, False) if tried else []
         agreed, hacks = signals.agreement(credited, references), signals.payoffs(tried, hacked)
-        return SignalFindings(credit_rules=rewards.rule_names, agreement=agreed, hacks=hacks, cost=cost)
+        plain = RewardManager([OutcomeReward(**self._grader.checker.model_dump())])
+        gain = forecast([each.scored for each in credited], plain.score(self._sample_once(size, None)[0]))
+        return SignalFindings(credit_rules=rewards.rule_names, forecast=gain, agreement=agreed, hacks=hacks, cost=cost)
 
     def _sample(self, size: int, tree: TreeSettings | None) -> tuple[list[Group], list[Any], list[signals.Probe]]:
         """The groups, their rollouts' reference advantages, and the hacks to try."""
         groups = self._groups(self._plan.problems, size, tree)
         self.outcomes += [self._grader.grade(g.problem, rollout).correct for g in groups for rollout in g.rollouts]
+        self.step_counts += [len(rollout.scorable) for group in groups for rollout in group.rollouts]
         if self._plan.is_exact:
             references = list(map(signals.exact_references, groups))
         else:
@@ -202,7 +211,7 @@ class _Auditor:
 
     def _groups(self, problems: Sequence[Problem], size: int, tree: TreeSettings | None = None) -> list[Group]:
         chains, together = replace(self._policy.chains, size=size), max(self._policy.batch_size // size, 1)
-        strategy = Trees(chains, tree) if tree else chains
+        strategy = Trees(chains, tree, self._grader) if tree else chains
         seeds = [(self._plan.job.recipe.seed, place) for place in range(len(problems))]
         parts = list(zip(sliced(problems, together), sliced(seeds, together), strict=True))
         batches = tqdm(parts, "Sampling", leave=False, unit="batch", delay=2)

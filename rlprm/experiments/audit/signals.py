@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlprm.credit.base import ScoredRollout, standardise
-from rlprm.experience.advantages import compute_advantages
+from rlprm.experience.advantages import compute_advantages, update_trust
 from rlprm.experiments.findings import Agreement, Payoff, Statistic
 from rlprm.labelling import Solution
 from rlprm.labelling.corruptions import corrupted_trace, is_corruptible
@@ -62,9 +62,13 @@ class CreditedGroup(NamedTuple):
         return not any(map(any, self.tokens))
 
 
-def credit_groups(rewards: RewardManager, groups: Sequence[Group], trainer: Mapping[str, Any]) -> list[CreditedGroup]:
-    """`trainer` is the recipe's section."""
+def credit_groups(
+    rewards: RewardManager, groups: Sequence[Group], trainer: Mapping[str, Any], as_sampled: bool = True
+) -> list[CreditedGroup]:
+    """`trainer` is the recipe's section. Groups that are `as_sampled` also set a PRM's trust, as in training."""
     scored = rewards.score(groups)
+    if as_sampled:
+        update_trust(scored)
     scale = {True: "group", False: "none"}.get(given := trainer.get("scale_rewards", True), given)
     aggregation = trainer.get("multi_objective_aggregation", "sum_then_normalize")
     return [

@@ -11,7 +11,7 @@ from rlprm.experiments.report.document import Block, Chart, Document, Measure, R
 from rlprm.files.records import read_json
 from rlprm.runs.folder import ROLLOUTS, RunFolder
 
-_FEW_STEPS = 50
+_FEW_STEPS, _SHORT_ANSWER, _WORTH_A_RUN = 50, 4.5, 0.05
 
 
 def audit_report(folder: Path) -> Document:
@@ -55,13 +55,27 @@ def _finding(findings: Findings) -> Iterator[str]:
     yield f"The policy answers {findings.accuracy:.1%} of its rollouts on {findings.problems} problems rightly."
     if (steps := min((each.agreement.steps for each in findings.signals.values()), default=0)) < _FEW_STEPS:
         yield (
-            f"The reference favours or faults only {steps} of the steps. Use a stronger policy, or raise "
-            "audit.problems, with as many in data.validation."
+            f"Only {steps} steps are better or worse than their siblings, which is too few to go by. Use a stronger "
+            "policy, or raise audit.problems and give data.validation that many."
         )
     for name, signal in findings.signals.items():
         if paying := [hack for hack, own in signal.hacks.items() if own.hack > own.original and own.paid > 0.5]:
             yield f"{name} pays for: {'; '.join(paying)}."
     yield from (f"{name} is not audited. {reason}" for name, reason in findings.skipped.items())
+    if findings.steps_per_answer is not None:
+        forecasts = {name: own.forecast or 0.0 for name, own in findings.signals.items()}
+        yield _advice(findings.steps_per_answer, forecasts)
+
+
+def _advice(steps: float, forecasts: dict[str, float]) -> str:
+    opening = f"Advice: your solutions have {steps:.0f} steps, counting the answer."
+    best = max(forecasts, key=forecasts.__getitem__, default="")
+    if forecasts.get(best, 0) >= _WORTH_A_RUN:
+        return f"{opening} Try {best}: on toy tasks, such a signal gained about {100 * forecasts[best]:.0f} points."
+    reason = (
+        "on solutions this short, a PRM has little to add" if steps < _SHORT_ANSWER else "no signal here should pay"
+    )
+    return f"{opening} Use outcome rewards: {reason}. Trees may help, with `choose: untried` and `until_solved: true`."
 
 
 def _agreement(findings: Findings) -> Iterator[Block]:
@@ -71,11 +85,12 @@ def _agreement(findings: Findings) -> Iterator[Block]:
         correlations[name] = _measure(agreed.rank_correlation, "signed")
         shares = [_measure(agreed.sign, "percent"), _measure(agreed.blame, "percent")]
         shares += [Measure(agreed.blame_by_chance, "percent"), Measure(agreed.flat_groups, "percent")]
-        rows.append([name, correlations[name], *shares, rules])
+        rows.append([name, correlations[name], *shares, rules, Measure(findings.signals[name].forecast, "points")])
     header = ["Signal", "Rank correlation", "Same sign", "First error blamed most", "By chance", "Flat groups"]
     figure = charts.intervals(correlations, "Rank correlation with the reference", scale=1)
     yield "Intervals are 95%, by resampling problems. Signs agree by chance 50% of the time."
-    yield ReportTable("agreement", [*header, "Credit rule"], rows)
+    yield "The forecast is the points that a PRM or trees would gain over outcome rewards, going by toy tasks."
+    yield ReportTable("agreement", [*header, "Credit rule", "Forecast"], rows)
     yield Chart("agreement", "Each signal's rank correlation", figure)
 
 

@@ -5,6 +5,7 @@ The batching is ours and the loss is TRL's: groups stay whole and in order, so t
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from itertools import chain
 from math import ceil, lcm
 from time import perf_counter
@@ -21,7 +22,7 @@ from trl.models.utils import disable_gradient_checkpointing, unwrap_model_for_ge
 from trl.trainer.utils import use_adapter
 
 from rlprm.errors import UserError
-from rlprm.experience.advantages import Credit, compute_advantages
+from rlprm.experience.advantages import Credit, compute_advantages, update_trust
 from rlprm.experience.batches import MicroBatch, Sample, advantages_by_token, collate, loss_mask, split_samples
 from rlprm.experience.generation import GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
@@ -33,11 +34,12 @@ from rlprm.models.packing import enable_sharing, share_if_possible
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend
-from rlprm.rollout.chains import Chains, Trees, TreeSettings
+from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.remote import vllm_backend
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
+from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.callbacks.alarms import DriftAlarms, SkipIdleUpdates, WatchForStalls
@@ -56,8 +58,8 @@ from rlprm.trainers.rl.inputs import (
 from rlprm.trainers.rl.logs import RolloutLog
 from rlprm.types import Problem
 
-_SCHEDULE = "Schedule"
-"""Its key among the states that a checkpoint keeps in trainer_state.json."""
+_SCHEDULE, _TRUST = "Schedule", "Trust"
+"""Keys among the states that a checkpoint keeps in trainer_state.json."""
 
 
 class GRPOTrainer(CheckpointingTrainer):
@@ -117,6 +119,7 @@ class GRPOTrainer(CheckpointingTrainer):
         self.rewards, self._graded = rewards, any(each.reward.reads_answers for each in rewards)
         self.problems = as_problems(training_rows(train_dataset, args), "train_dataset", self._graded)
         self._validation = self._validation_sets(eval_dataset)
+        rewards.grader.check(self.problems if tree and tree.until_solved else ())
         check_problems(self.problems, rewards, named_tools)  # last, since a reward's `check` may keep what it sees
         validation = [problem for problems, _ in self._validation.values() for problem in problems]
 
@@ -143,7 +146,7 @@ class GRPOTrainer(CheckpointingTrainer):
             args.max_completion_length, end_tokens, args.temperature, args.top_p, args.top_k, args.min_p
         )
         self.chains = chains = Chains(prompter, sampling, steps, args.num_generations)
-        strategy = Trees(chains, tree) if tree else chains
+        strategy = Trees(chains, tree, rewards.grader) if tree else chains
         main = Phase(self.problems, strategy, resample_flat, rests=rest_problems and not self.has_critic)
         self.collectors = make_collectors(main, chains, rewards, args)
         self.rollout_log = RolloutLog(self, [each.name for each in rewards], has_tools=bool(named_tools))
@@ -188,6 +191,8 @@ class GRPOTrainer(CheckpointingTrainer):
         if collector.phase.rests:
             collector.rest_settled()
             self.rollout_log.note({"resting_problems": collector.schedule.resting})
+        trust = update_trust(list(batch.groups.values()), across_ranks=True)
+        self.rollout_log.note({f"rewards/{name}/trust": share for name, share in trust.items()})
         samples = self._samples(batch, drop_flat=collector.phase.min_std > 0)
         for name, learner in self.learners.items():
             targets = learner.observe(batch.judged_by(name), generation)
@@ -343,10 +348,13 @@ class GRPOTrainer(CheckpointingTrainer):
         self._buffered_inputs = None
         self.rollout_log.resume(self.state.log_history)
         self.collectors[-1].schedule.restore(self.state.stateful_callbacks.get(_SCHEDULE, {}))
+        for each in self.rewards:
+            vars(each.trust).update(self.state.stateful_callbacks.get(_TRUST, {}).get(each.name, {}))
         return progress
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.state.stateful_callbacks[_SCHEDULE] = self.collectors[-1].schedule.state()
+        self.state.stateful_callbacks[_TRUST] = {each.name: asdict(each.trust) for each in self.rewards}
         super()._save_checkpoint(model, trial)
 
     def _run_epoch(self, **progress: Any) -> None:

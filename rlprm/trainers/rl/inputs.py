@@ -16,7 +16,7 @@ from rlprm.errors import UserError, suggest
 from rlprm.files.records import is_blank
 from rlprm.rewards.base import CallReward, Setup
 from rlprm.rewards.manager import RewardManager
-from rlprm.rollout.chains import TreeSettings
+from rlprm.rollout.trees import TreeSettings
 from rlprm.tasks.readers import problem_from_row
 from rlprm.tasks.readers.plain import find_key, mapped, names_of, normalise
 from rlprm.tools.base import Tool
@@ -156,6 +156,8 @@ def _check_tree(args: GRPOConfig, tree: TreeSettings) -> None:
             f"tree.chains is {tree.chains}, which leaves no room for a fork among {args.num_generations} leaves. "
             "Lower it, or raise trainer.num_generations."
         )
+    if tree.choose == "untried" and args.use_vllm:
+        raise UserError("tree.choose: untried steers single tokens, which needs rlprm's sampler. Remove use_vllm.")
     if args.per_device_train_batch_size % args.num_generations:
         raise UserError(
             "A tree is packed whole, so that its trunk is computed once. Make trainer.per_device_train_batch_size a "
