@@ -104,7 +104,7 @@ ARMS = {
     "default": Arm(prm={}, is_tuned=False),
     "structural": Arm(tree=SEARCH),
     "ppo": Arm(trainer="PPOTrainer"),
-    "groups_of_4": Arm(arguments={"num_generations": 4, "per_device_train_batch_size": 16}),
+    "groups_of_4": Arm(arguments={"num_generations": 4, "per_device_train_batch_size": 12}),
     "positive": Arm(then=positive),
     "gigpo": Arm(then=gigpo, weights=(1, 3)),
     "treerl": Arm(outcome_rule="treerl", tree=rlprm.TreeSettings(choose="entropy")),
@@ -166,6 +166,8 @@ def tuned(task, arm):
     cells = map_reduce(rows, lambda row: (row["task"], row["steps"]))
     nearest = min(cells, key=lambda cell: (cell[0] != task.kind, abs(cell[1] - task.steps)))
     means = map_reduce(cells[nearest], lambda r: (r["learning_rate"], r["weight"]), lambda r: r["accuracy"], fmean)
+    if means.keys() != set(ARMS[arm].trials):
+        raise SystemExit(f"The tuning of '{arm}' on {nearest} is unfinished. Run it again.")
     return max(means, key=means.get)
 
 
@@ -205,6 +207,7 @@ def summaries(rows):
         accuracy = [row["accuracy"] for row in own]
         found = {key: own[0][key] for key in ("task", "steps", "arm", "error", "learning_rate", "weight")}
         found |= {"seeds": [row["seed"] for row in own], "accuracy": accuracy}
+        found["updates"] = round(fmean(row["updates"] for row in own))
         if len(baselines) == 1 and len(own) > 1:
             before = [row["accuracy"] for row in baselines[0]]
             interval = ttest_rel(accuracy, before).confidence_interval() if accuracy != before else (0.0, 0.0)
@@ -215,7 +218,7 @@ def summaries(rows):
 def describe(found):
     error = "" if found["error"] is None else f"{found['error']:.0%} errors"
     text = f"{found['arm']:18} {error:11} rate {found['learning_rate']:<7} weight {found['weight']:<4}"
-    text += f" {fmean(found['accuracy']):6.1%}"
+    text += f" {found['updates']:3} updates {fmean(found['accuracy']):6.1%}"
     if "gain" in found:
         text += "  {:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * each for each in (found["gain"], *found["interval"])))
     return text

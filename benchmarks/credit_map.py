@@ -80,7 +80,8 @@ def audited(task, found):
     def scored(arm, seed):
         return RewardManager(arm.rewards(Scorer(task, found["error"], seed))).score(sampled(task, arm.tree))
 
-    return fmean(forecast(scored(ARMS[found["arm"]], seed), scored(ARMS["outcome"], seed)) for seed in found["seeds"])
+    arm = ARMS[found["arm"]]
+    return fmean(forecast(scored(arm, seed), scored(ARMS["outcome"], seed), arm.tree) for seed in found["seeds"])
 
 
 def check_forecast():

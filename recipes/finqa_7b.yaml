@@ -14,6 +14,7 @@ data:
 rewards:                           # equal weights, as in the paper, which gives its PRM no credit by step
   - {preset: outcome, options: {optional_scale: true}}
   - preset: grounded_prm
+    credit: survivor
     prm:
       labels: {method: monte_carlo, problems: 3000, samples: 2}
       training:                    # the paper trains all weights, at 2e-5; LoRA lets this stage fit on one GPU

@@ -11,6 +11,7 @@ trainer: {lr_scheduler_type: linear}
 rewards:
   - &outcome {preset: outcome, options: {optional_scale: true}}
   - preset: grounded_prm
+    credit: survivor
     prm:                           # with no warm start, every seed labels the same policy and shares this PRM
       labels: {method: monte_carlo, problems: 3000, samples: 2}
       training:
@@ -38,7 +39,7 @@ ablation:
       seeds: [0, 1, 2, 3, 4]
 
     judge:
-      rewards: [*outcome, judge]
+      rewards: [*outcome, {preset: judge, credit: survivor}]
     sprm:
       rewards: [*outcome, {preset: sprm, weight: 1}]
     expert_steps:

@@ -59,13 +59,14 @@ class PluginRule(Settings):
 
 
 def _spelt_out(value: Any) -> Any:
-    """A bare function, or a name that is no built-in rule's, stands for `use`. Bare settings are `survivor`'s."""
+    """A bare function, or a name that is no built-in rule's, stands for `use`. Bare settings imply their rule."""
     if isinstance(value, Settings) or not (isinstance(value, str | dict) or callable(value)):
         return value
     fields = dict(value) if isinstance(value, dict) else {"rule": value}
-    name = fields.get("rule") if "use" in fields else fields.setdefault("rule", "survivor")
-    if name and "use" not in fields and (callable(name) or str(name) not in BUILT_IN_RULES):
-        fields["use"] = fields.pop("rule")
+    if "use" not in fields:
+        name = fields.setdefault("rule", "blame" if "adaptive" in fields else "survivor")
+        if str(name) not in BUILT_IN_RULES:
+            fields["use"] = fields.pop("rule")
     return fields
 
 

@@ -52,7 +52,7 @@ class SignalFindings(Settings):
     credit_rules: dict[str, str | None] = {}
     """By reward; None for one that is only normalised, as in GRPO. Older audits lack this."""
     forecast: float | None = None
-    """The gain in accuracy over outcome rewards, for a PRM or trees. Older audits lack this."""
+    """The gain in accuracy over outcome rewards, for a PRM or untried trees. Older audits lack this."""
     agreement: Agreement
     hacks: dict[str, Payoff]
     cost: SignalCost

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Self
@@ -29,7 +29,7 @@ AnyReward = BaseReward | Callable[..., Any]
 _SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class WeightedReward:
     name: str
     reward: Any
@@ -108,6 +108,17 @@ class RewardManager:
     def rule_names(self) -> dict[str, str | None]:
         """By reward, what logs and reports call its credit rule."""
         return {each.name: each.rule and each.rule.rule for each in self}
+
+    def state(self) -> dict[str, Any]:
+        """JSON data, for a checkpoint."""
+        return {each.name: asdict(each.trust) for each in self if each.is_adaptive}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for each in self:
+            if each.name in state:
+                each.trust = Trust(**state[each.name])
+            elif each.is_adaptive and each.reward.credit is None:  # the run began when this was the default rule
+                each.rule = credit_rule("survivor")
 
     def only(self, kept: Iterable[WeightedReward]) -> Self:
         """With the same names and the same grader."""

@@ -9,6 +9,7 @@ from pytest import approx
 from tiny import END, byte_tokenizer
 
 import rlprm
+from rlprm.credit import credit_rule
 from rlprm.credit.blame import Blame, Trust, agreement
 from rlprm.credit.steps import ScoredSteps
 from rlprm.rewards.manager import RewardManager
@@ -64,6 +65,16 @@ def test_the_default_for_a_prm_needs_an_outcome_reward():
     prm = rlprm.ProcessReward(None)
     assert RewardManager([rlprm.OutcomeReward(), prm]).rule_names["process"] == "blame"
     assert RewardManager([prm]).rule_names["process"] == "survivor"
+
+
+def test_a_checkpoint_with_no_trust_goes_on_under_the_rule_that_it_began_with():
+    rewards = RewardManager([rlprm.OutcomeReward(), rlprm.ProcessReward(None), rlprm.ProcessReward(None, "blame")])
+    rewards.restore({})
+    assert [*rewards.rule_names.values()] == [None, "survivor", "blame"] and [*rewards.state()] == ["process_2"]
+
+
+def test_bare_settings_imply_their_rule():
+    assert [credit_rule(each).rule for each in ({"adaptive": False}, {"threshold": 0.7})] == ["blame", "survivor"]
 
 
 class HalfRight(FixedTrainer):

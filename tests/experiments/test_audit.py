@@ -37,6 +37,7 @@ from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
+from rlprm.rollout.trees import TreeSettings
 from rlprm.tasks.finance import FinanceSettings, generate_problems
 from rlprm.tools.calculator import calculator
 from rlprm.types import Fork, Verdict
@@ -81,14 +82,16 @@ def test_the_forecast_grows_with_length_with_a_prms_agreement_and_with_contrasts
         def score(self, groups):
             return [[float(self.liked in r.text)] * len(r.steps) for group in groups for r in group.rollouts]
 
-    def found(steps, liked=None, shared=None):
+    def found(steps, liked=None, shared=None, tree=None):
         right, wrong = (tiny.rollout(*["step"] * (steps - 1), f"Answer: {answer}") for answer in (3, 4))
         Steps.liked, plain = liked, RewardManager([OutcomeReward()]).score([tiny.group(right, wrong)] * 20)
         sampled = tiny.group(right, replace(wrong, fork=shared and Fork(0, shared)))
-        return forecast(RewardManager([OutcomeReward(), *[Steps()] * bool(liked)]).score([sampled] * 20), plain)
+        return forecast(RewardManager([OutcomeReward(), *[Steps()] * bool(liked)]).score([sampled] * 20), plain, tree)
 
     assert [found(10, "3"), found(3, "3"), found(10, "4")] == pytest.approx([0.2, 0.2 / 12, 0])
-    assert found(10) is None and found(10, shared=8) == pytest.approx(0.5 * 0.22 * (20 / 12 - 1))
+    assert found(10) is found(10, shared=8, tree=TreeSettings()) is None
+    search = TreeSettings(choose="untried", until_solved=True)
+    assert found(10, shared=8, tree=search) == pytest.approx(0.5 * 0.22 * (20 / 12 - 1))
 
 
 @pytest.mark.parametrize(

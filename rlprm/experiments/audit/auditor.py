@@ -35,7 +35,7 @@ from rlprm.models.loading import device_name
 from rlprm.pipeline.loading import check_prompt_lengths, frozen_model, frozen_policy
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.rl import Job, prepare
-from rlprm.rewards.base import CallReward, OwnsPhase
+from rlprm.rewards.base import CallReward, OwnsPhase, Reward
 from rlprm.rewards.expert import ExpertStepReward
 from rlprm.rewards.manager import FunctionReward, RewardManager
 from rlprm.rewards.outcome import OutcomeReward
@@ -116,7 +116,7 @@ class Plan:
 def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
     """One reward, under GRPO at a weight of 1, and in trees if its rule needs them.
 
-    A PRM's default rule and a user's build on the advantages so far, so they keep the rewards that have no rule.
+    A PRM's default rule and a user's build on the advantages so far, so they keep the whole-rollout rewards.
     """
     recipe, train = job.recipe, job.data.train
     (alone,) = rewards = build_rewards([spec])
@@ -127,7 +127,11 @@ def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
         check_prm(job, spec.prm)
     specs = [spec.model_copy(update={"weight": 1.0})]
     if isinstance(alone.rule, Blame | PluginRule) or (spec.prm and spec.credit is None):
-        plain = {each.name for each in job.rewards if each.rule is None and not isinstance(each.reward, OwnsPhase)}
+        plain = {
+            each.name
+            for each in job.rewards
+            if isinstance(each.reward, Reward) and not isinstance(each.reward, OwnsPhase)
+        }
         specs = [other for other in recipe.rewards if other.name in plain - {spec.name}] + specs
     tree = recipe.tree or (TreeSettings() if isinstance(alone.rule, TreeRule) else None)
     return recipe.model_copy(update={"rewards": specs, "trainer": recipe.trainer | {"algorithm": "grpo"}, "tree": tree})
@@ -193,14 +197,16 @@ class _Auditor:
         hacked = signals.credit_groups(rewards, [each.group for each in tried], recipe.trainer, False) if tried else []
         agreed, hacks = signals.agreement(credited, references), signals.payoffs(tried, hacked)
         plain = RewardManager([OutcomeReward(**self._grader.checker.model_dump())])
-        gain = forecast([each.scored for each in credited], plain.score(self._sample_once(size, None)[0]))
+        gain = forecast([each.scored for each in credited], plain.score(self._sample_once(size, None)[0]), recipe.tree)
         return SignalFindings(credit_rules=rewards.rule_names, forecast=gain, agreement=agreed, hacks=hacks, cost=cost)
 
     def _sample(self, size: int, tree: TreeSettings | None) -> tuple[list[Group], list[Any], list[signals.Probe]]:
         """The groups, their rollouts' reference advantages, and the hacks to try."""
         groups = self._groups(self._plan.problems, size, tree)
-        self.outcomes += [self._grader.grade(g.problem, rollout).correct for g in groups for rollout in g.rollouts]
-        self.step_counts += [len(rollout.scorable) for group in groups for rollout in group.rollouts]
+        for group in groups:
+            unforked = [rollout for rollout in group.rollouts if not rollout.fork]  # branches are no fair sample
+            self.outcomes += [self._grader.grade(group.problem, rollout).correct for rollout in unforked]
+            self.step_counts += [len(rollout.scorable) for rollout in unforked]
         if self._plan.is_exact:
             references = list(map(signals.exact_references, groups))
         else:

@@ -63,7 +63,7 @@ def _finding(findings: Findings) -> Iterator[str]:
             yield f"{name} pays for: {'; '.join(paying)}."
     yield from (f"{name} is not audited. {reason}" for name, reason in findings.skipped.items())
     if findings.steps_per_answer is not None:
-        forecasts = {name: own.forecast or 0.0 for name, own in findings.signals.items()}
+        forecasts = {name: own.forecast for name, own in findings.signals.items() if own.forecast is not None}
         yield _advice(findings.steps_per_answer, forecasts)
 
 
@@ -73,7 +73,9 @@ def _advice(steps: float, forecasts: dict[str, float]) -> str:
     if forecasts.get(best, 0) >= _WORTH_A_RUN:
         return f"{opening} Try {best}: on toy tasks, such a signal gained about {100 * forecasts[best]:.0f} points."
     reason = (
-        "on solutions this short, a PRM has little to add" if steps < _SHORT_ANSWER else "no signal here should pay"
+        "on solutions this short, a PRM has little to add"
+        if steps < _SHORT_ANSWER
+        else "no signal with a forecast should pay"
     )
     return f"{opening} Use outcome rewards: {reason}. Trees may help, with `choose: untried` and `until_solved: true`."
 
@@ -89,7 +91,7 @@ def _agreement(findings: Findings) -> Iterator[Block]:
     header = ["Signal", "Rank correlation", "Same sign", "First error blamed most", "By chance", "Flat groups"]
     figure = charts.intervals(correlations, "Rank correlation with the reference", scale=1)
     yield "Intervals are 95%, by resampling problems. Signs agree by chance 50% of the time."
-    yield "The forecast is the points that a PRM or trees would gain over outcome rewards, going by toy tasks."
+    yield "The forecast is the points that a PRM or untried trees would gain over outcome rewards, going by toy tasks."
     yield ReportTable("agreement", [*header, "Credit rule", "Forecast"], rows)
     yield Chart("agreement", "Each signal's rank correlation", figure)
 

@@ -30,7 +30,8 @@ _ACCURACY_FALL, _REWARD_RISE, _STEP_GROWTH, _AUROC_FALL = 0.05, 0.01, 1.5, 0.15
 Rows = Sequence[Mapping[str, Any]]
 
 _REMEDIES = {
-    "all wrong": "Use a larger warm start, a larger model or easier problems, and check the gold answers.",
+    "all wrong": "Use a larger warm start, a larger model or easier problems, and check the gold answers. A PRM counts "
+    "only once some answers are right, unless you give it `credit: survivor`.",
     "all right": "Use harder problems.",
     "cut off": "Raise trainer.max_completion_length, or warm-start on shorter solutions.",
     "scored alike": "Check that the rewards can tell this policy's rollouts apart, or use a larger warm start.",

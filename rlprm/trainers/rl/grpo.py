@@ -5,7 +5,6 @@ The batching is ours and the loss is TRL's: groups stay whole and in order, so t
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
 from itertools import chain
 from math import ceil, lcm
 from time import perf_counter
@@ -348,13 +347,13 @@ class GRPOTrainer(CheckpointingTrainer):
         self._buffered_inputs = None
         self.rollout_log.resume(self.state.log_history)
         self.collectors[-1].schedule.restore(self.state.stateful_callbacks.get(_SCHEDULE, {}))
-        for each in self.rewards:
-            vars(each.trust).update(self.state.stateful_callbacks.get(_TRUST, {}).get(each.name, {}))
+        if self.state.global_step:
+            self.rewards.restore(self.state.stateful_callbacks.get(_TRUST, {}))
         return progress
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.state.stateful_callbacks[_SCHEDULE] = self.collectors[-1].schedule.state()
-        self.state.stateful_callbacks[_TRUST] = {each.name: asdict(each.trust) for each in self.rewards}
+        self.state.stateful_callbacks[_TRUST] = self.rewards.state()
         super()._save_checkpoint(model, trial)
 
     def _run_epoch(self, **progress: Any) -> None:
