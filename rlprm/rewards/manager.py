@@ -157,7 +157,7 @@ def _rule(reward: Any, has_outcome: bool) -> Any:
     """A PRM's is `blame` by default. That only takes credit away, so with no outcome reward it is `survivor`."""
     default = ("blame" if has_outcome else "survivor") if isinstance(reward, StepReward) else None
     try:
-        rule = (credit := reward.credit or default) and credit_rule(credit)
+        rule = credit_rule(credit) if (credit := reward.credit or default) else None
     except ValidationError as error:
         raise UserError(f"The reward '{reward.name}' has no valid `credit`: {error.errors()[0]['msg']}.") from None
     if isinstance(reward, Reward) and isinstance(rule, Outcome | None):
