@@ -58,9 +58,9 @@ def prof(group):
 def gigpo(group):
     """GiGPO (arXiv 2505.10978): a step is also compared with those taken from the same state, here the line before."""
     states = [list(enumerate(["", *(step.text for step in m.rollout.steps[:-1])])) for m in group]
-    visits = [(state, member.reward) for member, own in zip(group, states, strict=True) for state in own]
+    visits = [(state, member.scores[-1]) for member, own in zip(group, states, strict=True) for state in own]
     value = map_reduce(visits, lambda visit: visit[0], lambda visit: visit[1], fmean)
-    deviation = pstdev(member.reward for member in group) + 1e-4
+    deviation = pstdev(member.scores[-1] for member in group) + 1e-4
     return [
         [member.advantages[0] + (member.scores[-1] - value[state]) / deviation for state in own]
         for member, own in zip(group, states, strict=True)
@@ -204,12 +204,13 @@ def summaries(rows):
         by_setting[row["arm"], row["error"], row["learning_rate"], row["weight"]].append(row)
     baselines = [own for (arm, *_), own in by_setting.items() if arm == "outcome"]
     for own in by_setting.values():
+        own.sort(key=lambda row: row["seed"])
         accuracy = [row["accuracy"] for row in own]
         found = {key: own[0][key] for key in ("task", "steps", "arm", "error", "learning_rate", "weight")}
         found |= {"seeds": [row["seed"] for row in own], "accuracy": accuracy}
         found["updates"] = round(fmean(row["updates"] for row in own))
         if len(baselines) == 1 and len(own) > 1:
-            before = [row["accuracy"] for row in baselines[0]]
+            before = [next(base["accuracy"] for base in baselines[0] if base["seed"] == row["seed"]) for row in own]
             interval = ttest_rel(accuracy, before).confidence_interval() if accuracy != before else (0.0, 0.0)
             found |= {"gain": fmean(accuracy) - fmean(before), "interval": list(interval)}
         yield found

@@ -49,7 +49,7 @@ def draw(file):
     axes.imshow(gains, cmap="RdBu", vmin=-60, vmax=60, aspect="auto")
     for row, found in enumerate(tasks.values()):
         for column, own in enumerate(on_the_map(found)):
-            text = "{:+.0f}\n({:+.0f} to {:+.0f})".format(*(100 * each for each in (own["gain"], *own["interval"])))
+            text = "{:+}\n({:+} to {:+})".format(*(round(100 * each) for each in (own["gain"], *own["interval"])))
             axes.text(column, row, text, ha="center", va="center", color="white" if own["gain"] > 0.3 else "black")
     errors = [own["error"] for own in on_the_map(found)]
     axes.set_xticks(
