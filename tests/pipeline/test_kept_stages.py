@@ -13,6 +13,7 @@ from rlprm.tasks.readers import problem_to_row
 
 OWN_FILES = ["--data.train", "train.jsonl", "--data.validation", "null", "--data.eval.size", 2]
 OWN_FILES += ["--rewards.grounded_prm.prm.knowledge", "facts.md"]
+OWN_FILES += ["--rewards.grounded_prm.credit", "survivor"]  # it leaves the random policy writing whole steps
 ASK = ["--question", "What is the quick ratio?", "--search.methods", "beam", "--search.n", 2]
 SCORE = ["prm", "score", "--question", "Quick ratio?", "--step", "Quick ratio = 6 / 2 = 3", "--prm"]
 
