@@ -62,7 +62,8 @@ def test_a_request_to_stop_waits_for_the_round_and_resumes_exactly(recipe, rlprm
     torch.testing.assert_close(weights("broken/final"), weights("whole/final"), atol=0, rtol=0)
     assert log("broken", "predictions") == log("whole", "predictions")
     assert [row["update"] for row in log("broken", "metrics")] == [row["update"] for row in log("whole", "metrics")]
-    assert len({run.name.rpartition("-")[2] for run in Path("broken").glob("wandb/offline-run-*")}) == (status == 143)
+    # Each launch has a folder of its own, whose name depends on the clock. The file in it is named by the run's id.
+    assert len({file.name for file in Path("broken").glob("wandb/offline-run-*/run-*.wandb")}) == (status == 143)
 
 
 def refuse(*_):
