@@ -27,7 +27,7 @@ from rlprm.rollout.trees import Trees
 
 RESULTS = Path(__file__).parent / "results" / "credit.jsonl"
 AUDITED_PROBLEMS = 32
-FITTED = {Task("chain", 2), Task("chain", 8)}
+FITTED = {Task("chain", 2), Task("chain", 8), Task("chain", 16), Task("repair", 8)}
 """The tasks whose results were known when the forecast was designed. The others are held out."""
 
 

@@ -78,9 +78,11 @@ class Trust:
         return self
 
     @property
+    def lower_bound(self) -> float:
+        """The mean agreement less its standard error, and at least 0."""
+        return max(self.total / self.groups - _NOISE / sqrt(self.groups), 0.0) if self.groups else 0.0
+
+    @property
     def share(self) -> float:
         """0 until the mean agreement is clearly above chance."""
-        if not self.groups:
-            return float(not self.is_checked)
-        surely = self.total / self.groups - _NOISE / sqrt(self.groups)
-        return float(np.clip((surely - _FLOOR) / (_FULL - _FLOOR), 0, 1))
+        return float(np.clip((self.lower_bound - _FLOOR) / (_FULL - _FLOOR), 0, 1)) if self.is_checked else 1.0

@@ -77,21 +77,41 @@ def test_the_answer_key_blames_the_first_error_and_an_outcome_blames_by_chance(g
     assert [(each["score"], each["right"]) for each in exact.calibration["ExactStepReward"]] == [(0, 0), (1, 1)]
 
 
+SEARCH = TreeSettings(choose="untried", until_solved=True)
+
+
+class Likes(StepReward):
+    def __init__(self, text):
+        self.text = text
+
+    def score(self, groups):
+        return [[float(self.text in r.text)] * len(r.steps) for group in groups for r in group.rollouts]
+
+
+def forecast_for(steps, liked=None, shared=None, tree=None, answers=20):
+    """20 groups of a right and a wrong rollout, whose problems have so many different `answers`."""
+
+    def group(gold, fork=None):
+        right, wrong = (tiny.rollout(*[w] * (steps - 1), f"Answer: {n}") for w, n in (("good", gold), ("bad", -1)))
+        return tiny.group(right, replace(wrong, fork=fork), asked=tiny.problem(answer=str(gold)))
+
+    golds = [n % answers for n in range(20)]
+    rewards = RewardManager([OutcomeReward(), *[Likes(liked)] * bool(liked)])
+    sampled = rewards.score([group(gold, shared and Fork(0, shared)) for gold in golds])
+    return forecast(sampled, RewardManager([OutcomeReward()]).score(list(map(group, golds))), tree)
+
+
 def test_the_forecast_grows_with_length_with_a_prms_agreement_and_with_contrasts_for_each_token():
-    class Steps(StepReward):
-        def score(self, groups):
-            return [[float(self.liked in r.text)] * len(r.steps) for group in groups for r in group.rollouts]
+    assert forecast_for(10, "good") == pytest.approx(0.6 * 0.5**2 * (1 - 0.6 / 16.6**0.5), abs=1e-3)
+    assert forecast_for(3, "good") == pytest.approx(forecast_for(10, "good") / 12) and forecast_for(10, "bad") == 0
+    assert forecast_for(10) is forecast_for(10, shared=8, tree=TreeSettings()) is None
+    assert forecast_for(10, shared=8, tree=SEARCH) == pytest.approx(0.5 * 0.3 * (20 / 12 - 1))
 
-    def found(steps, liked=None, shared=None, tree=None):
-        right, wrong = (tiny.rollout(*["step"] * (steps - 1), f"Answer: {answer}") for answer in (3, 4))
-        Steps.liked, plain = liked, RewardManager([OutcomeReward()]).score([tiny.group(right, wrong)] * 20)
-        sampled = tiny.group(right, replace(wrong, fork=shared and Fork(0, shared)))
-        return forecast(RewardManager([OutcomeReward(), *[Steps()] * bool(liked)]).score([sampled] * 20), plain, tree)
 
-    assert [found(10, "3"), found(3, "3"), found(10, "4")] == pytest.approx([0.2, 0.2 / 12, 0])
-    assert found(10) is found(10, shared=8, tree=TreeSettings()) is None
-    search = TreeSettings(choose="untried", until_solved=True)
-    assert found(10, shared=8, tree=search) == pytest.approx(0.5 * 0.22 * (20 / 12 - 1))
+def test_the_forecast_allows_for_lucky_answers():
+    """With two possible answers, half right is what guessing gets."""
+    assert forecast_for(10, shared=8, tree=SEARCH, answers=2) == pytest.approx(forecast_for(10, None, 8, SEARCH) / 4)
+    assert forecast_for(10, "good", answers=2) > forecast_for(10, "good")
 
 
 @pytest.mark.parametrize(
