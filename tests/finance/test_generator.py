@@ -10,10 +10,11 @@ import pytest
 from pydantic import ValidationError
 
 from rlprm.errors import UserError
-from rlprm.tasks.finance import FinanceSettings, generate_problems
+from rlprm.labelling.corruptions import corrupted_traces
+from rlprm.tasks.finance import FinanceSettings, check_steps, generate_problems
 from rlprm.tasks.finance.case import load_catalogue
 
-FORMULAS = load_catalogue("finance").formulas
+FORMULAS = {name: each for name, each in load_catalogue("finance").formulas.items() if not each.is_statement}
 CORE = [
     "quick_ratio", "cash_ratio", "working_capital_turnover", "capital_turnover", "debt_to_equity", "equity_multiplier",
     "net_debt", "operating_income", "interest_coverage", "earnings_per_share", "book_value_per_share",
@@ -39,6 +40,10 @@ TEXTBOOK = {
     "inventory_turnover": lambda now, before: 2 * now["Cost of sales"] / (now["Inventory"] + before["Inventory"]),
     "cet1_surplus_after_buffer": lambda now, before: now["CET1 capital"] - now["Risk-weighted assets"] * 7 / 100,
     "regulation_t_call": lambda now, before: now["Stock purchase"] / 2 - now["Cash deposited"],
+    "owner_cash": lambda now, before: (
+        sum(now[row] for row in ("Base rent", "Service charges", "Parking fees", "Subsidies"))
+        - sum(now[row] for row in ("Vacancies", "Repairs", "Utilities", "Mortgage payments"))
+    ),
 }
 
 
@@ -53,7 +58,7 @@ def asked_year(problem):
 
 @pytest.mark.parametrize(("figures", "tolerance"), [("small", 0), ("realistic", Fraction(1, 2000))])
 def test_answers_follow_from_the_question_and_table_by_textbook_formulas(figures, tolerance):
-    settings = FinanceSettings(formulas=list(TEXTBOOK), years=3, figures=figures)
+    settings = FinanceSettings(formulas=list(TEXTBOOK), max_steps=10, years=3, figures=figures)
     for problem in generate_problems(settings, "train", 180):
         columns, year = columns_of(problem), asked_year(problem)
         expected = TEXTBOOK[problem.columns["formula"]](columns[year], columns.get(year - 1))
@@ -133,6 +138,17 @@ def test_formulas_take_turns_and_cover_every_length():
     assert len({problem.id for problem in problems}) == len(problems)
 
 
+@pytest.mark.parametrize("figures", ["digits", "small", "realistic"])
+def test_statements_have_up_to_ten_right_steps_and_no_likely_answer(figures):
+    problems = generate_problems(FinanceSettings(min_steps=7, max_steps=10, figures=figures), "train", 200)
+    assert {problem.columns["step_count"] for problem in problems} == {7, 8, 9, 10}
+    assert not any(error for problem in problems for error in check_steps(problem, problem.reference.solution))
+    assert max(Counter(problem.reference.answer for problem in problems).values()) < 0.2 * len(problems)
+    by_id = {problem.id: problem for problem in problems}
+    for item in corrupted_traces(problems, 100, seed=0):
+        assert tuple(check_steps(by_id[item.about["problem"]], item.trace.steps)) == item.errors
+
+
 def test_step_limits_and_a_single_year_narrow_the_formulas():
     problems = generate_problems(FinanceSettings(min_steps=3, max_steps=4, years=1), "train", 60)
     assert {len(problem.reference.steps) for problem in problems} == {3, 4}
@@ -189,6 +205,7 @@ def test_truth_is_json():
     [
         ({"formulas": ["quik_ratio"]}, "Did you mean 'quick_ratio'"),
         ({"formulas": ["revenue_growth"], "years": 1}, "compares two years"),
+        ({"formulas": ["quick_ratio", "cash_surplus"]}, "has 8 steps"),
         ({"formulas": []}, "No chosen formula"),
         ({"min_steps": 4, "max_steps": 3}, "from 4 to 3 steps"),
         ({"formulas": CORE[:2], "hold_out": "formulas"}, "at least three"),

@@ -47,7 +47,9 @@ def error_of(trace):
     seed=st.integers(0, 10_000),
 )
 def test_the_checker_finds_exactly_the_planted_error(formula, figures, years, distractors, seed):
-    chosen = FinanceSettings(formulas=[formula], figures=figures, years=years, distractor_rows=distractors)
+    chosen = FinanceSettings(
+        formulas=[formula], max_steps=10, figures=figures, years=years, distractor_rows=distractors
+    )
     [problem] = generate_problems(chosen, "train", 1, seed)
     for labelled in corrupted_traces([problem], 20, seed):
         assert tuple(check_steps(problem, labelled.trace.steps)) == labelled.errors

@@ -37,8 +37,9 @@ class GeneratorSettings(Settings):
     domain: ClassVar[str]
     formulas: list[str] | None = None
     """Ids of the formulas to ask for; None for all that fit the other settings."""
-    min_steps: int = Field(default=2, ge=2, le=6)
-    max_steps: int = Field(default=6, ge=2, le=6)
+    min_steps: int = Field(default=2, ge=2, le=10)
+    max_steps: int = Field(default=6, ge=2, le=10)
+    """Only finance has formulas of more than 6 steps."""
     years: int = Field(default=2, ge=1, le=4)
     """Columns in the table. Changes and averages need two."""
     distractor_rows: int = Field(default=2, ge=0, le=8)
@@ -115,6 +116,8 @@ def _selected_formulas(settings: GeneratorSettings) -> list[Formula]:
             raise UserError(f"There is no formula '{name}'. {suggest(name, known)}")
         if known[name].years > settings.years:
             raise UserError(f"Formula '{name}' compares two years. Set years to 2 or more, or leave it out.")
+        if (count := len(known[name].steps)) > settings.max_steps and "max_steps" not in settings.model_fields_set:
+            raise UserError(f"Formula '{name}' has {count} steps. Set max_steps to {count} or more.")
         if settings.figures == "digits" and not _suits_digits(known[name]):
             raise UserError(f"Formula '{name}' has no exact problems in single digits. Set figures to small.")
     named = known.values() if settings.formulas is None else [known[name] for name in dict.fromkeys(settings.formulas)]
@@ -182,9 +185,9 @@ def _choose_rows(formula: Formula, distractors: int, shuffle: bool, rng: Random)
 def _small_figures(
     formula: Formula, rows: Sequence[str], columns: int, asked_column: int, digits: bool, rng: Random
 ) -> dict[str, list[int]]:
-    """Round figures for which every step is exact. A needed figure occurs once in its row and once in its column.
+    """Round figures for which every step is exact. With `digits`, amounts run from 1 to 9.
 
-    With `digits`, amounts run from 1 to 9.
+    A needed figure occurs once in its row and once in its column, except in a statement, which needs too many.
     """
     items = formula.catalogue.items
     if not (answers := _reachable_answers(formula, digits)):
@@ -198,7 +201,7 @@ def _small_figures(
         if (row, column) in needed:
             return needed[row, column]
         taken = {value for (name, position), value in needed.items() if name == row or position == column}
-        while (value := int(rng.choice(_DIGITS if digits else items[row].scale))) in taken:
+        while (value := int(rng.choice(_DIGITS if digits else items[row].scale))) in taken and not formula.is_statement:
             pass
         return value
 
@@ -226,9 +229,9 @@ def _realistic_figures(formula: Formula, rows: Sequence[str], columns: int, rng:
 
 def _suits_digits(formula: Formula) -> bool:
     """Whether a formula has exact problems whose figures are all single digits."""
-    is_short = len(formula.steps) <= _MOST_DIGIT_STEPS
+    stays_small = len(formula.steps) <= _MOST_DIGIT_STEPS or formula.is_statement
     has_only_amounts = all(_scale(formula, operand.scale, digits=True) == _DIGITS for operand in formula.inputs)
-    return is_short and has_only_amounts and len(_reachable_answers(formula, digits=True)) > 1
+    return stays_small and has_only_amounts and len(_reachable_answers(formula, digits=True)) > 1
 
 
 def _scale(formula: Formula, scale: Scale, digits: bool) -> Scale:
@@ -256,7 +259,7 @@ def _inputs_for(formula: Formula, answer: Decimal, digits: bool, rng: Random) ->
             values[left], values[right] = rng.choice(pairs)
         else:
             inputs = {(operand.name, operand.lag): values[operand.name, operand.lag] for operand in formula.inputs}
-            if len(set(inputs.values())) == len(inputs):
+            if formula.is_statement or len(set(inputs.values())) == len(inputs):
                 return inputs
     return None
 

@@ -70,6 +70,11 @@ class Formula:
         return tuple(dict.fromkeys(each for step in self.steps for each in step.operands if each.kind == "item"))
 
     @cached_property
+    def is_statement(self) -> bool:
+        """Whether it is a long run of subtotals, as in a cash flow statement."""
+        return len(self.steps) > 6 and all(step.symbol in "+-" for step in self.steps)
+
+    @cached_property
     def years(self) -> int:
         return 1 + max(operand.lag for operand in self.inputs)
 
