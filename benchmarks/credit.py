@@ -13,13 +13,13 @@ import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import product
-from math import ceil
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import torch
 import transformers
+from credit_rules import ImplicitPRM, gigpo, papo, positive, prof
 from credit_tasks import Scorer, Task, tokenizer
 from more_itertools import map_reduce
 from scipy.stats import ttest_rel
@@ -34,44 +34,6 @@ RATES = (1e-3, 7e-4, 1.4e-3, 5e-4)
 STEPS = rlprm.StepSettings(min_tokens=2)
 
 
-def mean_score(member):
-    return fmean([score for score in member.scores if score is not None] or [0])
-
-
-def papo(group):
-    """PAPO (arXiv 2603.26535): right answers are also ranked among themselves, by their mean step score."""
-    right = [mean_score(member) for member in group if member.correct] or [0]
-    mean, deviation = fmean(right), pstdev(right) + 1e-4
-    return [m.advantages[0] + m.correct * (mean_score(m) - mean) / deviation for m in group]
-
-
-def prof(group):
-    """PROF (arXiv 2509.03403): keep the half of the group whose step scores best fit their outcomes, then do GRPO."""
-    right, wrong = (sorted((m for m in group if m.correct == side), key=mean_score) for side in (True, False))
-    half = len(group) // 2
-    dropped = max(0, min(half, ceil((len(right) - len(wrong) + half) / 2)))
-    kept = [*right[dropped:], *wrong[: len(wrong) - (half - dropped)]]
-    mean, deviation = fmean(m.reward for m in kept), pstdev(m.reward for m in kept) + 1e-4
-    return [any(m is own for own in kept) * (m.reward - mean) / deviation for m in group]
-
-
-def gigpo(group):
-    """GiGPO (arXiv 2505.10978): a step is also compared with those taken from the same state, here the line before."""
-    states = [list(enumerate(["", *(step.text for step in m.rollout.steps[:-1])])) for m in group]
-    visits = [(state, member.scores[-1]) for member, own in zip(group, states, strict=True) for state in own]
-    value = map_reduce(visits, lambda visit: visit[0], lambda visit: visit[1], fmean)
-    deviation = pstdev(member.scores[-1] for member in group) + 1e-4
-    return [
-        [member.advantages[0] + (member.scores[-1] - value[state]) / deviation for state in own]
-        for member, own in zip(group, states, strict=True)
-    ]
-
-
-def positive(group):
-    """A control that needs no steps: GRPO without its negative advantages."""
-    return [max(member.advantages[0], 0) for member in group]
-
-
 @dataclass(frozen=True)
 class Arm:
     prm: dict | None = None
@@ -79,6 +41,8 @@ class Arm:
     outcome_rule: object = None
     then: object = None
     """A rule that follows GRPO's, on a second copy of the outcome reward."""
+    is_implicit: bool = False
+    """Whether it has PRIME's PRM, which needs no scorer."""
     tree: rlprm.TreeSettings | None = None
     weights: tuple = (1,)
     arguments: dict = field(default_factory=dict)
@@ -93,6 +57,8 @@ class Arm:
 
     def rewards(self, scorer):
         first = rlprm.OutcomeReward(credit=self.outcome_rule)
+        if self.is_implicit:
+            return [first, ImplicitPRM()]
         if self.prm is not None:
             return [first, rlprm.ProcessReward(scorer, **self.prm)]
         return [first, rlprm.OutcomeReward(credit=self.then)] if self.then else [first]
@@ -107,6 +73,7 @@ ARMS = {
     "groups_of_4": Arm(arguments={"num_generations": 4, "per_device_train_batch_size": 12}),
     "positive": Arm(then=positive),
     "gigpo": Arm(then=gigpo, weights=(1, 3)),
+    "prime": Arm(is_implicit=True, weights=(1, 3)),
     "treerl": Arm(outcome_rule="treerl", tree=rlprm.TreeSettings(choose="entropy")),
     "untried_only": Arm(tree=SEARCH.model_copy(update={"until_solved": False})),
     "until_solved_only": Arm(tree=SEARCH.model_copy(update={"choose": "entropy"})),

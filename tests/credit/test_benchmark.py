@@ -7,6 +7,7 @@ from statistics import fmean
 
 import pytest
 from pytest import approx
+from scipy.special import expit
 from tiny import rollout
 
 import rlprm
@@ -33,6 +34,13 @@ def test_papo_ranks_only_the_right_answers(credit):
 def test_prof_drops_the_least_consistent_and_leaves_a_balance(credit):
     found = credit.prof(members([1] * 5 + [0] * 3, [0.1, 0.2, 0.3, 0.4, 0.5, 0.1, 0.2, 0.3], [0] * 8))
     assert found == approx([0, 0, 0, 1, 1, -1, -1, 0], abs=1e-3)
+
+
+def test_prime_leaves_each_rollout_out_of_its_own_baseline(credit):
+    """Rewards of 0.2, 0.4 and -0.1, -0.3 become 0.3, 0.7 and -0.3, -0.7, and then returns."""
+    group = [rlprm.ScoredRollout(rollout("a", "b"), list(expit(own)), [0, 0]) for own in ([0.2, 0.4], [-0.1, -0.3])]
+    right, wrong = credit.ImplicitPRM.credit(group)
+    assert right == approx([1, 0.7], abs=1e-4) and wrong == approx([-1, -0.7], abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["chain", "repair"])
