@@ -86,12 +86,12 @@ def evaluate(
     encoding: Encoding = "utf-8",
     as_json: AsJson = False,
 ) -> None:
-    """Measure a PRM: ProcessBench's F1, and step AUROC, ECE and Brier, with 95% intervals."""
+    """Measure a PRM: ProcessBench's F1, step AUROC, ECE and Brier, and solutions' AUROC within a question."""
     if (prm is None) == (scores is None) or (scores and (knowledge or calibrate_on)):
         raise UserError("Give either --prm or --scores. Only --prm takes --knowledge and --calibrate-on.")
     with working():
         from rlprm.labelling.files import read_labels, read_sheet
-        from rlprm.metrics import steps
+        from rlprm.metrics import solutions, steps
         from rlprm.pipeline.prm import scoring
 
         read = partial(read_labels, neutral=_NEUTRAL[neutral], encoding=None if sheet else encoding)
@@ -108,7 +108,7 @@ def evaluate(
                 scoring.calibrate(scorer, spec.path, calibration, others, measured_on=traces)
             scored = scoring.scored_by(scorer, traces)
         metrics = steps.evaluate(scored, threshold, whole_traces=not sheet)
-        metrics |= scoring.agreement(traces) if sheet else {}
+        metrics |= scoring.agreement(traces) if sheet else solutions.evaluate_solutions([*scoring.solutions(scored)])
     print(json.dumps(metrics) if as_json else scoring.describe_metrics(metrics))
     if plot:
         from rlprm.experiments.report import charts, document

@@ -70,7 +70,7 @@ def counted_steps(scored: Sequence[Scored]) -> Iterator[CountedStep]:
     seen: set[object] = set()
     for labelled, scores in scored:
         end = len(scores) if labelled.first_error is None else labelled.first_error + 1
-        tree, problem = labelled.about.get("tree"), _problem(labelled)
+        tree, problem = labelled.about.get("tree"), question_key(labelled)
         steps = zip(scores, labelled.labels, labelled.errors, strict=True)
         for index, (score, label, error) in enumerate(islice(steps, end)):
             place = str(tree), problem, labelled.trace.steps[: index + 1]
@@ -106,9 +106,9 @@ def _measure(scored: Sequence[Scored], threshold: float, whole_traces: bool) -> 
         "unscored_steps": len(counted) - len(steps),
         "wrong_steps": sum(not step.label for step in steps),
         **_first_errors(scored if whole_traces else [], threshold),
-        **_with_interval("auroc", binary.auroc(), binary.resampled_auroc, problems),
-        **_with_interval("ece", binary.ece(), binary.ece, problems),
-        **_with_interval("brier", binary.brier(), binary.resampled_brier, problems),
+        **with_interval("auroc", binary.auroc(), binary.resampled_auroc, problems),
+        **with_interval("ece", binary.ece(), binary.ece, problems),
+        **with_interval("brier", binary.brier(), binary.resampled_brier, problems),
     }
 
 
@@ -125,7 +125,7 @@ def _first_errors(scored: Sequence[Scored], threshold: float) -> Metrics:
         return 2 * on_flawed * on_sound / (on_flawed + on_sound or 1)
 
     accuracies = {"accuracy_on_flawed": weighted_mean(hits, flawed), "accuracy_on_sound": weighted_mean(hits, ~flawed)}
-    return _with_interval("f1", f1(1), f1, [_problem(item) for item, _ in known]) | accuracies
+    return with_interval("f1", f1(1), f1, [question_key(item) for item, _ in known]) | accuracies
 
 
 def _finds_first_error(labelled: LabelledTrace, scores: Sequence[float | None], threshold: float) -> bool:
@@ -139,11 +139,11 @@ def _finds_first_error(labelled: LabelledTrace, scores: Sequence[float | None], 
 def _against_right_steps(steps: Sequence[CountedStep], error: str, threshold: float) -> Metrics:
     chosen = [step for step in steps if step.label or step.error == error]
     binary, caught = _binary(chosen), [(step.score or 0.0) < threshold for step in chosen if not step.label]
-    auroc = _with_interval("auroc", binary.auroc(), binary.resampled_auroc, [step.problem for step in chosen])
+    auroc = with_interval("auroc", binary.auroc(), binary.resampled_auroc, [step.problem for step in chosen])
     return {"wrong_steps": len(caught), "caught": sum(caught) / len(caught), **auroc}
 
 
-def _with_interval(name: str, value: float | None, resampled: Callable[..., Any], problems: Sequence[str]) -> Metrics:
+def with_interval(name: str, value: float | None, resampled: Callable[..., Any], problems: Sequence[str]) -> Metrics:
     return {name: value, f"{name}_interval": None if value is None else cluster_interval(resampled, problems)}
 
 
@@ -151,6 +151,6 @@ def _binary(steps: Sequence[CountedStep]) -> BinaryScores:
     return BinaryScores([(step.score or 0.0, step.label) for step in steps])
 
 
-def _problem(labelled: LabelledTrace) -> str:
+def question_key(labelled: LabelledTrace) -> str:
     query = labelled.trace.query
     return sha256(f"{query.question}\n{query.context}".encode(errors="replace")).hexdigest()[:16]

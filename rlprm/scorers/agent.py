@@ -29,7 +29,6 @@ class Agent:
     """It searches if the search head says this much. At 0 it always does, and skips the pass that decides."""
 
     kind = "agent"
-    prefix_only = True
 
     @classmethod
     def from_saved(cls, saved: SavedPrm, knowledge: str | None, placement: Placement) -> Self:

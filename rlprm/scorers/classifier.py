@@ -56,7 +56,6 @@ class Classifier(ABC):
 
     kind: ClassVar[str]
     loader: ClassVar[Any]
-    prefix_only = True
 
     def __init__(
         self,

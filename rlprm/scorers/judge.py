@@ -183,7 +183,6 @@ class Judge:
     """A step's score is the mean over votes: of P(yes) from a local model, and of the verdicts from an endpoint."""
 
     kind = "judge"
-    prefix_only = True
 
     def __init__(
         self, settings: JudgeSettings, knowledge: Sequence[Passage] = (), placement: Placement | None = None

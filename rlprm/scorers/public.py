@@ -54,7 +54,7 @@ class PublicPRM:
         self, settings: PublicSettings, knowledge: Sequence[Passage] = (), placement: Placement | None = None
     ) -> None:
         self.settings, self._placement = settings, placement or Placement()
-        self.prefix_only = not (knowledge and settings.layout == "med_prm")  # its query is the whole trace
+        self._prefix_only = not (knowledge and settings.layout == "med_prm")  # its query is the whole trace
         self._knowledge = Retriever(knowledge, EvidenceSettings()).knowledge
         self._layouts = _InputLayouts(settings)
 
@@ -84,7 +84,7 @@ class PublicPRM:
 
     def _documents(self, trace: Trace) -> tuple[Passage, ...]:
         """In rank order, until the next would leave too little room for the trace."""
-        if self.prefix_only:
+        if self._prefix_only:
             return ()
         text = " ".join([trace.query.asked, *trace.steps])
         needed = len(self._layouts.encode(f"{trace.query.context} {text}")) + 2 * len(trace.steps) + 128

@@ -25,8 +25,6 @@ FILE, FORMAT = "sprm.safetensors", "1"
 class SelfPRM:
     """A step is scored just before its last token, which is its separator or the end of the turn."""
 
-    prefix_only = True
-
     def __init__(self, policy: PreTrainedModel, head: StepHead, prompter: Prompter, steps: StepSettings) -> None:
         self.head, self._backbone, self._prompter, self._steps = head, backbone_of(policy), prompter, steps
         self.placement = Placement()

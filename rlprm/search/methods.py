@@ -13,7 +13,7 @@ from zlib import crc32
 
 from rlprm.scorers.base import Aggregation
 from rlprm.search.base import Branch, Budget, Cost, Method, ScoredStep, SearchResult, SearchSettings
-from rlprm.tasks.answers import same_answer
+from rlprm.tasks.answers import first_spellings
 from rlprm.types import Group, Trace, Verdict
 
 Need = Literal["chains", "steps", "whole_verdicts", "last_verdicts"]
@@ -222,11 +222,7 @@ def weighted_vote(branches: Sequence[Branch], rule: Aggregation) -> Branch:
 def _winners(branches: Sequence[Branch], weight: Callable[[Branch], float]) -> Sequence[Branch]:
     """The branches of the winning answer. A tie goes to the one with more branches, then to the first."""
     votes: dict[str, list[Branch]] = {}
-    first_spelling: dict[str, str] = {}
-    for branch in branches:
-        if (answer := branch.answer) is not None:
-            if answer not in first_spelling:
-                same = (first for other, first in first_spelling.items() if same_answer(other, answer))
-                first_spelling[answer] = next(same, answer)
-            votes.setdefault(first_spelling[answer], []).append(branch)
+    for branch, answer in zip(branches, first_spellings([branch.answer for branch in branches]), strict=True):
+        if answer is not None:
+            votes.setdefault(answer, []).append(branch)
     return max(votes.values(), key=lambda own: (sum(map(weight, own)), len(own)), default=branches or [Branch()])

@@ -30,6 +30,7 @@ def test_from_labels_to_a_calibrated_prm_its_scores_and_its_choices(rlprm, label
     Path("scores.jsonl").write_text(rlprm("prm", "score", labels, "--prm", "prm", "--json").out)
     given = json.loads(rlprm("prm", "eval", labels, "--scores", "scores.jsonl", "--json").out)
     assert given["brier"] == pytest.approx(raw["brier"], abs=0.01) and raw["by_domain"]["finance"]["traces"] == 24
+    assert given["auroc_pooled"] == pytest.approx(raw["auroc_pooled"], abs=0.01) and raw["solutions"] == 24
 
     flags = "--prm prm --calibrate-on other.jsonl --calibration isotonic --plot plot.png"
     assert "By error:" in rlprm("prm", "eval", labels, *flags.split()).out

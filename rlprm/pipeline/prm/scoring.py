@@ -7,16 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from more_itertools import sliced
+from more_itertools import map_reduce, sliced
 from tqdm.auto import tqdm
 
 from rlprm.errors import UserError
 from rlprm.files.records import as_list, as_text, read_records
 from rlprm.files.text import printable
-from rlprm.metrics.steps import Metrics, Scored, counted_steps
+from rlprm.metrics.solutions import Solution
+from rlprm.metrics.steps import Metrics, Scored, counted_steps, question_key
 from rlprm.runs.storage import is_cached
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.saved import Calibration, CalibrationMethod, SavedPrm
+from rlprm.tasks.answers import final_answer, first_spellings
 from rlprm.types import LabelledTrace, Trace, Verdict
 
 logger = logging.getLogger(__name__)
@@ -32,12 +34,27 @@ def verdicts_of(scorer: StepScorer, traces: Sequence[Trace]) -> Iterator[Verdict
 
 
 def scored_by(scorer: StepScorer, traces: Sequence[LabelledTrace]) -> list[Scored]:
-    """Steps after the first error count in no metric, so a scorer that looks only backwards is spared them."""
-    spared = getattr(scorer, "prefix_only", False)
-    ends = [item.first_error + 1 if spared and item.first_error is not None else None for item in traces]
-    cut = [replace(item.trace, steps=item.trace.steps[:end]) for item, end in zip(traces, ends, strict=True)]
-    verdicts = verdicts_of(scorer, cut)
+    verdicts = verdicts_of(scorer, [item.trace for item in traces])
     return [(item, _padded(v.scores if v else (), item)) for item, v in zip(traces, verdicts, strict=True)]
+
+
+def solutions(scored: Sequence[Scored]) -> Iterator[Solution]:
+    """Those that have a score and are known to be right or wrong. A solution's score is its worst step's."""
+    for question, own in map_reduce(scored, lambda pair: question_key(pair[0])).items():
+        texts = ["\n".join(item.trace.steps) for item, _ in own]
+        answers = first_spellings([final_answer(text, own[0][0].trace.query.options) for text in texts])
+        for (item, scores), text, answer in zip(own, texts, answers, strict=True):
+            known, correct = [score for score in scores if score is not None], _is_correct(item)
+            if known and correct is not None:
+                votes = 0 if answer is None else answers.count(answer)
+                yield Solution(question, correct, min(known), -len(text), votes / len(own))
+
+
+def _is_correct(item: LabelledTrace) -> bool | None:
+    """By its answer, or failing that by its steps."""
+    if item.outcome is not None:
+        return item.outcome
+    return False if False in item.labels else None if None in item.labels else True
 
 
 def given_scores(path: Path, traces: Sequence[LabelledTrace], partial: bool = False) -> list[Scored]:
@@ -106,6 +123,12 @@ def describe_metrics(metrics: Metrics) -> str:
     lines = [f"{metrics['traces']} traces; {metrics['steps']} steps scored, {metrics['wrong_steps']} of them wrong"]
     lines[0] += f"; {metrics['unscored_steps']} steps have no score" * bool(metrics["unscored_steps"])
     lines += [f"  {name:6} {_metric(metrics, name.lower())}" for name in ("F1", "AUROC", "ECE", "Brier")]
+    if metrics.get("auroc_pooled") is not None:
+        mixed = f"{metrics['mixed_questions']} questions have both right and wrong ones"
+        lines.append(f"AUROC of {metrics['solutions']} whole solutions; {mixed}:")
+        for name, own in {"PRM": metrics, **metrics["baselines"]}.items():
+            within, pooled = _metric(own, "auroc_within_question"), _metric(own, "auroc_pooled")
+            lines.append(f"  {name:9} within a question {within:23} pooled {pooled}")
     if metrics.get("compared_with_labels"):
         share, count = metrics["agreement_with_labels"], metrics["compared_with_labels"]
         lines.append(f"The sheet agrees with the file's labels on {share:.0%} of {count} steps.")

@@ -1,6 +1,6 @@
 """Finds a response's final answer and checks it against gold, strictly enough to serve as a reward."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -51,6 +51,14 @@ def same_answer(first: str, second: str) -> bool:
         return first == second or enough(_matches(*pair, Asked(), _DEFAULTS, marked=True) for pair in pairs)
     except TimeoutError:
         return False
+
+
+def first_spellings(answers: Sequence[str | None]) -> list[str | None]:
+    """Each answer as the first that means the same spelt it, so that votes can be counted."""
+    spelt: dict[str, str] = {}
+    for answer in dict.fromkeys(each for each in answers if each is not None):
+        spelt[answer] = next((first for other, first in spelt.items() if same_answer(other, answer)), answer)
+    return [answer and spelt[answer] for answer in answers]
 
 
 def grade(
