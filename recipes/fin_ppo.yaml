@@ -11,7 +11,7 @@ trainer:
   preset: ppo
   num_iterations: 1                # here fresh rollouts cost little more than a second epoch
   beta: 0
-  max_steps: 48
+  max_steps: 32
   critic_learning_rate: 2.0e-4
-  eval_steps: 24
+  eval_steps: 16
 # """

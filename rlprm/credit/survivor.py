@@ -25,6 +25,7 @@ class Survivor(StepRule):
     An error that the rollout corrects is no failure: the wrong step loses, and the correction wins that back.
     """
 
+    ends_episodes = True
     rule: Literal["survivor"] = "survivor"
     threshold: float = Field(default=0.5, gt=0, lt=1)
     """The score at which a step passes."""

@@ -28,6 +28,8 @@ class Credit:
     rollout: Rollout
     steps: list[float]
     calls: list[float]
+    end: int | None = None
+    """For a critic, the number of tokens after which the episode is over, if that is before the rollout ends."""
 
     @classmethod
     def even(cls, rollout: Rollout, value: float) -> "Credit":
@@ -43,6 +45,11 @@ class Credit:
         totals = self.calls if isinstance(reward.reward, CallReward) else self.steps
         weight = reward.weight * reward.trust.share
         totals[:] = [total + weight * value for total, value in zip(totals, values, strict=True)]
+
+    def ended_at(self, step: int) -> "Credit":
+        """A critic cannot tell that a penalty has been paid, so it would reward whatever follows for escaping one."""
+        end = sum(len(each.ids) for each in self.rollout.steps[: step + 1])
+        return replace(self, end=min(end, self.end or end))
 
     def on_every_token(self) -> list[float]:
         """Tool output gets none."""
@@ -152,10 +159,10 @@ def compute_rewards(scored: ScoredGroup) -> list[Credit]:
         is_unfinished = rollout.truncated if grade is None else grade.answer is None
         credits.append(Credit.even(replace(rollout, truncated=is_unfinished and bool(rollout.scorable)), 0.0))
     for reward in (reward for reward in scored.rewards if reward.rule is not None):
-        for credit, own in zip(
-            credits, reward.rule.shaped_rewards(_as_rule_sees(scored, reward, credits)), strict=True
-        ):
-            credit.add(reward, own)
+        for index, own in enumerate(reward.rule.shaped_rewards(_as_rule_sees(scored, reward, credits))):
+            credits[index].add(reward, own)
+            if reward.rule.ends_episodes and reward.weight * reward.trust.share >= 1 and any(own):
+                credits[index] = credits[index].ended_at(own.index(min(own)))
     for credit, total in zip(credits, scored.totals, strict=True):
         credit.steps[-1] += total or 0.0
     return credits

@@ -23,6 +23,8 @@ class Sample:
     credit: list[float]
     """For each token, its advantage; or, for a critic to work on, its reward."""
     counted: bool = True
+    end: int | None = None
+    """Tokens from here on are left out."""
     extras: dict[str, list[float]] = field(default_factory=dict)
     """Further values for each token, which the micro-batch carries under these names."""
 
@@ -43,6 +45,7 @@ def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool
     prompts = [torch.tensor(row.prompt_ids) for row in rows]
     completions = [torch.tensor(row.rollout.ids) for row in rows]
     counted = [row.counted and not (mask_truncated and row.rollout.truncated) for row in rows]
+    ends = [(row.end or len(row.rollout.ids)) * count for row, count in zip(rows, counted, strict=True)]
     sampled = [[logprob for step in row.rollout.steps for logprob in step.logprobs] for row in rows]
     by_vllm = {"sampling_per_token_logps": pad(list(map(torch.tensor, sampled)))} if all(sampled) else {}
     advantages = pad([torch.tensor(row.credit) for row in rows])
@@ -50,7 +53,7 @@ def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool
         "prompt_ids": pad(prompts, pad_id, padding_side="left"),
         "prompt_mask": pad([torch.ones_like(ids) for ids in prompts], padding_side="left"),
         "completion_ids": pad(completions, pad_id),
-        "completion_mask": pad([torch.full_like(ids, count) for ids, count in zip(completions, counted, strict=True)]),
+        "completion_mask": (torch.arange(max(map(len, completions))) < torch.tensor(ends)[:, None]).long(),
         "tool_mask": pad([torch.tensor(row.rollout.policy_mask).long() for row in rows]),
         "advantages": advantages if by_token else advantages[:, 0],
         "real_rows": torch.tensor(real),

@@ -118,6 +118,19 @@ def test_two_epochs_with_tools_steps_and_kl_match_the_textbook(policy_folder, tm
     assert len(gradients.updates) == 2 and len(series(trainer, "kl")) == 1
 
 
+@pytest.mark.parametrize(("weight", "trained"), [(1, len("poor\n")), (0.5, len("poor\nAnswer: 3") + 1)])
+def test_a_failed_step_ends_the_episode_and_takes_the_outcome(policy_folder, tmp_path, weight, trained):
+    settings = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "lam": 1}
+    settings |= {"max_completion_length": 60, "whiten_advantages": False}
+    args = ppo_config(tmp_path, **settings, reward_weights=[3, weight])
+    trainer = rlprm.PPOTrainer(policy_folder, [rlprm.OutcomeReward(), GoodSteps()], args, [problem()])
+    groups = trainer.chains.sample(scripted_backend(TOKENIZER, *[["poor\nAnswer: 3<|end|>"]] * 2), [problem()], [(0,)])
+    trainer.collectors[0].phase = Phase([problem()], type("Given", (), {"sample": lambda *_: groups})())
+    (batch,) = trainer._generate_and_score_completions(0)
+    assert batch["completion_mask"][0].sum() == trained
+    assert batch["advantages"][0, :5].tolist() == [3 - weight] * 5 and not batch["advantages"][0, trained:].any()
+
+
 def test_reward_rises_with_one_sample_a_prompt_and_the_critic_learns(policy_folder, tmp_path):
     def digits(completions, **_):
         return [sum(map(str.isdigit, text)) / 12 for text in completions]

@@ -45,7 +45,7 @@ class PPOTrainer(GRPOTrainer):
             credits = compute_rewards(scored)
             for rollout, credit, total in zip(scored.group.rollouts, credits, scored.totals, strict=True):
                 counted = total is not None or not needs_outcome
-                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted)
+                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted, credit.end)
 
         return [list(samples(scored)) for scored in batch.groups.values()]
 
