@@ -92,6 +92,11 @@ def split_paragraphs(context: str) -> list[Passage]:
     return [each.passage if each.row else Passage(f"report:{n + 1}", lines[n].strip()) for n, each in by_line.items()]
 
 
+def rows_and_prose(context: str) -> tuple[list[TableRow], str]:
+    pieces = list(_pieces(context))
+    return [each.row for each in pieces if each.row], " ".join(each.passage.text for each in pieces if not each.row)
+
+
 def sentences_of(line: str) -> list[str]:
     parts = filter(None, _SENTENCE_BREAK.split(line.strip()))
     return [" ".join(run) for run in split_after(parts, lambda part: not _ABBREVIATION.search(part[-8:]))]

@@ -87,7 +87,7 @@ class _StepwiseAgent:
         evidence = []
         for trace in traces:
             earlier = [self.verdicts[prefix].evidence[0] for prefix in prefixes(trace)[:-1]]
-            evidence.append([*earlier, retriever.evidence(trace.query, trace.steps[-1])])
+            evidence.append([*earlier, retriever.evidence(trace.query, trace.steps[-1], trace.steps[:-1])])
         for trace, verdict in zip(traces, self._read(traces, evidence), strict=True):
             tokens = verdict.tokens + (self.verdicts[trace].tokens if trace in self.verdicts else 0)
             self.verdicts[trace] = replace(verdict, tokens=tokens, searched=(retriever is self._open_book,))

@@ -25,7 +25,7 @@ from rlprm.models.cpu import packed_linears
 from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.models.packing import Pack, added_lengths, right_padded, share_if_possible
 from rlprm.scorers.base import LastStepScorer, prefixes
-from rlprm.scorers.evidence import CALCULATOR, EvidenceSettings, Retriever
+from rlprm.scorers.evidence import CHECKS, EvidenceSettings, Retriever
 from rlprm.scorers.saved import Calibration, SavedPrm
 from rlprm.settings import Settings
 from rlprm.types import Passage, Trace, Verdict
@@ -108,7 +108,7 @@ class Classifier(ABC):
         return trace.query.asked if self.settings.read_options else trace.query.question
 
     def evidence(self, trace: Trace) -> Evidence:
-        return [self.retriever.evidence(trace.query, step) for step in trace.steps]
+        return [self.retriever.evidence(trace.query, step, trace.steps[:n]) for n, step in enumerate(trace.steps)]
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         return self.score_with(traces, [self.evidence(trace) for trace in traces])
@@ -120,7 +120,11 @@ class Classifier(ABC):
 
     def last_step_scorer(self) -> LastStepScorer:
         read, find = self.last_step_reader(), cache(self.retriever.evidence)
-        return lambda traces: read(traces, [[find(trace.query, step) for step in trace.steps] for trace in traces])
+
+        def evidence(trace: Trace) -> Evidence:
+            return [find(trace.query, step, trace.steps[:n]) for n, step in enumerate(trace.steps)]
+
+        return lambda traces: read(traces, list(map(evidence, traces)))
 
     def last_step_reader(self) -> LastStepReader:
         def read(traces: Sequence[Trace], evidence: Sequence[Evidence]) -> list[Verdict]:
@@ -292,21 +296,21 @@ class GroundedPRM(Classifier):
     def last_input(self, trace: Trace, evidence: Evidence) -> StepWindows | None:
         """As many windows as the evidence needs, which gives way first, down to a quarter of a window.
 
-        Then the oldest steps go. The step itself is never cut. The calculator's note stands in every window, or one
-        without it could overrule it.
+        Then the oldest steps go. The step itself is never cut. The notes on its arithmetic and its operands stand in
+        every window, or one without them could overrule them.
         """
         room = self.settings.max_tokens - _SEPARATORS
         step, asked = self._encode(trace.steps[-1]), self._encode(self.question(trace))[-(room // 4) :]
         spare = room - room // 4 - len(step) - len(asked)
         if spare < 0:
             return None
-        note = list(tail(spare, self._encode(" ".join(p.text for p in evidence[-1] if p.id == CALCULATOR))))
+        note = list(tail(spare, self._encode(" ".join(p.text for p in evidence[-1] if p.id in CHECKS))))
         earlier = [token for text in trace.steps[:-1] for token in self._encode(f"{text} ;")]
         context = [*asked, *tail(spare - len(note), earlier)]
 
         # Only a passage that is longer than a window's room for evidence is split.
         room -= len(step) + len(context) + len(note)
-        passages = [self._encode(f"{passage.text} ;") for passage in evidence[-1] if passage.id != CALCULATOR]
+        passages = [self._encode(f"{passage.text} ;") for passage in evidence[-1] if passage.id not in CHECKS]
         parts = list(constrained_batches((piece for ids in passages for piece in sliced(ids, room)), room))
         return StepWindows(tuple(self._window(step, context, note, [*chain(*part)]) for part in parts or [()]))
 

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import not_
 from typing import Literal
 
 from pydantic import Field
 
 from rlprm.knowledge.contexts import split_context
 from rlprm.knowledge.retrieval import DenseIndex, Glossary, HybridIndex, Index, tokenize, words_of
+from rlprm.scorers.operands import trace_operands
 from rlprm.settings import DEFAULT_EMBEDDER, Settings
 from rlprm.tools.calculator import check_equations
 from rlprm.types import Passage, Query
 
-CALCULATOR, TERMS = MADE_FOR_THE_STEP = "calculator:step", "terms:question"
+CALCULATOR, OPERANDS, TERMS = MADE_FOR_THE_STEP = "calculator:step", "operands:step", "terms:question"
+CHECKS = CALCULATOR, OPERANDS
 _YEAR = re.compile(r"\b(?:19|20)\d\d\b")
 _RIGHT_SIDES = re.compile(r"=.*?(?:(?<=[\d%])(?= +[^\W\d]{2}[^=]*$)|(?=[,.;] |$))", re.MULTILINE)
 """From "=" to the end of its clause, or to prose that follows the last result."""
@@ -33,6 +36,9 @@ class EvidenceSettings(Settings):
     """Find a table's rows by the step's words and not its figures, and show them in the years that it is about."""
     calculator: bool = False
     """Add a passage that says whether each equation in the step holds."""
+    # Left out when false, since cached PRMs and labels are known by a digest of these settings.
+    operands: bool = Field(default=False, exclude_if=not_)
+    """Add a passage that says which cell or earlier step each of the step's figures came from, if any."""
     retrieval: Literal["bm25", "dense", "hybrid"] = "bm25"
     embedder: str = DEFAULT_EMBEDDER
     """For dense and hybrid retrieval from the knowledge base."""
@@ -44,7 +50,7 @@ class Retriever:
         self._settings, self._glossary = settings, Glossary(knowledge if settings.terms else ())
         self._look_up = lru_cache(maxsize=4096)(self._look_up_uncached)
 
-    def evidence(self, query: Query, step: str) -> tuple[Passage, ...]:
+    def evidence(self, query: Query, step: str, earlier: Sequence[str] = ()) -> tuple[Passage, ...]:
         """Knowledge about the step and about the question, then the parts of the report that the step draws on."""
         report, count = _report_index(query.context), self._settings.report
         rows = _named_cells(report, query, step, count) if self._settings.named_cells else report.search(step, count)
@@ -55,6 +61,8 @@ class Retriever:
         ]
         if terms := self._glossary.reached_from(query.question, self._settings.terms):
             passages.append(Passage(TERMS, f"Relevant: {', '.join(terms)}"))
+        if self._settings.operands and (said := " ".join(trace_operands(query, step, earlier))):
+            passages.append(Passage(OPERANDS, f"Operands: {said}"))
         if self._settings.calculator and (said := " ".join(check_equations(step))):
             passages.append(Passage(CALCULATOR, f"Calculator: {said}"))
         return tuple(dict.fromkeys(passages))

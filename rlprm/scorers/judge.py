@@ -204,7 +204,7 @@ class Judge:
         evidence, prompts = [], []
         for trace, note in zip(traces, notes or [""] * len(traces), strict=True):
             indices = range(len(trace.steps))[-1 if only_last else 0 :]
-            found = {index: self.retriever.evidence(trace.query, trace.steps[index]) for index in indices}
+            found = {n: self.retriever.evidence(trace.query, trace.steps[n], trace.steps[:n]) for n in indices}
             evidence.append(found.values())
             prompts.append([step_prompt(trace, index, passages, question, note) for index, passages in found.items()])
         verdicts = join_steps(prompts, self._votes_on(list(dict.fromkeys(chain(*prompts)))))

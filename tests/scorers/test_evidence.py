@@ -90,3 +90,21 @@ def test_passages_carry_their_title_so_that_a_question_finds_its_company(folder)
     (passage,) = retriever.evidence(Query("What was Birch's revenue in 2024?"), "Revenue in 2024 = 640")
     assert passage.text == "In 2024 the group had a revenue of 330. (reports/birch, Birch plc annual report)"
     assert retriever.evidence(Query("Why?"), "Change = 71 - 55 = 16")[0].text.endswith("from 55. (reports/alder)")
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ("(640 - 500) / 500 = 0.28", "640 is Turnover, 2024. 500 is Turnover, 2023."),
+        ("140 / 12.0 = 11.7", "140 is Rise. 12 is the result of step 2 or Staff, 2024."),
+        ("3 * 77 = 231", "3 is in the question. 77 has no source."),
+        ("Each = rise / staff = 140 / 12 = 11.7", "140 is Rise. 12 is Staff, 2024."),
+        ("Each = rise / staff = 640 / 11 = 58", "640 has no source that the step names: it is Turnover, 2024. 11 is S"),
+        ("Staff = rise + 11 = 140 + 11 = 151", "140 is Rise. 11 has no source that the step names"),
+        ("Answer: 140", None),
+    ],
+)
+def test_each_operand_is_traced_to_its_cell_or_step(step, said):
+    earlier = ["Rise = 640 - 500 = 140", "6 + 6 = 12"]
+    found = Retriever((), EvidenceSettings(operands=True, report=0)).evidence(Query("Over 3?", REPORT), step, earlier)
+    assert found[0].text.startswith(f"Operands: {said}") if said else not found

@@ -59,8 +59,10 @@ def step_examples(
     retrievers = {False: prm.retriever, True: prm.retriever.closed_book()}
     evidence: list[Evidence] = []
     for item in items:
-        shown = zip(item.trace.steps, item.closed_book, strict=True)
-        evidence.append([retrievers[closed].evidence(item.trace.query, step) for step, closed in shown])
+        query, texts = item.trace.query, item.trace.steps
+        evidence.append(
+            [retrievers[closed].evidence(query, texts[n], texts[:n]) for n, closed in enumerate(item.closed_book)]
+        )
     renamer = Renamer((passage for own in evidence for passages in own for passage in passages), rename, seed)
     examples, dropped = [], 0
     for item, found in zip(items, evidence, strict=True):
