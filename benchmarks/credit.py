@@ -75,8 +75,6 @@ ARMS = {
     "gigpo": Arm(then=gigpo, weights=(1, 3)),
     "prime": Arm(is_implicit=True, weights=(1, 3)),
     "treerl": Arm(outcome_rule="treerl", tree=rlprm.TreeSettings(choose="entropy")),
-    "untried_only": Arm(tree=SEARCH.model_copy(update={"until_solved": False})),
-    "until_solved_only": Arm(tree=SEARCH.model_copy(update={"choose": "entropy"})),
     "survivor": Arm(prm={"credit": "survivor"}, weights=(3, 9)),
     "always_trusted": Arm(prm={"credit": {"rule": "blame", "adaptive": False}}, is_tuned=False),
     "papo": Arm(prm={"credit": papo}, weights=(0.3, 1)),

@@ -1,6 +1,5 @@
 """The published methods and the control that the credit benchmark compares with, written as a user's plug-ins."""
 
-from copy import deepcopy
 from itertools import accumulate
 from math import ceil
 from statistics import fmean, pstdev
@@ -8,6 +7,7 @@ from statistics import fmean, pstdev
 import torch
 from more_itertools import map_reduce
 from scipy.special import logit
+from transformers import AutoModelForCausalLM
 
 import rlprm
 from rlprm.credit.base import suffix_sums
@@ -69,15 +69,16 @@ class ImplicitPRM(rlprm.StepReward, UsesPolicy):
     beta, learning_rate = 0.05, 1e-3
 
     def attach(self, policy, chains, trainer_keywords):
-        self.model, self.reference = deepcopy(policy), deepcopy(policy).requires_grad_(False)
+        self.model, self.reference = (AutoModelForCausalLM.from_pretrained(policy.name_or_path) for _ in range(2))
+        self.reference.requires_grad_(False)
         self.optimiser = torch.optim.AdamW(self.model.parameters(), self.learning_rate)
 
     def score(self, groups):
         rows = [(group, rollout) for group in groups for rollout in group.rollouts]
         outcomes = torch.tensor([float(Grader().grade(group.problem, rollout).correct) for group, rollout in rows])
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             totals = torch.stack([own.sum() for own in self._rewards(rows)])
-            torch.nn.functional.binary_cross_entropy_with_logits(totals, outcomes.clone()).backward()
+            torch.nn.functional.binary_cross_entropy_with_logits(totals, outcomes).backward()
             self.optimiser.step()
             self.optimiser.zero_grad()
         with torch.no_grad():

@@ -1,0 +1,16 @@
+# Does a learnt PRM beat outcome rewards on long problems? `rlprm ablate recipes/fin_long_ablation.yaml`
+# It takes about 100 minutes of one CPU core. docs/results.md has the results.
+# The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
+launch: 0; import rlprm; rlprm.launch(__file__); r"""
+extends: fin_long_grpo
+
+data: {validation: null}
+
+ablation:
+  seeds: [0, 1, 2]
+  primary: [grounded_prm, outcome]
+  slices: [step_count]
+  arms:
+    outcome: {rewards: [outcome], trainer.learning_rate: 1.0e-4}
+    grounded_prm: {}
+# """
