@@ -79,6 +79,8 @@ SAME = [
     ("4.58%", "4.6%"),
 ]
 DIFFERENT = [
+    ("x + 18", "18"),
+    ("n - 18", "-18"),
     ("5 billion", "5 million"),
     ("5", "5 million"),
     ("5 million", "5"),

@@ -2,6 +2,7 @@ from pytest import approx
 
 from rlprm.metrics.solutions import evaluate_solutions
 from rlprm.pipeline.prm.scoring import solutions
+from rlprm.tasks.answers import first_spellings
 from rlprm.types import LabelledTrace, Query, Trace
 
 
@@ -43,3 +44,8 @@ def test_step_labels_stand_in_for_a_missing_outcome():
 
 def test_nothing_to_compare_is_undefined():
     assert measure()["auroc_pooled"] is measure(scored("a", 1, [1], True))["auroc_within_question"] is None
+
+
+def test_sentences_that_give_the_same_number_are_one_vote():
+    said = ["So she has 18 dollars left.", "Therefore, the total is 18.", "It is not 18.", "x + 18", "y + 18", None]
+    assert first_spellings(said) == [said[0], said[0], *said[2:]]

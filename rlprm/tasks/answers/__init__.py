@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 
 from rlprm.tasks.answers.extraction import final_answers, without_explanation
 from rlprm.tasks.answers.numeric import CheckerSettings, result_of, states_number
-from rlprm.tasks.answers.quantities import parse_quantity
+from rlprm.tasks.answers.quantities import find_quantities, parse_quantity
 from rlprm.tasks.answers.spans import VERDICTS, chosen_letter, chosen_verdict, gold_letter, states_span, states_spans
 from rlprm.tasks.answers.symbolic import looks_symbolic, same_expression
 from rlprm.tasks.answers.wording import Asked, as_latex, asked_for, plain, trim
@@ -57,8 +57,17 @@ def first_spellings(answers: Sequence[str | None]) -> list[str | None]:
     """Each answer as the first that means the same spelt it, so that votes can be counted."""
     spelt: dict[str, str] = {}
     for answer in dict.fromkeys(each for each in answers if each is not None):
-        spelt[answer] = next((first for other, first in spelt.items() if same_answer(other, answer)), answer)
+        same = (first for other, first in spelt.items() if same_answer(_bare(other), _bare(answer)))
+        spelt[answer] = next(same, answer)
     return [answer and spelt[answer] for answer in answers]
+
+
+@lru_cache(maxsize=1024)
+def _bare(answer: str) -> str:
+    """The number that a sentence gives as its answer, or else the answer as it is."""
+    text = plain(answer)
+    numbers = (text[start:end] for _, start, end in find_quantities(text))
+    return next((number for number in numbers if same_answer(answer, number)), answer)
 
 
 def grade(

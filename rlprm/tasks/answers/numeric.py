@@ -41,6 +41,7 @@ _QUALIFIER = re.compile(
     re.I,
 )
 # Beside its number, a statement holds only words and ordinary punctuation: no operator, and no second sentence.
+_ADDED_TO_AN_UNKNOWN = re.compile(r"(?<!\S)[b-z] ?[-+] ?\d")  # whose operator would pass for a sign
 _PROSE = re.compile(
     r"(?:[A-Za-zÀ-ÖØ-öø-ÿ#,:;'\"&()\[\]~≈= ]|(?<=[A-Za-z#])-(?=[A-Za-z])|/(?=[a-z]{2})|\.(?! [A-Z#]))*+"
 )
@@ -94,7 +95,7 @@ def _candidates(answer: str, asked: Asked, marked: bool) -> list[Quantity]:
         first, second = parse_quantity(restated[1]), parse_quantity(restated[2] or restated[3])
         if first and second and not re.fullmatch(_YEAR, restated[3] or ""):
             return [first, second]
-    if is_hedged(answer):
+    if is_hedged(answer) or _ADDED_TO_AN_UNKNOWN.search(answer):
         return []
     # A year that dates the statement is no candidate, nor are the ends of a change, unless there is no other.
     text = _PRECISION.sub("", answer)
