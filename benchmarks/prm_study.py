@@ -41,7 +41,7 @@ MEASURED_ON = {
 class Shuffled(Retriever):
     """Knowledge for another question and step, drawn at random. The report's rows and the calculator are kept."""
 
-    def evidence(self, query, step):
+    def evidence(self, query, step, earlier=()):
         own = [each for each in super().evidence(query, step) if each.id.startswith(("report:", "calculator:"))]
         first, second = Random(query.question + step).sample(self.knowledge.passages, 2)
         others = super().evidence(Query(first.text.partition("=")[0]), second.text.partition("=")[0])

@@ -1,14 +1,21 @@
 """Where each figure that a step calculates with came from. A small PRM cannot match figures to cells by itself."""
 
+import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
+from rlprm.arithmetic import format_number
 from rlprm.knowledge.contexts import rows_and_prose
 from rlprm.knowledge.retrieval import tokenize
 from rlprm.types import Query
 
 _MOST_SOURCES = 2
+_RUN = re.compile(r"[-+*/^\N{MULTIPLICATION SIGN}÷()$€£%\d., ]+")
+_OPERATION = re.compile(r"\d[%) ]*[-+*/^\N{MULTIPLICATION SIGN}÷][-($€£. ]*\d")
+_YEAR = re.compile(r"(?:19|20)\d\d")
+_CONSTANT = re.compile(r"\d|10+")
 
 
 class _Source(NamedTuple):
@@ -18,51 +25,86 @@ class _Source(NamedTuple):
     place: str
 
 
+class _Line(NamedTuple):
+    """As in `label = formula = calculation = results`. A figure that is only looked up is operand and result."""
+
+    label: str
+    formula: str
+    operands: list[str]
+    results: list[str]
+
+    @classmethod
+    def read(cls, text: str) -> "_Line":
+        sides = text.split("=")
+        for place, side in enumerate(sides[:-1]):
+            if calculation := next(filter(_OPERATION.search, _RUN.findall(side)), None):
+                results = [figure for later in sides[place + 1 :] for figure in _figures(later)[:1]]
+                return cls(sides[0].strip() * bool(place), " ".join(sides[1:place]), _figures(calculation), results)
+        if len(sides) == 1:
+            return cls("", "", [], _figures(text))
+        return cls(sides[0].strip(), " ".join(sides[1:-1]), _figures(sides[-1])[:1], _figures(sides[-1])[:1])
+
+
 def trace_operands(query: Query, step: str, earlier: Sequence[str]) -> Iterator[str]:
-    """A sentence on each operand. If the step names rows or earlier results, its operands should come from those."""
-    sides = step.split("=")
-    calculation = sides[-2] if len(sides) > 1 else ""
-    formula = _phrase(" ".join(sides[1:-1]))  # without the step's own name
-    sources = [*_results(earlier), *_given(query.question, query.context)]
-    names = {source.name for source in sources if source.name and source.name in formula}
-    for figure in dict.fromkeys(_figures(calculation)):
+    """A sentence on each operand. If its line names rows or earlier results, an operand should come from those."""
+    sources = list(_given(query.question, query.context))
+    for number, text in enumerate([*earlier, step], start=1):
+        for line in map(_Line.read, text.splitlines()):
+            if number > len(earlier):
+                yield from _traced(line, sources)
+            place = line.label or f"the result of step {number}"
+            sources[:0] = [_Source(figure, _phrase(line.label), place) for figure in line.results]  # the latest first
+
+
+def _traced(line: _Line, sources: Sequence[_Source]) -> Iterator[str]:
+    names = _names_in(line.formula, sources)
+    for figure in dict.fromkeys(line.operands):
         found = [source for source in sources if source.figure == figure]
         named = [source for source in found if source.name in names]
         places = " or ".join(list(dict.fromkeys(source.place for source in named or found))[:_MOST_SOURCES])
-        if not found:
-            yield f"{figure} has no source."
-        elif names and not named:
-            yield f"{figure} has no source that the step names: it is {places}."
-        else:
+        if named or (found and not names):
             yield f"{figure} is {places}."
+        elif figure in _figures(line.formula) or (not line.formula and _CONSTANT.fullmatch(figure)):
+            yield f"{figure} is a constant."
+        else:
+            yield (
+                f"{figure} has no source that the step names: it is {places}." if found else f"{figure} has no source."
+            )
 
 
-def _results(steps: Sequence[str]) -> Iterator[_Source]:
-    """The latest first."""
-    for number, step in reversed(list(enumerate(steps, start=1))):
-        label, *sides = step.split("=")
-        name = "" if _figures(label) and len(sides) == 1 else _phrase(label)
-        for figure in _figures(sides[-1] if sides else "")[:1]:
-            yield _Source(figure, name, label.strip() if name else f"the result of step {number}")
+def _names_in(formula: str, sources: Sequence[_Source]) -> set[str]:
+    """The longest first, so that "cost of revenue" does not also name "revenue"."""
+    words, found = _phrase(formula), set()
+    for name in sorted({source.name for source in sources} - {""}, key=lambda name: (-len(name), name)):
+        if name in words:
+            words = words.replace(name, " | ")
+            found.add(name)
+    return found
 
 
 @lru_cache(maxsize=256)
-def _given(question: str, context: str) -> list[_Source]:
+def _given(question: str, context: str) -> tuple[_Source, ...]:
     rows, prose = rows_and_prose(context)
     cells = [
         _Source(figure, _phrase(row.label), ", ".join(filter(None, [row.subject, column, *row.notes])))
         for row in rows
         for column, value in row.cells
-        for figure in _figures(value)
+        for figure in _with_rates(value)
     ]
     texts = {"in the question": question, "in the text": prose}
-    return [*cells, *(_Source(figure, "", place) for place, text in texts.items() for figure in _figures(text))]
+    return *cells, *(_Source(figure, "", place) for place, text in texts.items() for figure in _with_rates(text))
 
 
 def _figures(text: str) -> list[str]:
-    return [token for token in tokenize(text) if token[0].isdigit()]
+    return [token for token in tokenize(text) if token[0].isdecimal()]
+
+
+def _with_rates(text: str) -> list[str]:
+    """A step may write "25%" as 0.25."""
+    percentages = [figure for before in text.split("%")[:-1] for figure in _figures(before)[-1:]]
+    return [*_figures(text), *(format_number(Decimal(figure) / 100) for figure in percentages)]
 
 
 def _phrase(text: str) -> str:
-    words = [token for token in tokenize(text) if not token[0].isdigit()]
+    words = [token for token in tokenize(text) if not _YEAR.fullmatch(token)]
     return f" {' '.join(words)} " if words else ""

@@ -100,11 +100,16 @@ def test_passages_carry_their_title_so_that_a_question_finds_its_company(folder)
         ("3 * 77 = 231", "3 is in the question. 77 has no source."),
         ("Each = rise / staff = 140 / 12 = 11.7", "140 is Rise. 12 is Staff, 2024."),
         ("Each = rise / staff = 640 / 11 = 58", "640 has no source that the step names: it is Turnover, 2024. 11 is S"),
-        ("Staff = rise + 11 = 140 + 11 = 151", "140 is Rise. 11 has no source that the step names"),
+        ("Staff = rise + hires = 140 + 11 = 151", "140 is Rise. 11 has no source that the step names"),
+        ("Step 2: (641 - 500) / 500 * 100 = 141 / 5 = 28.2%", "641 has no source. 500 is Turnover, 2023. 100 is a con"),
+        ("Turnover in 2024 = 500", "500 is Turnover, 2023."),
+        ("Half = rise / 2 = 140 / 2 = 70", "140 is Rise. 2 is a constant."),
+        ("Net rise = 128\nx = net rise / staff = 140 / 12 = 9", "128 has no source. 140 has no source that the step n"),
+        ("0.03 * 500 = 15", "0.03 is in the question."),
         ("Answer: 140", None),
     ],
 )
 def test_each_operand_is_traced_to_its_cell_or_step(step, said):
     earlier = ["Rise = 640 - 500 = 140", "6 + 6 = 12"]
-    found = Retriever((), EvidenceSettings(operands=True, report=0)).evidence(Query("Over 3?", REPORT), step, earlier)
+    found = Retriever((), EvidenceSettings(operands=True, report=0)).evidence(Query("Over 3%?", REPORT), step, earlier)
     assert found[0].text.startswith(f"Operands: {said}") if said else not found
