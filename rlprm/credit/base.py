@@ -36,8 +36,6 @@ class AdditiveRule(Settings):
 
     scope: ClassVar[str]
     """What the rewards that it suits score."""
-    ends_episodes: ClassVar[bool] = False
-    """Whether its one reward for a critic is a penalty for failing, after which there is nothing more to learn."""
 
     @abstractmethod
     def credit(self, group: Sequence[ScoredRollout]) -> list[list[float]]:

@@ -22,7 +22,6 @@ class Blame(StepRule):
     The PRM's weight is scaled by a trust from 0 to 1: how well it has lately ranked right answers above wrong ones.
     """
 
-    ends_episodes = True
     rule: Literal["blame"] = "blame"
     adaptive: bool = True
     """false always trusts the PRM fully."""

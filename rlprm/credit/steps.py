@@ -129,12 +129,12 @@ def _on_scored_steps(
     convert: Callable[[list[ScoredSteps]], list[list[float]]], group: Sequence[ScoredRollout]
 ) -> list[list[float]]:
     """(rollout, step), with 0 where there is no score."""
-    scored = [_scored_steps(member) for member in group if any(score is not None for score in member.scores)]
+    scored = [scored_steps(member) for member in group if any(score is not None for score in member.scores)]
     values = (value for own in (convert(scored) if scored else ()) for value in own)
     return [[0.0 if score is None else next(values) for score in member.scores] for member in group]
 
 
-def _scored_steps(member: ScoredRollout) -> ScoredSteps:
+def scored_steps(member: ScoredRollout) -> ScoredSteps:
     rollout = member.rollout
     steps, scores = zip(
         *(pair for pair in zip(rollout.steps, member.scores, strict=True) if pair[1] is not None), strict=True

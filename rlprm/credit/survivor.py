@@ -7,7 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from rlprm.credit.steps import ScoredSteps, StepRule
+from rlprm.credit.base import ScoredRollout
+from rlprm.credit.steps import ScoredSteps, StepRule, scored_steps
 
 _RETRACTION = re.compile(
     r"\b(?:wait|oops|actually|instead|mistake\w*|errors?|wrong\w*|incorrect\w*|correct(?:ion|ed|ing)|mis(?:read|calc\w+)"
@@ -25,7 +26,6 @@ class Survivor(StepRule):
     An error that the rollout corrects is no failure: the wrong step loses, and the correction wins that back.
     """
 
-    ends_episodes = True
     rule: Literal["survivor"] = "survivor"
     threshold: float = Field(default=0.5, gt=0, lt=1)
     """The score at which a step passes."""
@@ -38,6 +38,12 @@ class Survivor(StepRule):
             if (failure := self._first_failure(rollout)) is not None or not rollout.complete:
                 own[-1 if failure is None else failure] = -1.0
         return rewards
+
+    def failed_step(self, member: ScoredRollout) -> int | None:
+        """The first failure, as an index of the rollout's steps."""
+        scored = [index for index, score in enumerate(member.scores) if score is not None]
+        failure = self._first_failure(scored_steps(member)) if scored else None
+        return None if failure is None else scored[failure]
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         failures = [self._first_failure(rollout) for rollout in group]

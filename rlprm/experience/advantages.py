@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 
 from rlprm.credit.base import ScoredRollout, std
 from rlprm.credit.blame import agreement
+from rlprm.credit.survivor import Survivor
 from rlprm.rewards.base import CallReward, StepReward
 from rlprm.rewards.manager import ScoredGroup, WeightedReward, weighted_sum
 from rlprm.rollout.grading import Grader
@@ -46,8 +47,10 @@ class Credit:
         weight = reward.weight * reward.trust.share
         totals[:] = [total + weight * value for total, value in zip(totals, values, strict=True)]
 
-    def ended_at(self, step: int) -> "Credit":
+    def ended_at(self, step: int | None) -> "Credit":
         """A critic cannot tell that a penalty has been paid, so it would reward whatever follows for escaping one."""
+        if step is None:
+            return self
         end = sum(len(each.ids) for each in self.rollout.steps[: step + 1])
         return replace(self, end=min(end, self.end or end))
 
@@ -159,10 +162,11 @@ def compute_rewards(scored: ScoredGroup) -> list[Credit]:
         is_unfinished = rollout.truncated if grade is None else grade.answer is None
         credits.append(Credit.even(replace(rollout, truncated=is_unfinished and bool(rollout.scorable)), 0.0))
     for reward in (reward for reward in scored.rewards if reward.rule is not None):
-        for index, own in enumerate(reward.rule.shaped_rewards(_as_rule_sees(scored, reward, credits))):
-            credits[index].add(reward, own)
-            if reward.rule.ends_episodes and reward.weight * reward.trust.share >= 1 and any(own):
-                credits[index] = credits[index].ended_at(own.index(min(own)))
+        members = _as_rule_sees(scored, reward, credits)
+        for credit, own in zip(credits, reward.rule.shaped_rewards(members), strict=True):
+            credit.add(reward, own)
+        if isinstance(reward.rule, Survivor) and reward.weight >= 1:
+            credits = list(map(Credit.ended_at, credits, map(reward.rule.failed_step, members)))
     for credit, total in zip(credits, scored.totals, strict=True):
         credit.steps[-1] += total or 0.0
     return credits

@@ -115,4 +115,4 @@ def test_for_a_critic_giving_up_costs_as_much_as_a_wrong_step():
     manager = RewardManager([Given([[1, 1], [0, 0], [1, 1], [1, 1], []])])
     shaped = compute_rewards(*manager.score([group(*rollouts)]))
     assert [credit.steps for credit in shaped] == [[0, 0], [-1, 0], [0, -1], [0, -1, 0], [-1]]
-    assert [credit.end for credit in shaped] == [None, 2, 4, 4, 2]
+    assert [credit.end for credit in shaped] == [None, 2, None, None, 2]

@@ -45,7 +45,8 @@ class PPOTrainer(GRPOTrainer):
             credits = compute_rewards(scored)
             for rollout, credit, total in zip(scored.group.rollouts, credits, scored.totals, strict=True):
                 counted = total is not None or not needs_outcome
-                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted, credit.end)
+                end = None if len(self.heads) > 1 else credit.end  # a reward's own head learns from every step
+                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted, end)
 
         return [list(samples(scored)) for scored in batch.groups.values()]
 
