@@ -44,7 +44,7 @@ def on_the_map(found):
 def draw(file):
     tasks = cells()
     gains = np.array([[100 * own["gain"] for own in on_the_map(found)] for found in tasks.values()])
-    figure = Figure(figsize=(8.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(8.5, 0.75 * len(tasks) + 0.8), layout="constrained")
     axes = figure.subplots()
     axes.imshow(gains, cmap="RdBu", vmin=-60, vmax=60, aspect="auto")
     for row, found in enumerate(tasks.values()):
