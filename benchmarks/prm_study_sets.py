@@ -106,11 +106,11 @@ def predictions(folder, name):
     """Each program that can be run, as steps, and whether it comes to the gold value."""
     problems = finqa_problems(folder)
     for record in read_records(folder / f"predictions_{name}.json"):
-        problem, table = problems[record.fields["id"]]
+        problem, fields = problems[record.fields["id"]]
+        table, gold = fields["table"], str(fields["qa"]["exe_ans"] if "qa" in fields else fields["answer"])
         calls = re.sub(r"\( (.+?) (\S+) \)", r"(\1, \2)", " ".join(record.fields["predicted"][:-1]))
         program = re.sub(r"\) (?=\w+\()", "), ", calls)
         if (value := program_value(program, table)) and (steps := program_steps(program, table, value)):
-            gold = problem.reference.answer
             are_numbers = {value, gold}.isdisjoint(["yes", "no"])
             right = abs(float(value) - float(gold)) < 2e-5 if are_numbers else value == gold
             yield problem, (*steps, f"Answer: {value}"), right
@@ -120,4 +120,4 @@ def predictions(folder, name):
 def finqa_problems(folder):
     files = [folder / f"{name}.json" for name in ("train", "dev", "test", "test_flat")]
     pairs = (pair for file in files for pair in zip(read_problems(str(file)), read_records(file), strict=True))
-    return {problem.id: (problem, record.fields["table"]) for problem, record in pairs}
+    return {problem.id: (problem, record.fields) for problem, record in pairs}

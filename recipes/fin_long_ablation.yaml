@@ -7,10 +7,10 @@ extends: fin_long_grpo
 data: {validation: null}
 
 ablation:
-  seeds: [0, 1, 2]
+  seeds: [0, 1, 2, 3, 4, 5]
   primary: [grounded_prm, outcome]
   slices: [step_count]
   arms:
-    outcome: {rewards: [outcome], trainer.learning_rate: 1.0e-4}
+    outcome: {rewards: [outcome], trainer.learning_rate: 3.0e-5}
     grounded_prm: {}
 # """

@@ -11,6 +11,8 @@ GROUPED = r"\d{1,3}(?:,\d{3})+"
 INTEGER = rf"(?:{GROUPED}(?!\d)|\d+)"
 NUMBER = rf"(?:{INTEGER}(?:\.\d+)?|(?<![\w.])\.\d+)"
 """The pattern of an unsigned number in running text."""
+CONSTANT = re.compile(r"\d|10+")
+"""A number that a calculation may use without having been given it."""
 THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}\b)")
 
 SYMBOLS, COMMUTATIVE = ("+", "-", "*", "/"), ("+", "*")

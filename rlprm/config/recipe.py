@@ -14,7 +14,7 @@ from trl import GRPOConfig
 from rlprm.client import EndpointSettings
 from rlprm.config.data import DataSettings
 from rlprm.config.resolve import RecipePaths, nest, read_recipe, spelt_out
-from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards
+from rlprm.config.rewards import PrmCheckSettings, PrmSpec, RewardSpec, build_rewards
 from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings, bf16_is_fast
@@ -129,6 +129,8 @@ class Recipe(Settings):
     warm_start: WarmStartSettings | None = None
     """Supervised training on gold steps, before RL."""
     rewards: list[RewardSpec] = Field(min_length=1)
+    prm_check: PrmCheckSettings | None = PrmCheckSettings()
+    """Before RL, each PRM must rank the policy's rollouts better than length and majority voting do."""
     trainer: dict[str, Any]
     """`algorithm` (grpo or ppo), and the arguments of its config."""
     budget: Budget | None = None

@@ -76,8 +76,9 @@ class PrmSpec(ScorerSpec):
     def _settings_apply(self) -> Self:
         if (self.labels or self.problems) and self.is_ready_made:
             raise ValueError("`labels` and `problems` are for training a PRM, and this names a scorer already")
-        if self.upkeep and self.upkeep.mode == "refresh" and (self.server or self.judge or self.public or self.agent):
-            raise ValueError("only a classifier can be refreshed; set upkeep.mode to recalibrate")
+        others = self.server, self.judge, self.public, self.agent, self.training.is_forest
+        if self.upkeep and self.upkeep.mode == "refresh" and any(others):
+            raise ValueError("only a neural classifier can be refreshed; set upkeep.mode to recalibrate")
         return self
 
     def problems_to_label(self, data: DataSettings, train: Sequence[Problem]) -> Sequence[Problem]:
@@ -96,6 +97,14 @@ class PrmSpec(ScorerSpec):
     @property
     def is_agent(self) -> bool:
         return self.kind == Agent.kind if self.is_ready_made else self.agent is not None
+
+
+class PrmCheckSettings(Settings):
+    problems: int = Field(default=32, gt=0)
+    """At most this many are taken, from the start of data.validation."""
+    samples: int = Field(default=8, gt=1)
+    stop: bool = True
+    """Whether a PRM that fails stops the run. In an ablation it never does."""
 
 
 class RewardSpec(Settings):

@@ -19,6 +19,7 @@ from rlprm.scorers import sprm
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.classifier import CausalPRM, GroundedPRM
+from rlprm.scorers.forest import ForestPRM
 from rlprm.scorers.judge import Judge, JudgeSettings
 from rlprm.scorers.public import PublicPRM, PublicSettings
 from rlprm.scorers.remote import RemoteScorer, RemoteSettings
@@ -115,6 +116,8 @@ def _open_folder(folder: Path, knowledge: str | None, placement: Placement) -> S
             raise UserError(f"{folder} holds an SPRM head, which reads no knowledge base. Leave `knowledge` out.")
         return sprm.SelfPRM.load(folder, placement)
     saved = SavedPrm.read(folder)
+    if saved.kind == ForestPRM.kind:
+        return ForestPRM.from_saved(saved, knowledge)
     if saved.kind == Agent.kind:
         return Agent.from_saved(saved, knowledge, placement)
     if saved.kind != Judge.kind:

@@ -13,7 +13,7 @@ import numpy as np
 from more_itertools import split_after
 from pydantic import Field
 
-from rlprm.arithmetic import GROUPED
+from rlprm.arithmetic import CONSTANT, GROUPED
 from rlprm.knowledge.retrieval import Index, tokenize
 from rlprm.knowledge.tables import TableRow, is_table_line, table_rows, with_years_across, write_row
 from rlprm.settings import Settings
@@ -22,7 +22,6 @@ from rlprm.types import Passage, Problem
 FILE_CHARS = 1500
 """What is kept of a context that was read from a file, unless the user says otherwise."""
 
-_CONSTANT = re.compile(r"\d|10+")
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+(?=[\"“(]?[A-Z])")
 _ABBREVIATION = re.compile(r"(?:\b[A-Za-z]|\b(?:Inc|Corp|Co|Ltd|No|Mr|Mrs|Ms|Dr|St|vs|approx))\.$")
 _AMOUNT = re.compile(r"[$€£]\s*\d|\d\s*%|\d\.\d|\d,\d{3}|\d (?:thousand|million|billion)|\b(?!19\d\d|20\d\d)\d{3,}")
@@ -92,9 +91,12 @@ def split_paragraphs(context: str) -> list[Passage]:
     return [each.passage if each.row else Passage(f"report:{n + 1}", lines[n].strip()) for n, each in by_line.items()]
 
 
-def rows_and_prose(context: str) -> tuple[list[TableRow], str]:
-    pieces = list(_pieces(context))
-    return [each.row for each in pieces if each.row], " ".join(each.passage.text for each in pieces if not each.row)
+def rows_and_sentences(context: str) -> tuple[list[TableRow], list[str]]:
+    """The rows are of its tables, and of its lines that `select_evidence` wrote."""
+    written = [TableRow.read(line) for line in context.split("\n")]
+    pieces = [each for each in _pieces(context) if each.row or not written[each.span.line]]
+    rows = [*(each.row for each in pieces), *written]
+    return list(filter(None, rows)), [each.passage.text for each in pieces if not each.row]
 
 
 def sentences_of(line: str) -> list[str]:
@@ -287,7 +289,7 @@ def gold_operands(problem: Problem) -> set[Decimal]:
     results: set[Decimal] = set()
     for step in problem.reference.steps:
         operation, _, result = step.rpartition("=")
-        operands |= {number for number in figures_in(operation) - results if not _CONSTANT.fullmatch(str(number))}
+        operands |= {number for number in figures_in(operation) - results if not CONSTANT.fullmatch(str(number))}
         results |= figures_in(result)
     # Steps write a context's "8%" as 0.08.
     return {number if number in in_context or number >= 1 else number * 100 for number in operands} & in_context

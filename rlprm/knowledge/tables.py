@@ -13,6 +13,7 @@ _BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w
 _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)?(?:\s*\(.*\))?\W*", re.IGNORECASE)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
 _UNIT = re.compile(r"thousand|million|billion|000|[$€£%]", re.IGNORECASE)
+_WRITTEN_ROW = re.compile(r"([^=]+): ([^=:]+ = [^=;]{1,40}(?:; .*)?)")
 _MARKDOWN_RULE = re.compile(r"[\s|:]*---[-\s|:]*")
 
 # For writing a row in few tokens.
@@ -64,6 +65,14 @@ class TableRow:
         subject = f"{self.subject} ({'; '.join(self.notes)})".strip() if self.notes else self.subject
         facts = [f"{name} = {value}" if name else value for name, value in self.cells]
         return ": ".join(filter(None, [subject, "; ".join(facts)]))
+
+    @classmethod
+    def read(cls, text: str) -> "TableRow | None":
+        """The row whose `text` this is, as an excerpt of a report has it. Its notes stay in its label."""
+        if not (found := _WRITTEN_ROW.fullmatch(text)):
+            return None
+        cells = tuple((name, value) for name, _, value in (each.rpartition(" = ") for each in found[2].split("; ")))
+        return cls(0, (), "", found[1], (), cells)
 
 
 def format_table(rows: Iterable[Iterable[object]]) -> str:
@@ -175,11 +184,11 @@ def write_row(row: TableRow, question: str, has_namesake: bool) -> str:
     """As in "Revenue (millions): 2019 = 1640; 2018 = -95", with only the headers that the question needs."""
     cells, shared = _shorten_names(_asked_years(row.cells, question))
     unexplained = {word for word in tokenize(question) if word.isalpha()} - {*tokenize(row.label), "year"}
-    is_dated = any(_years(name) for name in (row.label, *dict(cells)))
+    is_dated = any(years_in(name) for name in (row.label, *dict(cells)))
 
     def is_needed(header: str) -> bool:
         is_mentioned = not unexplained.isdisjoint(tokenize(_SCALE.sub("", _AROUND_YEAR.sub("", header))))
-        return is_mentioned or (not is_dated and bool(_years(header)))
+        return is_mentioned or (not is_dated and bool(years_in(header)))
 
     shown = row if has_namesake or not row.label or is_needed(row.section) else replace(row, section="")
     notes = [note for note in (*row.notes, shared) if is_needed(note)]
@@ -187,12 +196,12 @@ def write_row(row: TableRow, question: str, has_namesake: bool) -> str:
     is_in_own_unit = _OWN_UNIT.search(row.label) or all("%" in value for _, value in cells)
     if scale and not is_in_own_unit and not _SCALE.search(" ".join([shown.subject, *notes, *dict(cells)])):
         notes.append(f"{scale[1].lower()}s" if scale[1] else scale[0])
-    return replace(shown, notes=tuple(notes), cells=tuple((name, _plain(value)) for name, value in cells)).text
+    return replace(shown, notes=tuple(notes), cells=tuple((name, plain_figure(value)) for name, value in cells)).text
 
 
 def _asked_years(cells: Sequence[Cell], question: str) -> list[Cell]:
     """Columns by year: the latest first, and only those that the question can need."""
-    years = {name: found[0] for name, _ in cells if len(found := _years(name)) == 1}
+    years = {name: found[0] for name, _ in cells if len(found := years_in(name)) == 1}
     if len(set(years.values())) < 2:
         return list(cells)
     dated = [cell for cell in cells if cell[0] in years]
@@ -206,7 +215,7 @@ def _asked_years(cells: Sequence[Cell], question: str) -> list[Cell]:
 
 def _span_asked(question: str, years: set[int]) -> Container[int]:
     """From the first year named to the last. A change in a year needs the year before it too."""
-    asked = set(_years(question))
+    asked = set(years_in(question))
     if not asked or not asked <= years or _OPEN_ENDED.search(question):
         return years
     if len(asked) == 1:
@@ -214,14 +223,14 @@ def _span_asked(question: str, years: set[int]) -> Container[int]:
     return range(min(asked) - bool(_COMPARES_CHANGES.search(question)), max(asked) + 1)
 
 
-def _years(text: str) -> list[int]:
+def years_in(text: str) -> list[int]:
     return [int(whole or f"20{short}") for whole, short in _YEAR.findall(text)]
 
 
 def _shorten_names(cells: Sequence[Cell]) -> tuple[list[Cell], str]:
     """Without dates that no column needs, and without the words that all names share, which are returned."""
     names = [name for name, _ in cells]
-    undated = [_AROUND_YEAR.sub("", name) if _years(name) else name for name in names]
+    undated = [_AROUND_YEAR.sub("", name) if years_in(name) else name for name in names]
     words = [name.split() for name in (undated if len(set(undated)) == len(set(names)) else names)]
     shared = [word for own in words[:1] for word in own if all(word in each for each in words) and not word.isdigit()]
     if any(set(own) <= set(shared) for own in words) or len(words) == 1:
@@ -230,7 +239,7 @@ def _shorten_names(cells: Sequence[Cell]) -> tuple[list[Cell], str]:
     return [(name, value) for name, (_, value) in zip(shortened, cells, strict=True)], " ".join(shared)
 
 
-def _plain(value: str) -> str:
+def plain_figure(value: str) -> str:
     """As the calculator reads it: "$ (1,250)" is -1250."""
     bare = re.sub(r"[$€£¥]|(?<!\d)\s|\s(?!\d)", "", value)
     if _DASH.fullmatch(bare):

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rlprm.labelling import Solution, about_problem, with_first_error
+from rlprm.labelling.agreement import derivation_labels
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.methods import (
     Completer,
@@ -29,9 +30,11 @@ from rlprm.types import LabelledTrace, Problem, Reference, Rollout
 _SAMPLED_TOGETHER = 96
 _JUDGED = ("judge", "consensus", "fin_prm")
 
+Method = Literal["corruptions", "derivation", "monte_carlo", "judge", "consensus", "fin_prm", "exact", "outcome"]
+
 
 class LabelSettings(Settings):
-    method: Literal["corruptions", "monte_carlo", "judge", "consensus", "fin_prm", "exact", "outcome"] = "monte_carlo"
+    method: Method = "monte_carlo"
     problems: int = Field(default=500, gt=0)
     """At most this many are taken, from the start."""
     samples: int = Field(default=4, gt=0)
@@ -112,6 +115,8 @@ class Labeller:
         settings, judge = self._settings, self._judge
         if settings.method == "exact":
             return list(map(_exact_labels, solutions))
+        if settings.method == "derivation":
+            return derivation_labels(solutions)
         if settings.method == "outcome":
             return [solution.labelled([solution.correct] * len(solution.steps)) for solution in solutions]
         assert self._policy is not None

@@ -31,13 +31,23 @@ def evaluate_solutions(solutions: Sequence[Solution]) -> Metrics:
     def measure(name: str) -> Metrics:
         pooled, within = _binary(solutions, name), [_binary(own, name).auroc() or 0.0 for own in mixed]
         return {
-            "auroc_within_question": fmean(within) if within else None,
-            "auroc_within_question_interval": mean_interval(within),
+            **_mean("auroc_within_question", within),
+            **_mean("best_of_n", [best_is_right(own, name) for own in by_question.values()]),
             **with_interval("auroc_pooled", pooled.auroc(), pooled.resampled_auroc, [s.question for s in solutions]),
         }
 
     counts = {"solutions": len(solutions), "mixed_questions": len(mixed)}
     return counts | measure("score") | {"baselines": {name: measure(name) for name in BASELINES}}
+
+
+def best_is_right(solutions: Sequence[Solution], name: str) -> float:
+    """The chance that the solution with the highest `name` is right. A tie is broken at random."""
+    best = max(getattr(each, name) for each in solutions)
+    return fmean(each.correct for each in solutions if getattr(each, name) == best)
+
+
+def _mean(name: str, values: Sequence[float]) -> Metrics:
+    return {name: fmean(values) if values else None, f"{name}_interval": mean_interval(values)}
 
 
 def _binary(solutions: Sequence[Solution], name: str) -> BinaryScores:

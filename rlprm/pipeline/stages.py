@@ -76,6 +76,7 @@ def check_prm(job: LoadedRecipe, spec: PrmSpec) -> None:
     spec.check()
     if spec.is_ready_made:
         return
+    spec.training.check_knowledge(bool(spec.knowledge))
     if spec.agent:
         spec.agent.check(spec.training, bool(spec.knowledge))
     if isinstance(spec.labels, str):

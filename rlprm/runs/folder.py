@@ -21,7 +21,7 @@ FORMAT = 1
 """Of summary.json, and of the logs beside it."""
 
 METRICS, ROLLOUTS, PREDICTIONS = "metrics.jsonl", "rollouts.jsonl", "predictions.jsonl"
-ANSWERS, SUMMARY = "answers.jsonl", "summary.json"
+ANSWERS, SUMMARY, PRM_CHECK = "answers.jsonl", "summary.json", "prm_check.json"
 CHECKPOINTS = "checkpoint-*/trainer_state.json"
 """The pattern of whole ones."""
 LOCK = ".lock"

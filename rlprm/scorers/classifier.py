@@ -108,7 +108,7 @@ class Classifier(ABC):
         return trace.query.asked if self.settings.read_options else trace.query.question
 
     def evidence(self, trace: Trace) -> Evidence:
-        return [self.retriever.evidence(trace.query, step, trace.steps[:n]) for n, step in enumerate(trace.steps)]
+        return self.retriever.for_steps(trace)
 
     def score(self, traces: Sequence[Trace]) -> list[Verdict]:
         return self.score_with(traces, [self.evidence(trace) for trace in traces])
@@ -316,9 +316,10 @@ class GroundedPRM(Classifier):
 
     def logits(self, model: nn.Module, inputs: Sequence[StepWindows]) -> Tensor:
         windows, device = [window for step in inputs for window in step.windows], next(model.parameters()).device
+        types = {"token_type_ids": right_padded([window.types for window in windows], device)}
         logits = model(
+            **(types if has_token_types(self.model.config) else {}),
             input_ids=right_padded([window.ids for window in windows], device, self.tokenizer.pad_token_id),
-            token_type_ids=right_padded([window.types for window in windows], device),
             attention_mask=right_padded([[1] * len(window.ids) for window in windows], device),
         ).logits.float()
         return torch.stack([own.amax(0) for own in logits.split([len(step.windows) for step in inputs])])
@@ -331,6 +332,11 @@ class GroundedPRM(Classifier):
         types = [2 * n for n in _match_lengths(first, [*context, *last])]
         types += [2 * n + 1 for n in _match_lengths(second, first)]
         return Window((*first, *second), tuple(types))
+
+
+def has_token_types(config: Any) -> bool:
+    """An encoder without them, such as ModernBERT, is not told which tokens match."""
+    return bool(getattr(config, "type_vocab_size", 0))
 
 
 def _match_lengths(tokens: list[int], other: list[int]) -> list[int]:

@@ -13,7 +13,7 @@ from rlprm.knowledge.retrieval import DenseIndex, Glossary, HybridIndex, Index, 
 from rlprm.scorers.operands import trace_operands
 from rlprm.settings import DEFAULT_EMBEDDER, Settings
 from rlprm.tools.calculator import check_equations
-from rlprm.types import Passage, Query
+from rlprm.types import Passage, Query, Trace
 
 CALCULATOR, OPERANDS, TERMS = MADE_FOR_THE_STEP = "calculator:step", "operands:step", "terms:question"
 CHECKS = CALCULATOR, OPERANDS
@@ -66,6 +66,9 @@ class Retriever:
         if self._settings.calculator and (said := " ".join(check_equations(step))):
             passages.append(Passage(CALCULATOR, f"Calculator: {said}"))
         return tuple(dict.fromkeys(passages))
+
+    def for_steps(self, trace: Trace) -> list[tuple[Passage, ...]]:
+        return [self.evidence(trace.query, step, trace.steps[:n]) for n, step in enumerate(trace.steps)]
 
     def closed_book(self) -> "Retriever":
         """One without the knowledge base. It keeps the problem's own report, and the calculator."""

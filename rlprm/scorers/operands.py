@@ -2,20 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
-from rlprm.arithmetic import format_number
-from rlprm.knowledge.contexts import rows_and_prose
+from rlprm.arithmetic import CONSTANT, format_number, numbers_in
+from rlprm.files.numbers import YEAR
+from rlprm.knowledge.figures import figures_of
 from rlprm.knowledge.retrieval import tokenize
 from rlprm.types import Query
 
 _MOST_SOURCES = 2
 _RUN = re.compile(r"[-+*/^\N{MULTIPLICATION SIGN}÷()$€£%\d., ]+")
 _OPERATION = re.compile(r"\d[%) ]*[-+*/^\N{MULTIPLICATION SIGN}÷][-($€£. ]*\d")
-_YEAR = re.compile(r"(?:19|20)\d\d")
-_CONSTANT = re.compile(r"\d|10+")
 
 
 class _Source(NamedTuple):
@@ -64,7 +62,7 @@ def _traced(line: _Line, sources: Sequence[_Source]) -> Iterator[str]:
         places = " or ".join(list(dict.fromkeys(source.place for source in named or found))[:_MOST_SOURCES])
         if named or (found and not names):
             yield f"{figure} is {places}."
-        elif figure in _figures(line.formula) or (not line.formula and _CONSTANT.fullmatch(figure)):
+        elif figure in _figures(line.formula) or (not line.formula and CONSTANT.fullmatch(figure)):
             yield f"{figure} is a constant."
         else:
             yield (
@@ -84,27 +82,21 @@ def _names_in(formula: str, sources: Sequence[_Source]) -> set[str]:
 
 @lru_cache(maxsize=256)
 def _given(question: str, context: str) -> tuple[_Source, ...]:
-    rows, prose = rows_and_prose(context)
-    cells = [
-        _Source(figure, _phrase(row.label), ", ".join(filter(None, [row.subject, column, *row.notes])))
-        for row in rows
-        for column, value in row.cells
-        for figure in _with_rates(value)
-    ]
-    texts = {"in the question": question, "in the text": prose}
-    return *cells, *(_Source(figure, "", place) for place, text in texts.items() for figure in _with_rates(text))
+    cells, prose = [], []
+    for figure in figures_of(context):
+        for written in map(format_number, figure.spellings):
+            if row := figure.row:
+                place = ", ".join(filter(None, [row.subject, figure.column, *row.notes]))
+                cells.append(_Source(written, _phrase(row.label), place))
+            else:
+                prose.append(_Source(written, "", "in the text"))
+    return *cells, *(_Source(format_number(each), "", "in the question") for each in numbers_in(question)), *prose
 
 
 def _figures(text: str) -> list[str]:
     return [token for token in tokenize(text) if token[0].isdecimal()]
 
 
-def _with_rates(text: str) -> list[str]:
-    """A step may write "25%" as 0.25."""
-    percentages = [figure for before in text.split("%")[:-1] for figure in _figures(before)[-1:]]
-    return [*_figures(text), *(format_number(Decimal(figure) / 100) for figure in percentages)]
-
-
 def _phrase(text: str) -> str:
-    words = [token for token in tokenize(text) if not _YEAR.fullmatch(token)]
+    words = [token for token in tokenize(text) if not YEAR.fullmatch(token)]
     return f" {' '.join(words)} " if words else ""

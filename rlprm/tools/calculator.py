@@ -94,12 +94,26 @@ def check_equations(step: str) -> Iterator[str]:
 
     A false alarm teaches against right steps, so one is wrong only if no usual reading of its notation makes it hold.
     """
+    step = _in_plain_notation(step)
+    return filter(None, (_check(left, right, step) for left, right in _sides(step)))
+
+
+def equations(step: str) -> list[tuple[str, str]]:
+    """Each calculation that comes to one number, and that number without any percent sign."""
+    sides = _sides(_in_plain_notation(step))
+    return [(left, number[1]) for left, right in sides if (number := _NUMBER.fullmatch(right))]
+
+
+def _in_plain_notation(step: str) -> str:
     for pattern, plain in _SPELLINGS.items():
         step = re.sub(pattern, plain, step, flags=re.MULTILINE)
+    return step
+
+
+def _sides(step: str) -> Iterator[tuple[str, str]]:
     for before, after in pairwise(map(str.strip, step.split("="))):
-        left, right = _last_expression(before), _first_expression(after)
-        if is_calculation(left) and (said := _check(left, right, step)):
-            yield said
+        if is_calculation(left := _last_expression(before)):
+            yield left, _first_expression(after)
 
 
 def _last_expression(text: str) -> str:

@@ -189,7 +189,8 @@ class Design:
         trainer = recipe.trainer | {"run_name": run.name, "logging_strategy": "steps", "logging_steps": 1}
         trainer["eval_on_start"] = measures_start and data.validation is not None
         changes = {"seed": run.seed, "data": data, "budget": budget, "wandb": wandb, "trainer": trainer}
-        return recipe.model_copy(update=changes)
+        check = recipe.prm_check and recipe.prm_check.model_copy(update={"stop": False})  # a poor PRM is a finding
+        return recipe.model_copy(update=changes | {"prm_check": check})
 
     def check(self) -> dict[str, Job]:
         """Checks each arm as far as is possible before any weights load."""

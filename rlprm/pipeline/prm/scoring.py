@@ -123,12 +123,7 @@ def describe_metrics(metrics: Metrics) -> str:
     lines = [f"{metrics['traces']} traces; {metrics['steps']} steps scored, {metrics['wrong_steps']} of them wrong"]
     lines[0] += f"; {metrics['unscored_steps']} steps have no score" * bool(metrics["unscored_steps"])
     lines += [f"  {name:6} {_metric(metrics, name.lower())}" for name in ("F1", "AUROC", "ECE", "Brier")]
-    if metrics.get("auroc_pooled") is not None:
-        mixed = f"{metrics['mixed_questions']} questions have both right and wrong ones"
-        lines.append(f"AUROC of {metrics['solutions']} whole solutions; {mixed}:")
-        for name, own in {"PRM": metrics, **metrics["baselines"]}.items():
-            within, pooled = _metric(own, "auroc_within_question"), _metric(own, "auroc_pooled")
-            lines.append(f"  {name:9} within a question {within:23} pooled {pooled}")
+    lines += describe_solutions(metrics) if metrics.get("auroc_pooled") is not None else ()
     if metrics.get("compared_with_labels"):
         share, count = metrics["agreement_with_labels"], metrics["compared_with_labels"]
         lines.append(f"The sheet agrees with the file's labels on {share:.0%} of {count} steps.")
@@ -139,6 +134,14 @@ def describe_metrics(metrics: Metrics) -> str:
             other = f"caught {own['caught']:.0%}" if key == "error" else f"F1 {_metric(own, 'f1')}"
             lines.append(f"  {printable(name):28} {own['wrong_steps']:5} wrong  AUROC {_metric(own, 'auroc')}  {other}")
     return "\n".join(lines)
+
+
+def describe_solutions(metrics: Metrics) -> Iterator[str]:
+    yield f"{metrics['solutions']} whole solutions; {metrics['mixed_questions']} questions have right and wrong ones:"
+    yield f"  {'':9} {'AUROC within a question':24} {'AUROC, pooled':24} Its choice is right"
+    for name, own in {"PRM": metrics, **metrics["baselines"]}.items():
+        within, pooled, chosen = (_metric(own, key) for key in ("auroc_within_question", "auroc_pooled", "best_of_n"))
+        yield f"  {name:9} {within:24} {pooled:24} {chosen}"
 
 
 def describe_verdict(trace: Trace, verdict: Verdict | None) -> str:

@@ -18,8 +18,9 @@ from rlprm.config.recipe import Recipe, algorithm, trackers
 from rlprm.errors import UserError
 from rlprm.metrics.estimates import wilson_interval
 from rlprm.pipeline.loading import LoadedRecipe
-from rlprm.runs.folder import PREDICTIONS, RunFolder, shareable, write_card
+from rlprm.runs.folder import PREDICTIONS, PRM_CHECK, RunFolder, shareable, write_card
 from rlprm.runs.ranks import on_main
+from rlprm.runs.storage import write_text
 from rlprm.runs.tracking import Tracker, start_wandb
 from rlprm.trainers.rl.evaluation import summarise_predictions
 from rlprm.types import Passage, Problem
@@ -113,6 +114,10 @@ class Logbook(ExitStack):
                 rows = [{"update": update, "phase": phase, "set": name} | row for row in answer(problems)]
                 if self.is_main:
                     self.folder.append(PREDICTIONS, rows)
+
+    def record_prm_checks(self, checks: Mapping[str, Any]) -> None:
+        if checks and self.is_main:
+            write_text(self.folder.path / PRM_CHECK, json.dumps(checks, indent=2) + "\n")
 
     def conclude(self, facts: Mapping[str, Any], manner: str = "greedy") -> str:
         """Writes the cards and the summary, which marks the run as finished. Returns the report for the terminal."""

@@ -17,6 +17,7 @@ from rlprm.models.logprobs import KEPT_LOGITS
 from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.ranking import RankerReward
 from rlprm.rewards.sprm import SprmReward
+from rlprm.scorers.forest import ForestPRM
 from rlprm.types import Problem
 
 _CHARACTERS_A_TOKEN = 3
@@ -192,6 +193,8 @@ class MemoryEstimate:
                 self.notes.append(f"Any model that '{spec.name}' loads for itself is not counted.")
 
     def _add_prm(self, name: str, prm: PrmSpec) -> None:
+        if prm.kind == ForestPRM.kind if prm.is_ready_made else prm.training.is_forest:
+            return
         model = prm.judge or prm.public
         if prm.server or (prm.judge and prm.judge.endpoint):
             self._add_scorer(name, None, prm.placement)

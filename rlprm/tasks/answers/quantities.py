@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from fractions import Fraction
 from functools import cache, lru_cache
 from typing import Any
@@ -88,6 +89,12 @@ class Quantity:
     @property
     def value(self) -> Fraction:
         return self.number * self.scale
+
+    @property
+    def as_decimal(self) -> Decimal:
+        """The number, to the places that it was written with."""
+        exact = Decimal(self.number.numerator) / self.number.denominator
+        return Decimal(f"{exact:.{len(str(self.last_place.denominator)) - 1}f}") if self.last_place else exact
 
     @property
     def is_percentage(self) -> bool:

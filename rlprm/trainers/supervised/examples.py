@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from math import ceil, isnan, nan
 from random import Random
+from statistics import fmean
 from typing import Any, Self
+
+from more_itertools import map_reduce, partition
 
 from rlprm.errors import UserError
 from rlprm.knowledge.retrieval import term_of, tokenize
@@ -33,6 +36,7 @@ class TraceTargets:
     """The whole trace's label, at its last step; or, for an agent, whether the step is worth a search."""
     closed_book: list[bool]
     """Whether the step is shown without the knowledge base."""
+    weights: list[float]
 
     @classmethod
     def of(cls, labelled: LabelledTrace, with_trajectory: bool = False) -> Self:
@@ -40,7 +44,7 @@ class TraceTargets:
         second_head = [nan] * len(steps)
         if with_trajectory and steps and (whole := trajectory_label(labelled)) is not None:
             second_head[-1] = float(whole)
-        return cls(labelled.trace, steps, second_head, [False] * len(steps))
+        return cls(labelled.trace, steps, second_head, [False] * len(steps), [1.0] * len(steps))
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,23 @@ class PrmExample:
     input: Any
     steps: tuple[float, ...]
     second_head: tuple[float, ...]
+    weights: tuple[float, ...]
+
+
+def balance_within_questions(items: Sequence[TraceTargets]) -> None:
+    """Makes right and wrong steps weigh the same, so that a PRM cannot score by difficulty.
+
+    A step that several traces share counts once. A soft label counts in part for each class.
+    """
+    for siblings in map_reduce(items, lambda item: item.trace.query).values():
+        places = [(item, n) for item in siblings for n, target in enumerate(item.steps) if not isnan(target)]
+        kept = {(item.trace.steps[: n + 1], item.steps[n]): (item, n) for item, n in places}
+        right = fmean([target for _, target in kept] or [0])
+        for item, n in places:
+            item.steps[n] = nan
+        for (_, target), (item, n) in kept.items():
+            item.steps[n] = target
+            item.weights[n] = (target / right + (1 - target) / (1 - right)) / 2 if 0 < right < 1 else 1.0
 
 
 def step_examples(
@@ -66,9 +87,9 @@ def step_examples(
     renamer = Renamer((passage for own in evidence for passages in own for passage in passages), rename, seed)
     examples, dropped = [], 0
     for item, found in zip(items, evidence, strict=True):
-        steps, second_head = iter(item.steps), iter(item.second_head)
+        steps, *others = map(iter, (item.steps, item.second_head, item.weights))
         for each in prm.inputs(*renamer(item.trace, found)):
-            examples.append(PrmExample(each, tuple(islice(steps, each.steps)), tuple(islice(second_head, each.steps))))
+            examples.append(PrmExample(each, *(tuple(islice(own, each.steps)) for own in (steps, *others))))
         dropped += sum(not isnan(target) for target in steps)
     if dropped:
         logger.warning("%d labelled steps are dropped: they or earlier ones exceed `prm.training.max_tokens`.", dropped)
@@ -134,7 +155,9 @@ def labelled_by_outcome(traces: Sequence[LabelledTrace]) -> list[LabelledTrace]:
 
 
 def hold_out(traces: Sequence[LabelledTrace]) -> tuple[Sequence[LabelledTrace], Sequence[LabelledTrace]]:
-    """Training and test traces. At most a twentieth is held out, evenly spaced, since a file may be sorted."""
-    count = min(len(traces) // 20, _MOST_HELD_OUT)
-    held = set(range(0, len(traces), len(traces) // count)[:count]) if count else set()
-    return [item for place, item in enumerate(traces) if place not in held], [traces[place] for place in sorted(held)]
+    """Training and test traces: those of a twentieth of the questions, evenly spaced, since a file may be sorted."""
+    queries = list(dict.fromkeys(item.trace.query for item in traces))
+    count = min(len(queries) // 20, _MOST_HELD_OUT)
+    held = set(queries[:: len(queries) // count][:count]) if count else set()
+    trained, held_out = partition(lambda item: item.trace.query in held, traces)
+    return list(trained), list(held_out)

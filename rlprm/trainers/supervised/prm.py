@@ -8,11 +8,11 @@ from itertools import filterfalse
 from math import inf, isnan, nan
 from random import Random
 from statistics import median
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from more_itertools import sliced
-from pydantic import Field
+from pydantic import Field, model_validator
 from scipy.special import logit
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, PreTrainedModel, set_seed
@@ -22,12 +22,23 @@ from rlprm.metrics.steps import BinaryScores, counted_steps
 from rlprm.models.loading import LoraSettings, add_lora, bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import last_step_scorer
-from rlprm.scorers.classifier import STEP, TOKEN_TYPES, TRAJECTORY, CausalPRM, Classifier, GroundedPRM, ReadingSettings
+from rlprm.scorers.classifier import (
+    STEP,
+    TOKEN_TYPES,
+    TRAJECTORY,
+    CausalPRM,
+    Classifier,
+    GroundedPRM,
+    ReadingSettings,
+    has_token_types,
+)
+from rlprm.scorers.forest import ForestPRM, ForestSettings
 from rlprm.scorers.judge import Judge
 from rlprm.settings import Settings
 from rlprm.trainers.supervised.examples import (
     PrmExample,
     TraceTargets,
+    balance_within_questions,
     check_classes,
     hold_out,
     labelled_by_outcome,
@@ -35,6 +46,7 @@ from rlprm.trainers.supervised.examples import (
     trajectory_label,
 )
 from rlprm.trainers.supervised.fit import fit
+from rlprm.trainers.supervised.forest import train_forest
 from rlprm.types import LabelledTrace, Passage, Trace
 
 logger = logging.getLogger(__name__)
@@ -49,7 +61,7 @@ Teacher = Classifier | Judge
 
 class ClassifierTraining(ReadingSettings):
     backbone: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    """An encoder of the BERT family, or a causal language model."""
+    """An encoder, a causal language model, or `forest`: decision trees for arithmetic on reports."""
     lora: LoraSettings | None = None
     """null trains all weights. An adapter is merged before the PRM is saved."""
     supervision: Literal["steps", "outcome"] = "steps"
@@ -58,6 +70,8 @@ class ClassifierTraining(ReadingSettings):
     """Above 0, a second head learns to score whole traces, and its loss has this weight."""
     rename: float = Field(default=0.0, ge=0, le=1)
     """The share of traces whose terms get other names. It teaches a PRM to judge terms that it has never seen."""
+    balance: bool | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Weigh right and wrong steps equally within each question, and count shared steps once. By default in a forest."""
     epochs: int = Field(default=1, gt=0)
     batch_size: int = Field(default=16, gt=0)
     """On each rank: steps for an encoder, and traces for a causal model."""
@@ -66,6 +80,22 @@ class ClassifierTraining(ReadingSettings):
     """By default where the device has it natively."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Apart from the run's seed, so that runs can share a PRM."""
+
+    @model_validator(mode="after")
+    def _suits_a_forest(self) -> Self:
+        if self.is_forest and (
+            unused := [key for key in ("lora", "trajectory_weight", "rename") if getattr(self, key)]
+        ):
+            raise ValueError(f"a forest takes no `{unused[0]}`")
+        return self
+
+    @property
+    def is_forest(self) -> bool:
+        return self.backbone == ForestPRM.kind
+
+    def check_knowledge(self, has_knowledge: bool) -> None:
+        if self.is_forest and has_knowledge:
+            raise UserError("A forest reads the problem's context, and no knowledge base. Leave `knowledge` out.")
 
     @property
     def uses_bf16(self) -> bool:
@@ -81,11 +111,22 @@ class AgentSettings(Settings):
 
 def train_prm(
     traces: Sequence[LabelledTrace], knowledge: Sequence[Passage], settings: ClassifierTraining
-) -> Classifier:
+) -> Classifier | ForestPRM:
+    settings.check_knowledge(bool(knowledge))
     check_labels(traces, settings)
-    prm = untrained_prm(knowledge, settings)
-    fit_prm(prm, traces, settings)
-    return prm
+    if not settings.is_forest:
+        fit_prm(prm := untrained_prm(knowledge, settings), traces, settings)
+        return prm
+    trained, held_out = _split(traces, settings)
+    reading = ForestSettings(with_context=settings.evidence.report > 0)
+    forest = train_forest(trained, reading, settings.balance is not False, settings.seed)
+    _report_quality(forest, held_out)
+    return forest
+
+
+def _split(traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> tuple[Sequence[LabelledTrace], ...]:
+    trained, held_out = hold_out(traces)
+    return labelled_by_outcome(trained) if settings.supervision == "outcome" else trained, held_out
 
 
 def check_labels(traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
@@ -111,20 +152,18 @@ def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, he
     config.update(dict.fromkeys(_DROPOUTS, 0.0))
     with explaining_load_errors(name), unsharded():
         model = kind.loader.from_pretrained(name, config=config, dtype=dtype, ignore_mismatched_sizes=True)
-    if kind is GroundedPRM:
+    if has_token_types(config):
         _add_match_types(model)
     reading = ReadingSettings(**settings.model_dump(include=set(ReadingSettings.model_fields)))
     return kind(model, load_tokenizer(name), knowledge, reading)
 
 
 def _kind(name: str, config: Any) -> type[Classifier]:
-    if getattr(config, "type_vocab_size", 0):
+    if has_token_types(config) or (type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder):
         return GroundedPRM
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_MASKED_LM_MAPPING:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
         return CausalPRM
-    raise UserError(
-        f"prm.training.backbone: {name} has no token types. Use a BERT, RoBERTa or ELECTRA encoder, or a causal model."
-    )
+    raise UserError(f"prm.training.backbone: {name} is neither an encoder, such as BERT, nor a causal model.")
 
 
 def _add_match_types(model: PreTrainedModel) -> None:
@@ -139,10 +178,10 @@ def _add_match_types(model: PreTrainedModel) -> None:
 
 
 def fit_prm(prm: Classifier, traces: Sequence[LabelledTrace], settings: ClassifierTraining) -> None:
-    trained, held_out = hold_out(traces)
-    if settings.supervision == "outcome":
-        trained = labelled_by_outcome(trained)
+    trained, held_out = _split(traces, settings)
     targets = [TraceTargets.of(item, with_trajectory=bool(settings.trajectory_weight)) for item in trained]
+    if settings.balance:
+        balance_within_questions(targets)
     examples, dropped = step_examples(prm, targets, settings.rename, settings.seed)
     if not examples:
         raise UserError(
@@ -179,30 +218,31 @@ def classifier_loss(prm: Classifier, second_weight: float, model: nn.Module, bat
     logits = prm.logits(model, [example.input for example in batch]).split([len(each.steps) for each in batch])
     losses = []
     for own, example in zip(logits, batch, strict=True):
-        losses.append(_known_cross_entropy(own[:, STEP], example.steps))
+        losses.append(_known_cross_entropy(own[:, STEP], example.steps, example.weights))
         if second_weight:
             losses.append(second_weight * _known_cross_entropy(own[:, TRAJECTORY], example.second_head))
     return torch.stack(losses).sum() / len(batch)
 
 
-def _known_cross_entropy(logits: Tensor, targets: Sequence[float]) -> Tensor:
+def _known_cross_entropy(logits: Tensor, targets: Sequence[float], weights: Sequence[float] = ()) -> Tensor:
     """The mean over the targets that are not NaN."""
     wanted = logits.new_tensor(targets)
     known = ~wanted.isnan()
-    total = nn.functional.binary_cross_entropy_with_logits(logits[known], wanted[known], reduction="sum")
+    weight = logits.new_tensor(weights)[known] if weights else None
+    total = nn.functional.binary_cross_entropy_with_logits(logits[known], wanted[known], weight, reduction="sum")
     return total / known.sum().clamp(min=1)
 
 
-def _report_quality(prm: Classifier, held_out: Sequence[LabelledTrace]) -> None:
+def _report_quality(prm: Classifier | ForestPRM, held_out: Sequence[LabelledTrace]) -> None:
     """Training can settle on one score for every step, and RL would then go on as if it had no PRM."""
-    if prm.model.device.type == "cpu" and torch.cuda.is_available():  # after DeepSpeed, it is in the host's memory
-        return
+    if isinstance(prm, Classifier) and prm.model.device.type == "cpu" and torch.cuda.is_available():
+        return  # after DeepSpeed, it is in the host's memory
     verdicts = prm.score([labelled.trace for labelled in held_out])
     counted = counted_steps([(labelled, verdict.scores) for labelled, verdict in zip(held_out, verdicts, strict=True)])
     steps = [(step.score, step.label) for step in counted if step.score is not None]
     if (auroc := BinaryScores(steps).auroc()) is None:
         return
-    logger.info("The PRM's AUROC is %.2f on %d steps of traces that it was not trained on.", auroc, len(steps))
+    logger.info("The PRM's AUROC is %.2f on %d steps for questions that it was not trained on.", auroc, len(steps))
     if auroc < _USABLE_AUROC:
         logger.warning("It has learnt little. Label more traces, or lower its learning rate.")
 
@@ -237,6 +277,7 @@ def train_agent(
 
 
 def check_agent_training(training: ClassifierTraining, has_knowledge: bool) -> None:
+    training.check_knowledge(has_knowledge)
     if not has_knowledge:
         raise UserError("An agent searches a knowledge base. Give it one, as `knowledge`.")
     if training.trajectory_weight or training.supervision != "steps":
