@@ -24,16 +24,15 @@ from rlprm.runs.storage import publish, staging, write_text
 from rlprm.scorers.evidence import Retriever
 from rlprm.scorers.saved import Calibration
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
-from rlprm.trainers.supervised.prm import ClassifierTraining, fit_prm, train_prm, untrained_prm
+from rlprm.trainers.supervised.prm import ClassifierTraining, fit_prm, untrained_prm
 
 LABELLED_STEPS = 6000
 JUDGED_TRACES = 60
 READING = {"calculator": True, "named_cells": True, "terms": 8}
 GROUNDED = ["finance-retrieved", "maths-retrieved"]
-ARMS = [*GROUNDED, "finance-none", "maths-none", "finance-shuffled", "finance-judge", "finqa-none"]
+ARMS = [*GROUNDED, "finance-none", "maths-none", "finance-shuffled", "finance-judge"]
 SETS = ["planted-seen", "planted-unseen", "135M-seen", "135M-unseen", "360M-unseen", "processbench", "finqa"]
 MEASURED_ON = {
-    "finqa-none": ["finqa"],
     "finance-judge": [name for name in SETS if name not in ("135M-seen", "360M-unseen")],
 }
 
@@ -78,10 +77,6 @@ class Study:
         return load_scorer(folder)
 
     def _train(self, domain, evidence, folder):
-        if domain == "finqa":  # outside the comparison: it has other labels, and fewer
-            settings = ClassifierTraining(evidence={"report": 3})
-            train_prm(sets.finqa_training_traces(self.data / "finqa"), [], settings).save(folder)
-            return
         traces = sets.training_traces(domain, LABELLED_STEPS)
         totals = accumulate(sum(label is not None for label in item.labels) for item in traces)
         traces = [item for item, total in zip(traces, totals, strict=True) if total <= LABELLED_STEPS]

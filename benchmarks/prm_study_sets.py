@@ -3,10 +3,8 @@
 import re
 from dataclasses import replace
 from functools import cache
-from random import Random
 
 from rlprm.files.records import read_records
-from rlprm.labelling import up_to_first_error
 from rlprm.labelling.corruptions import corrupted_traces
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import Labeller, LabelSettings
@@ -83,23 +81,6 @@ def finqa_programs(folder):
         unknown = (None,) * len(steps)
         traces.append(LabelledTrace(Trace(problem.query, steps), unknown, unknown, outcome=right))
     return traces
-
-
-def finqa_training_traces(folder):
-    """From no filing (company and year) that a measured program is about: planted errors, and a model's real ones.
-
-    A real program is taken to go wrong at its first step that the gold one lacks.
-    """
-    measured = {problem.id.rpartition("/")[0] for problem, _, _ in predictions(folder, "example")}
-    problems = [problem for problem, _ in finqa_problems(folder).values() if problem.reference.steps]
-    problems = {problem.id: problem for problem in problems if problem.id.rpartition("/")[0] not in measured}
-    traces = corrupted_traces(list(problems.values()), 2 * len(problems), seed=0)
-    for problem, steps, right in predictions(folder, "errors"):
-        if problem.id in problems and not right:
-            for own in (steps, problem.reference.solution):
-                labels = up_to_first_error([step in problem.reference.solution for step in own])
-                traces.append(LabelledTrace(Trace(problem.query, own), tuple(labels), (None,) * len(own)))
-    return Random(0).sample(traces, len(traces))
 
 
 def predictions(folder, name):

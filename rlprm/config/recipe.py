@@ -130,7 +130,7 @@ class Recipe(Settings):
     """Supervised training on gold steps, before RL."""
     rewards: list[RewardSpec] = Field(min_length=1)
     prm_check: PrmCheckSettings | None = PrmCheckSettings()
-    """Before RL, each PRM must rank the policy's rollouts better than length and majority voting do."""
+    """Before RL, each PRM must rank the policy's rollouts as well as length and majority voting do."""
     trainer: dict[str, Any]
     """`algorithm` (grpo or ppo), and the arguments of its config."""
     budget: Budget | None = None
@@ -168,7 +168,7 @@ class Recipe(Settings):
 
     def check_resumes(self, folder: RunFolder, may_change: Sequence[str]) -> None:
         """That this is the folder's recipe, but for the keys that `may_change`."""
-        left_out = nest(dict.fromkeys(["output_dir", *may_change], True))
+        left_out = nest(dict.fromkeys(["output_dir", "prm_check", *may_change], True))
         old, new = (recipe.model_dump(exclude=left_out) for recipe in (saved_recipe(folder.recipe), self))
         if changed := [key for key in old if old[key] != new[key]]:
             raise UserError(

@@ -96,7 +96,8 @@ def rows_and_sentences(context: str) -> tuple[list[TableRow], list[str]]:
     written = [TableRow.read(line) for line in context.split("\n")]
     pieces = [each for each in _pieces(context) if each.row or not written[each.span.line]]
     rows = [*(each.row for each in pieces), *written]
-    return list(filter(None, rows)), [each.passage.text for each in pieces if not each.row]
+    labels = [row.label for row in written if row and _AMOUNT.search(row.label)]  # as in "5.25% notes"
+    return list(filter(None, rows)), [*(each.passage.text for each in pieces if not each.row), *labels]
 
 
 def sentences_of(line: str) -> list[str]:

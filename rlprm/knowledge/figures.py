@@ -10,8 +10,9 @@ from rlprm.arithmetic import NUMBER, to_decimal
 from rlprm.knowledge.contexts import rows_and_sentences
 from rlprm.knowledge.tables import TableRow, plain_figure, years_in
 
-_FIGURE = re.compile(rf"(?P<sign>(?<![\w)%])-)?(?P<digits>{NUMBER})(?P<percent> ?%)?")
+_FIGURE = re.compile(rf"(?P<sign>(?<![\w)%])-)?(?P<currency>[$€£] ?)?(?P<digits>{NUMBER})(?P<percent> ?%)?")
 _WORDS_BEFORE, _WORDS_AFTER = 12, 6
+_REACH = 200  # characters
 
 
 class Figure(NamedTuple):
@@ -51,18 +52,15 @@ def _in_prose(text: str, passage: int) -> Iterator[Figure]:
     """A figure's year is the nearest. If there are as many years as amounts, they pair off, as with "respectively"."""
     figures = list(_FIGURE.finditer(text))
     years = [found for found in figures if years_in(found[0])]
-    amounts = [found for found in figures if found not in years and (found["percent"] or _is_money(found, text))]
+    amounts = [found for found in figures if found["percent"] or found["currency"]]
     paired = dict(zip(amounts, years, strict=True)) if len(amounts) == len(years) else {}
     for place, found in enumerate(figures):
-        year = paired.get(found) or min(years, key=lambda each: abs(each.start() - found.start()), default=None)
-        around = [*text[: found.start()].split()[-_WORDS_BEFORE:], *text[found.end() :].split()[:_WORDS_AFTER]]
+        nearest = paired.get(found) or min(years, key=lambda each: abs(each.start() - found.start()), default=None)
+        before, after = text[max(found.start() - _REACH, 0) : found.start()], text[found.end() : found.end() + _REACH]
+        subject = " ".join([*before.split()[-_WORDS_BEFORE:], *after.split()[:_WORDS_AFTER]])
         yield Figure(
-            _value(found), bool(found["percent"]), passage, place, " ".join(around), year and years_in(year[0])[0]
+            _value(found), bool(found["percent"]), passage, place, subject, nearest and years_in(nearest[0])[0]
         )
-
-
-def _is_money(found: re.Match[str], text: str) -> bool:
-    return text[: found.start()].rstrip().endswith(("$", "€", "£"))
 
 
 def _value(found: re.Match[str]) -> Decimal:

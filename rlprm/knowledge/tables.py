@@ -13,7 +13,7 @@ _BARE_YEAR = re.compile(r"(?:19|20)\d\d(?:\s*[-\u2013/]\s*\d{2,4})?(?:\s*\(\s*\w
 _FIGURE = re.compile(r"[^\w']*\d[\d\W]*(?:thousand|million|billion|[kmx]|bn|bps)?(?:\s*\(.*\))?\W*", re.IGNORECASE)
 _NIL = re.compile(r"\W*[-\u2012-\u2015]\W*")
 _UNIT = re.compile(r"thousand|million|billion|000|[$€£%]", re.IGNORECASE)
-_WRITTEN_ROW = re.compile(r"([^=]+): ([^=:]+ = [^=;]{1,40}(?:; .*)?)")
+_WRITTEN_ROW = re.compile(rf"([^=]+): ([^=:]+ = -?{NUMBER}%?(?:; .*)?)")
 _MARKDOWN_RULE = re.compile(r"[\s|:]*---[-\s|:]*")
 
 # For writing a row in few tokens.

@@ -1,17 +1,17 @@
 """Labels that cost no sampling and no judge: a step is right if a right solution reaches the same values."""
 
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, product
 
 from more_itertools import map_reduce
 
-from rlprm.arithmetic import KEYBOARD_SYMBOLS, NUMBER, decimal_places, numbers_in, rounds_to, to_decimal
+from rlprm.arithmetic import CONSTANT, decimal_places, numbers_in, rounds_to, to_decimal
 from rlprm.labelling import Solution, up_to_first_error
+from rlprm.tools.calculator import equations
 from rlprm.types import LabelledTrace, Query
 
-_RESULT = re.compile(rf"=\s*\\?[$€£]?\s*(-?)\\?[$€£]?({NUMBER})(?!\.?\d|[%)]?\s*[-+*/^x]\s*[$€£(]*\d)")
 _SCALES = (0, 2, -2)  # a share may be written as a percentage
 
 
@@ -26,8 +26,8 @@ def _labelled(solution: Solution, siblings: Sequence[Solution]) -> LabelledTrace
         return solution.labelled([True] * len(solution.steps))
     query, gold = solution.problem.query, solution.problem.reference.steps
     if not (right := [steps for steps in (gold, *(each.steps for each in siblings)) if steps]):
-        return solution.dropped("the problem has no gold steps, and is never solved")
-    known = {value for steps in right for values in _derived(query, steps) for value in values}
+        return replace(solution.dropped("the problem has no gold steps, and is never solved"), outcome=False)
+    known = set().union(*(value for steps in right for values in _derived(query, steps) for value in values))
     labels = [
         all(_is_among(value, known) for value in values) if values else step in chain(*right) or None
         for step, values in zip(solution.steps, _derived(query, solution.steps), strict=True)
@@ -35,16 +35,17 @@ def _labelled(solution: Solution, siblings: Sequence[Solution]) -> LabelledTrace
     return solution.labelled(up_to_first_error([*labels[:-1], False]))  # at the latest, the answer is wrong
 
 
-def _derived(query: Query, steps: Sequence[str]) -> Iterator[list[Decimal]]:
-    """For each step, its equations' results. Without equations, the numbers that nothing before it has."""
+def _derived(query: Query, steps: Sequence[str]) -> Iterator[list[set[Decimal]]]:
+    """For each step, the readings of each of its results. Without equations, those are its new numbers, of any sign."""
     seen = set(numbers_in(f"{query.asked} {query.context}"))
     for step in steps:
-        results = [to_decimal(sign + digits) for sign, digits in _RESULT.findall(step.translate(KEYBOARD_SYMBOLS))]
-        yield results or [number for number in numbers_in(step) if number not in seen]
+        new = [n for n in numbers_in(step.replace("%", "")) if n not in seen and not CONSTANT.fullmatch(str(n))]
+        yield [{to_decimal(result)} for _, result in equations(step)] or [{number, -number} for number in new]
         seen.update(numbers_in(step))
 
 
-def _is_among(value: Decimal, known: set[Decimal]) -> bool:
+def _is_among(readings: set[Decimal], known: set[Decimal]) -> bool:
     """Either of two values may be the other, rounded to three digits or more."""
-    pairs = (sorted((value.scaleb(scale), other), key=decimal_places) for scale in _SCALES for other in known)
+    scaled = [value.scaleb(scale) for value in readings for scale in _SCALES]
+    pairs = (sorted(pair, key=decimal_places) for pair in product(scaled, known))
     return any(short == long or (len(short.as_tuple().digits) > 2 and rounds_to(long, short)) for short, long in pairs)

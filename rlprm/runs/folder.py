@@ -185,7 +185,8 @@ def _new_folder(name: str) -> Path:
 def write_card(folder: Path, title: str, base: str, facts: Mapping[str, object], usage: str, limits: str) -> None:
     """In the Hub's format. Empty facts are left out. `usage` is Python, in which FOLDER stands for the folder."""
     is_adapter = (folder / "adapter_config.json").is_file()
-    metadata = {"library_name": "peft" if is_adapter else "transformers", "tags": ["rlprm"]}
+    library = "peft" if is_adapter else "transformers" if (folder / "config.json").is_file() else "rlprm"
+    metadata = {"library_name": library, "tags": ["rlprm"]}
     rows = {"Base model": shareable(base), **facts, "Made with": f"rlprm {version('rlprm')}"}
     sections = [
         f"---\n{dump_yaml(metadata | ({'base_model': base} if shareable(base) == base and '/' in base else {}))}---",

@@ -3,7 +3,6 @@
 Saved forests know features by name. To change what one means, give it a new name.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from functools import lru_cache
@@ -14,14 +13,12 @@ from rlprm.knowledge.figures import Figure, figures_of
 from rlprm.knowledge.retrieval import Index, tokenize
 from rlprm.knowledge.tables import years_in
 from rlprm.scorers.working import Operation, Term, Working, form_of, operands_of, without_percent_factor
-from rlprm.tasks.answers import extract_answer
+from rlprm.tasks.answers.extraction import final_answers
 from rlprm.tasks.answers.quantities import find_quantities
 from rlprm.tools.calculator import check_equations
 from rlprm.types import Passage, Query, Trace
 
 Features = dict[str, float]
-
-_STATES_ANSWER = re.compile(r"\W*(?:final )?answer\b|####|.*\\boxed", re.IGNORECASE)
 
 
 class _Question:
@@ -63,22 +60,23 @@ def step_features(trace: Trace, with_context: bool = True) -> list[Features]:
         own = question.features() | {
             "follows the answer": has_answered,
             "words": len(step.split()),
+            "numbers": len(numbers_in(step)),
             "equations": len(results),
             "false equation": any(", not " in said or "cannot" in said for said in check_equations(step)),
             "numbers from nowhere": sum(not (working.result(each) or working.result(-each)) for each in new),
         }
         seen.update(numbers_in(step))
-        if _STATES_ANSWER.match(step):
-            own, has_answered = own | {"is the answer": 1} | _answer(question, working, step), True
+        answers, is_stated = final_answers(step)
+        if is_stated:
+            own, has_answered = own | {"is the answer": 1} | _answer(question, working, " or ".join(answers)), True
         elif results:
             own |= _calculation(question, *results[-1])
         found.append({name: float(value) for name, value in own.items() if value})
     return found
 
 
-def _answer(question: _Question, working: Working, step: str) -> Features:
+def _answer(question: _Question, working: Working, answer: str) -> Features:
     """An answer that restates a result is judged by all that went into that result."""
-    answer = (extract_answer(step) or "").rstrip(". ")
     if len(quantities := find_quantities(answer)) != 1:
         return {"answer is no number": 1}
     ((quantity, _, end),) = quantities
@@ -86,7 +84,7 @@ def _answer(question: _Question, working: Working, step: str) -> Features:
     own: Features = {
         "answer is a percentage": quantity.is_percentage,
         "answer has a scale": quantity.scale > 1,
-        "answer goes on": end < len(answer),
+        "answer goes on": end < len(answer.rstrip(". ")),
     }
     for how, restated in {"a result": value, "100 times a result": value.scaleb(-2), "minus a result": -value}.items():
         if term := working.result(restated):

@@ -11,7 +11,7 @@ from rlprm.knowledge.figures import Figure
 from rlprm.tools.calculator import equations
 
 _CONSTANTS = {*range(13), 100, 1000, 1_000_000}
-_MOST_OPERANDS = 32  # an expression that reuses results can double with each step
+_LARGEST_TERM = 64  # an expression that reuses results can double with each step
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^"}
 
 
@@ -43,13 +43,13 @@ class Working:
         """The result of each of its equations, as written, with all that went into it."""
         before = len(self.results)
         for left, result in equations(step):
-            if len(operands_of(term := self._term(parse_expression(left)))) <= _MOST_OPERANDS:
+            if _size(term := self._term(parse_expression(left))) <= _LARGEST_TERM:
                 self.results.append((to_decimal(result), term))
         return self.results[before:]
 
     def result(self, value: Decimal) -> Term | None:
         """The latest that `value` restates, perhaps rounded."""
-        may_be_rounded = len(value.as_tuple().digits) > 1
+        may_be_rounded = len(value.as_tuple().digits) > 1 and value not in _CONSTANTS
         for result, term in reversed(self.results):
             if result == value or (may_be_rounded and rounds_to(result, value)):
                 return term
@@ -73,6 +73,8 @@ class Working:
                 return self.result(value) or self.operand(value, text.endswith("%"), is_factor)
             case ast.UnaryOp(symbol, ast.Constant() as number):
                 return self._term(number, is_factor, -1 if isinstance(symbol, ast.USub) else 1)
+            case ast.BinOp(left, ast.Mult(), ast.Constant("100")):  # though an earlier result may be 100 too
+                return Operation("*", (self._term(left), Operand(Decimal(100), False, "constant")))
             case ast.BinOp(left, symbol, right):
                 parts = self._term(left), self._term(right, isinstance(symbol, ast.Mult | ast.Div))
                 return Operation(_SYMBOLS[type(symbol)], parts)
@@ -84,6 +86,10 @@ class Working:
 
 def operands_of(term: Term) -> list[Operand]:
     return [term] if isinstance(term, Operand) else [each for part in term.parts for each in operands_of(part)]
+
+
+def _size(term: Term) -> int:
+    return 1 if isinstance(term, Operand) else 1 + sum(map(_size, term.parts))
 
 
 def without_percent_factor(term: Term) -> Term:

@@ -99,8 +99,8 @@ def check_equations(step: str) -> Iterator[str]:
 
 
 def equations(step: str) -> list[tuple[str, str]]:
-    """Each calculation that comes to one number, and that number without any percent sign."""
-    sides = _sides(_in_plain_notation(step))
+    """Each calculation that comes to one number, and that number without any percent sign or scale."""
+    sides = _sides(_in_plain_notation(re.sub(r"(?<=\d) (?:thousand|[mb]illion)\b", "", step)))
     return [(left, number[1]) for left, right in sides if (number := _NUMBER.fullmatch(right))]
 
 

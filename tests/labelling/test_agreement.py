@@ -28,6 +28,10 @@ def labels(*steps, gold=GOLD, sibling=None):
         ("640 - 480 = 160, and 160 / 640 = 0.25", False),
         ("Sales rose by 170.", False),
         ("Sales were 640.", None),
+        ("Step 1: sales in 2024 = 640", None),
+        ("Rise = 1,640 - 1,480 = 160", True),
+        ("Rise = $640 million - $480 million = $160 million", True),
+        ("Rise = -480 - (-640) = 160", True),
     ],
 )
 def test_a_step_is_right_if_the_gold_derivation_reaches_its_values(step, right):
@@ -45,4 +49,4 @@ def test_a_right_sibling_vouches_for_another_route():
 
 def test_with_nothing_to_compare_a_solution_is_kept_without_labels():
     item = labels("640 - 480 = 160", "Answer: 160", gold=())
-    assert item.labels == (None, None) and "never solved" in item.about["dropped"]
+    assert item.labels == (None, None) and item.outcome is False and "never solved" in item.about["dropped"]

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from tiny import save_guessing_policy
 
+from rlprm.metrics.solutions import evaluate_solutions
+from rlprm.pipeline.train.prm_check import fault_of
 from rlprm.rewards.process import ProcessReward
 from rlprm.types import Verdict
 
@@ -43,11 +45,23 @@ def test_a_prm_that_beats_the_baselines_trains_and_its_figures_are_kept(train):
     assert found["auroc_within_question"] == 1 and found["baselines"]["length"]["auroc_within_question"] < 1
 
 
-def test_one_that_does_not_stops_the_run_and_leaves_its_folder_free(train):
+def test_one_that_does_not_stops_the_run_before_any_update(train):
     said = train(lambda right: 1 - right, status=2).err
-    assert "no better than length and majority" in said and "prm.labels" in said and not any(Path("run").iterdir())
-    assert "no better than" in train(lambda right: 1 - right, "--prm_check.stop", "false").err
-    assert Path("run/summary.json").exists()
+    assert "worse than the majority baseline" in said and "prm.labels" in said
+    assert Path("run/prm_check.json").exists() and not Path("run/rollouts.jsonl").exists()
+    assert "worse than" in train(lambda right: 1 - right, "--prm_check.stop", "false", "--output_dir", "anyway").err
+    assert Path("anyway/summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "length", "majority", "fault"),
+    [(1, 0.5, 1, None), (0.8, 0.9, 0.7, "worse than the length"), (0.5, 0.5, 0.4, "no better than chance")],
+)
+def test_a_tie_passes_unless_it_is_at_chance(own, length, majority, fault):
+    metrics = evaluate_solutions([]) | {"mixed_questions": 8, "auroc_within_question": own}
+    for name, auroc in {"length": length, "majority": majority}.items():
+        metrics["baselines"][name]["auroc_within_question"] = auroc
+    assert fault in fault_of("prm", metrics) if fault else fault_of("prm", metrics) is None
 
 
 def test_too_few_mixed_questions_are_no_finding(train):

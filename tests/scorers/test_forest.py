@@ -36,6 +36,7 @@ def test_the_features_that_saved_forests_rely_on():
         **dict.fromkeys(["least share of a name that is asked", "mean share of a name that is asked"], 1),
         "years asked": 2,
         "words": 2,
+        "numbers": 2,
         "operands": 3,
         "share of its rows that is used": 2 / 3,
     }
@@ -62,6 +63,8 @@ def test_an_answer_is_judged_alike_in_one_step_or_several(context):
         ("640 - 500 = 150", "false equation"),
         ("(640 + 500) / 3 = 380", "form miscounted mean"),
         ("640 - 500 = 140|Answer: 104", "answer from nowhere"),
+        ("640 - 500 = 140|The answer is 500.", "answer from cell"),
+        ("640 - 500 = 140\nAnswer: 500", "answer from cell"),
         ("640 - 500 = 140|Answer: -140", "answer is minus a result"),
         ("640 - 500 = 140|Answer: 140|Or not.", "follows the answer"),
     ],
@@ -71,13 +74,35 @@ def test_each_mistake_leaves_its_sign(context, steps, sign):
     assert sign not in last("640 - 500 = 140", "Answer: 140", context=context)
 
 
-_PIECES = [*"+-*/^()=%,.<", " ", "0", "2", "640", "1,000", "9" * 45, "max(", "abs(", "Answer: ", "1/3", "1e99", "\n"]
+NUMBERS = st.sampled_from(["0", "2", "100", "640", "-52", "1,000", "8%", "9" * 45, "1/3", "1e99"])
+EXPRESSIONS = st.recursive(
+    NUMBERS,
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(
+            ["{} + {}", "({} - {})", "{} / {}", "{} * {}", "{}^{}", "-({})", "max({}, {})", "{} < {}", "abs()"]
+        ),
+        inner,
+        inner,
+    ),
+    max_leaves=5,
+)
+STEPS = st.builds("{} = {}".format, EXPRESSIONS, NUMBERS) | EXPRESSIONS.map("Answer: {}".format) | st.text(max_size=9)
 
 
-@given(st.lists(st.lists(st.sampled_from(_PIECES), max_size=12).map("".join), max_size=4))
+@given(st.lists(STEPS, max_size=4))
 def test_any_text_has_features_and_later_steps_change_none(steps):
     found = step_features(Trace(Query(QUESTION, TABLE), tuple(steps)))
     assert len(found) == len(steps) and found[:-1] == step_features(Trace(Query(QUESTION, TABLE), tuple(steps[:-1])))
+
+
+def test_a_percent_factor_is_no_earlier_result():
+    assert last("600 - 500 = 100", "100 / 500 * 100 = 20")["form ((x1 - x2) / x2)"]
+
+
+@pytest.mark.parametrize("context", ["Sales were $640. Note: FY = fiscal year", "640.5% notes: 2024 = 7; 2023 = 640"])
+def test_no_figure_is_lost_where_prose_looks_like_a_row(context):
+    assert "operand from nowhere" not in last(f"640 + {640.5 if '%' in context else 640} = 9", context=context)
 
 
 def test_a_result_that_is_reused_at_every_step_stays_small():

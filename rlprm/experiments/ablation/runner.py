@@ -172,7 +172,10 @@ class Runner:
                 pass
         file, log = folder.path.with_suffix(".yaml"), folder.path.with_suffix(".log")
         # Compared as settings, since a later release may write the same recipe with more keys.
-        is_same = file.exists() and saved_recipe(file).to_yaml() == recipe.to_yaml()
+        changes_no_result = {"prm_check": recipe.prm_check}
+        is_same = (
+            file.exists() and saved_recipe(file).model_copy(update=changes_no_result).to_yaml() == recipe.to_yaml()
+        )
         if is_same and folder.is_finished:
             return measurements(folder)
         resume = is_same and any(folder.path.glob(CHECKPOINTS))

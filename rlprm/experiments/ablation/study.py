@@ -208,7 +208,8 @@ def _running_seconds(study: Study, row: RunResult, summary: dict[str, Any]) -> f
     answers += (job.recipe.budget.validations + measures_start) * validation
     share = design.settings.tuning.share if design.settings.tuning else 0
     trials = len(design.trials(row.arm)) * (share * training + validation * answering)
-    return len(design.arms[row.arm][0]) * (training + answers * answering) + trials
+    checking = devices * summary["seconds_by_phase"].get("prm_check", 0)
+    return len(design.arms[row.arm][0]) * (training + checking + answers * answering) + trials
 
 
 def _prm_seconds(study: Study, arm: str, summary: dict[str, Any]) -> float:

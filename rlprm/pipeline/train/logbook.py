@@ -116,7 +116,7 @@ class Logbook(ExitStack):
                     self.folder.append(PREDICTIONS, rows)
 
     def record_prm_checks(self, checks: Mapping[str, Any]) -> None:
-        if checks and self.is_main:
+        if self.is_main:
             write_text(self.folder.path / PRM_CHECK, json.dumps(checks, indent=2) + "\n")
 
     def conclude(self, facts: Mapping[str, Any], manner: str = "greedy") -> str:

@@ -19,14 +19,14 @@ from trl.generation import vllm_generation
 from rlprm.config.data import load_datasets
 from rlprm.config.recipe import algorithm, build_tools, make_config, model_options, trainer_class, validate_recipe
 from rlprm.config.resolve import RecipePaths
-from rlprm.config.rewards import build_rewards, open_prms
+from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
 from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.models.loading import device_name, load_policy, load_tokenizer
 from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.logbook import Logbook
 from rlprm.pipeline.train.memory import MemoryEstimate, Parallelism
-from rlprm.pipeline.train.prm_check import check_prms
+from rlprm.pipeline.train.prm_check import PrmCheck
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import check_options
 from rlprm.runs.folder import ROLLOUTS, RunFolder
@@ -137,16 +137,11 @@ def run(job: Job) -> str | None:
         _check_cache_is_shared([policy, *(prm.path for prm in prms.values() if prm.path)])
 
         stopper = StopOnRequest(folder.path)  # before colocated vLLM makes a lone process look like a rank
-        args = make_config(recipe, str(folder.path))  # anew, since a stage's own trainer resets accelerate's state
-        open_prms(job.rewards, prms)
-        if not checkpoint:
-            with stopwatch.phase("evaluation"):
-                steering = [each.reward for each in job.rewards if each.name in prms and each.weight]
-                logbook.record_prm_checks(check_prms(job, policy, steering))
-        trainer = _build_trainer(job, policy, args)
+        trainer = _build_trainer(job, policy, prms, folder.path)
         if recipe.budget:
             trainer.add_callback(SpendBudget(recipe.budget, trainer.rollout_log, validates=bool(job.data.validation)))
         trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
+        trainer.add_callback(PrmCheck(job, trainer, logbook))
         trainer.add_callback(_Record(trainer, logbook))
         show_progress(trainer, algorithm(recipe).upper())
         if logbook.is_main:
@@ -176,9 +171,11 @@ def run(job: Job) -> str | None:
         return logbook.conclude(facts) if logbook.is_main else None
 
 
-def _build_trainer(job: Job, policy: str, args: GRPOConfig) -> GRPOTrainer:
+def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: Path) -> GRPOTrainer:
     recipe = job.recipe
+    args = make_config(recipe, str(output_dir))  # anew, since a stage's own trainer resets accelerate's state
     args.reward_weights = [each.weight for each in job.rewards]
+    open_prms(job.rewards, prms)
     transformers.set_seed(recipe.seed)
     return trainer_class(recipe)(
         load_policy(policy, recipe.lora, model_options(recipe)),

@@ -33,7 +33,7 @@ from rlprm.models.packing import enable_sharing, share_if_possible
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend
-from rlprm.rollout.chains import Chains
+from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.remote import vllm_backend
 from rlprm.rollout.steps import StepSettings
@@ -55,7 +55,7 @@ from rlprm.trainers.rl.inputs import (
     training_rows,
 )
 from rlprm.trainers.rl.logs import RolloutLog
-from rlprm.types import Problem
+from rlprm.types import Group, Problem
 
 _SCHEDULE, _TRUST = "Schedule", "Trust"
 """Keys among the states that a checkpoint keeps in trainer_state.json."""
@@ -324,6 +324,13 @@ class GRPOTrainer(CheckpointingTrainer):
         grader, size = self.rewards.grader, self.args.per_device_eval_batch_size
         grader.check([problem for problem in problems if problem.reference.answer or not rewards])
         return predict_answers(self._backend(), self.chains, grader, problems, size, rewards)
+
+    def sample(self, problems: Sequence[Problem], size: int) -> list[Group]:
+        """`size` independent rollouts for this rank's share of the problems. Every rank must call it."""
+        places = range(self.args.process_index, len(problems), self.args.world_size)
+        with self._backend() as backend:
+            policy = FrozenPolicy("policy", backend, self.chains, self.args.per_device_eval_batch_size)
+            return policy.sample([problems[n] for n in places], size, [(self.args.seed, n) for n in places])
 
     def _validation_sets(self, datasets: Any) -> dict[str, tuple[list[Problem], RewardManager]]:
         named = {} if datasets is None else datasets if isinstance(datasets, Mapping) else {"": datasets}

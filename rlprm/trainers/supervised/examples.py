@@ -56,6 +56,10 @@ class PrmExample:
     second_head: tuple[float, ...]
     weights: tuple[float, ...]
 
+    @property
+    def known_steps(self) -> int:
+        return sum(not isnan(target) for target in self.steps)
+
 
 def balance_within_questions(items: Sequence[TraceTargets]) -> None:
     """Makes right and wrong steps weigh the same, so that a PRM cannot score by difficulty.

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse
 from math import inf, isnan, nan
@@ -118,7 +119,7 @@ def train_prm(
         fit_prm(prm := untrained_prm(knowledge, settings), traces, settings)
         return prm
     trained, held_out = _split(traces, settings)
-    reading = ForestSettings(with_context=settings.evidence.report > 0)
+    reading = ForestSettings(with_context=bool(settings.evidence.report or settings.evidence.operands))
     forest = train_forest(trained, reading, settings.balance is not False, settings.seed)
     _report_quality(forest, held_out)
     return forest
@@ -183,6 +184,8 @@ def fit_prm(prm: Classifier, traces: Sequence[LabelledTrace], settings: Classifi
     if settings.balance:
         balance_within_questions(targets)
     examples, dropped = step_examples(prm, targets, settings.rename, settings.seed)
+    if settings.balance:  # the loss takes each example's mean, which would undo it
+        examples = [replace(each, weights=tuple(each.known_steps * w for w in each.weights)) for each in examples]
     if not examples:
         raise UserError(
             f"No labelled step fits the PRM's {settings.max_tokens} tokens. Raise `prm.training.max_tokens`."
@@ -280,8 +283,10 @@ def check_agent_training(training: ClassifierTraining, has_knowledge: bool) -> N
     training.check_knowledge(has_knowledge)
     if not has_knowledge:
         raise UserError("An agent searches a knowledge base. Give it one, as `knowledge`.")
-    if training.trajectory_weight or training.supervision != "steps":
-        raise UserError("An agent learns from step labels alone. Leave out `trajectory_weight` and `supervision`.")
+    if training.trajectory_weight or training.balance or training.supervision != "steps":
+        raise UserError(
+            "An agent learns from step labels alone. Leave out `trajectory_weight`, `balance` and `supervision`."
+        )
 
 
 def _fit_agent(prm: Classifier, items: Sequence[TraceTargets], training: ClassifierTraining) -> None:
