@@ -14,6 +14,7 @@ from rlprm import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.metrics.estimates import mean_interval
 from rlprm.metrics.solutions import best_is_right, evaluate_solutions
+from rlprm.metrics.steps import question_key
 from rlprm.pipeline.loading import load_recipe
 from rlprm.pipeline.prm.scoring import describe_solutions, scored_by, solutions
 from rlprm.pipeline.stages import Labelling, starting_policy
@@ -53,12 +54,13 @@ def main():
         for evidence in ({}, {"report": 0})
     )
     figures, without = evaluate_solutions(grounded), evaluate_solutions(blind)
+    answered = len({each.question for each in grounded}) / len(set(map(question_key, test)))  # the rest were cut off
     figures |= {
         "auroc_without_evidence": without["auroc_within_question"],
         "auroc_without_evidence_interval": without["auroc_within_question_interval"],
-        "best_of_8_without_evidence": without["best_of_n"],
-        "best_of_8": figures["best_of_n"],
-        "majority": figures["baselines"]["majority"]["best_of_n"],
+        "best_of_8_without_evidence": answered * without["best_of_n"],
+        "best_of_8": answered * figures["best_of_n"],
+        "majority": answered * figures["baselines"]["majority"]["best_of_n"],
         "gain_over_majority_interval": mean_interval(gain_over_majority(grounded)),
     }
     if options.json:

@@ -35,6 +35,7 @@ def test_the_table_has_every_preset():
 def test_each_cell(recipe, rlprm, encoder_folder, policy_folder, reward, setup, cell):
     tiny = {
         "grounded_prm": {"prm": {"training": {"backbone": encoder_folder, "traces": 16}}},
+        "report_prm": {"prm": {"labels": {"method": "corruptions"}}},
         "judge": {"prm": {"judge": {"model": policy_folder, "max_tokens": 2}}},
         "ranker": {"options": {"model": policy_folder, "max_tokens": 2}},
     }

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from tiny import save_guessing_policy
 
+from rlprm.experiments.ablation.design import Design, Run
 from rlprm.metrics.solutions import evaluate_solutions
 from rlprm.pipeline.train.prm_check import fault_of
 from rlprm.rewards.process import ProcessReward
@@ -51,6 +52,14 @@ def test_one_that_does_not_stops_the_run_before_any_update(train):
     assert Path("run/prm_check.json").exists() and not Path("run/rollouts.jsonl").exists()
     assert "worse than" in train(lambda right: 1 - right, "--prm_check.stop", "false", "--output_dir", "anyway").err
     assert Path("anyway/summary.json").exists()
+    train(lambda right: 1 - right, "--output_dir", "anyway", "--resume", "--trainer.max_steps", 3)  # with no check
+
+
+def test_in_an_ablation_a_poor_prm_is_a_finding(recipe):
+    design = Design(
+        str(recipe), {"budget.tokens": 9, "ablation.arms": {"prm": {}, "outcome": {"rewards": ["outcome"]}}}
+    )
+    assert design.recipe(Run("prm", 0), {}).prm_check.stop is False
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from tiny import END, byte_tokenizer, causal_model
+from transformers import AutoTokenizer, ModernBertConfig, ModernBertModel
 
 from rlprm import load_scorer
 from rlprm.errors import UserError
@@ -134,7 +135,32 @@ def test_each_backbone_learns_both_heads_and_reopens(request, tmp_path, backbone
 
 def test_the_loss_has_fin_prms_two_terms():
     prm = SimpleNamespace(logits=lambda *_: torch.tensor([[0.9, 0.5], [0.6, 0.8]]).logit())
-    assert classifier_loss(prm, 1.0, None, [PrmExample(None, (1, 0), (nan, 1))]) == pytest.approx(0.7340, abs=1e-3)
+    assert classifier_loss(prm, 1.0, None, [PrmExample(None, (1, 0), (nan, 1), (1, 1))]) == pytest.approx(
+        0.7340, abs=1e-3
+    )
+
+
+def test_an_encoder_without_token_types_learns_and_reopens(encoder_folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(encoder_folder)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    config = ModernBertConfig(vocab_size=len(tokenizer), pad_token_id=0, classifier_pooling="mean", **sizes)
+    ModernBertModel(config).save_pretrained(base := tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    traces = [labelled([word], [word == "ok"], Query("?")) for word in ("ok", "zz")]
+    train_prm(traces * 8, [], ClassifierTraining(backbone=str(base), learning_rate=4e-3, epochs=30)).save(tmp_path)
+    assert [v.scores[0] > 0.5 for v in load_scorer(tmp_path).score([item.trace for item in traces])] == [True, False]
+
+
+@pytest.mark.parametrize("backbone", ["encoder_folder", "policy_folder"])
+def test_balance_gives_each_class_of_a_question_the_same_share_of_the_loss(request, monkeypatch, backbone):
+    traces = [labelled("abc", [True] * 3)] * 5 + [labelled(word, [False]) for word in "xy"] * 4
+    monkeypatch.setattr("rlprm.trainers.supervised.prm._fit", lambda _, examples, *__: seen.extend(examples))
+    seen = []
+    prm = train_prm(traces, [], ClassifierTraining(backbone=request.getfixturevalue(backbone), balance=True))
+    logits = torch.zeros(1, requires_grad=True)
+    prm.logits = lambda _, inputs: logits.repeat(sum(each.steps for each in inputs), 1)
+    classifier_loss(prm, 0, None, seen).backward()
+    assert logits.grad == pytest.approx(0, abs=1e-6)
 
 
 def test_an_outcome_model_ignores_step_labels(encoder_folder):
