@@ -5,6 +5,7 @@ from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from more_itertools import map_reduce
 
 from rlprm.metrics.estimates import mean_interval
@@ -27,17 +28,20 @@ def evaluate_solutions(solutions: Sequence[Solution]) -> Metrics:
     """A pooled AUROC also rewards telling easy questions from hard ones, which is of no use to RL or to search."""
     by_question = map_reduce(solutions, attrgetter("question"))
     mixed = [own for own in by_question.values() if len({each.correct for each in own}) > 1]
+    within = {name: np.array([_binary(own, name).auroc() for own in mixed]) for name in ("score", *BASELINES)}
 
     def measure(name: str) -> Metrics:
-        pooled, within = _binary(solutions, name), [_binary(own, name).auroc() or 0.0 for own in mixed]
+        pooled = _binary(solutions, name)
         return {
-            **_mean("auroc_within_question", within),
+            **_mean("auroc_within_question", within[name].tolist()),
             **_mean("best_of_n", [best_is_right(own, name) for own in by_question.values()]),
             **with_interval("auroc_pooled", pooled.auroc(), pooled.resampled_auroc, [s.question for s in solutions]),
         }
 
-    counts = {"solutions": len(solutions), "mixed_questions": len(mixed)}
-    return counts | measure("score") | {"baselines": {name: measure(name) for name in BASELINES}}
+    baselines = {
+        name: measure(name) | _mean("prm_lead", (within["score"] - within[name]).tolist()) for name in BASELINES
+    }
+    return {"solutions": len(solutions), "mixed_questions": len(mixed), **measure("score"), "baselines": baselines}
 
 
 def best_is_right(solutions: Sequence[Solution], name: str) -> float:

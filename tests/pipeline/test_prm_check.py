@@ -5,7 +5,7 @@ import pytest
 from tiny import save_guessing_policy
 
 from rlprm.experiments.ablation.design import Design, Run
-from rlprm.metrics.solutions import evaluate_solutions
+from rlprm.metrics.solutions import Solution, evaluate_solutions
 from rlprm.pipeline.train.prm_check import fault_of
 from rlprm.rewards.process import ProcessReward
 from rlprm.types import Verdict
@@ -48,9 +48,9 @@ def test_a_prm_that_beats_the_baselines_trains_and_its_figures_are_kept(train):
 
 def test_one_that_does_not_stops_the_run_before_any_update(train):
     said = train(lambda right: 1 - right, status=2).err
-    assert "worse than the majority baseline" in said and "prm.labels" in said
+    assert "no better than chance" in said and "prm.labels" in said
     assert Path("run/prm_check.json").exists() and not Path("run/rollouts.jsonl").exists()
-    assert "worse than" in train(lambda right: 1 - right, "--prm_check.stop", "false", "--output_dir", "anyway").err
+    assert "than chance" in train(lambda right: 1 - right, "--prm_check.stop", "false", "--output_dir", "anyway").err
     assert Path("anyway/summary.json").exists()
     train(lambda right: 1 - right, "--output_dir", "anyway", "--resume", "--trainer.max_steps", 3)  # with no check
 
@@ -63,14 +63,18 @@ def test_in_an_ablation_a_poor_prm_is_a_finding(recipe):
 
 
 @pytest.mark.parametrize(
-    ("own", "length", "majority", "fault"),
-    [(1, 0.5, 1, None), (0.8, 0.9, 0.7, "worse than the length"), (0.5, 0.5, 0.4, "no better than chance")],
+    ("prm", "majority", "fault"),
+    [(20, 20, None), (17, 18, None), (15, 20, "worse than the majority"), (12, 5, "no better than chance")],
 )
-def test_a_tie_passes_unless_it_is_at_chance(own, length, majority, fault):
-    metrics = evaluate_solutions([]) | {"mixed_questions": 8, "auroc_within_question": own}
-    for name, auroc in {"length": length, "majority": majority}.items():
-        metrics["baselines"][name]["auroc_within_question"] = auroc
-    assert fault in fault_of("prm", metrics) if fault else fault_of("prm", metrics) is None
+def test_a_prm_must_clearly_beat_chance_and_clearly_trail_no_baseline(prm, majority, fault):
+    """Of 20 questions, each ranks so many the right way round."""
+    found = [
+        Solution(str(n), right, score=right == (n < prm), length=0, majority=right == (n < majority))
+        for n in range(20)
+        for right in (True, False)
+    ]
+    said = fault_of("prm", evaluate_solutions(found))
+    assert fault in said if fault else said is None
 
 
 def test_too_few_mixed_questions_are_no_finding(train):

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from rlprm.errors import UserError
 from rlprm.labelling import Solution
+from rlprm.metrics.estimates import Interval
 from rlprm.metrics.solutions import evaluate_solutions
 from rlprm.metrics.steps import Metrics, Scored
 from rlprm.pipeline.loading import LoadedRecipe
@@ -62,15 +63,23 @@ class PrmCheck(TrainerCallback):
 
 
 def fault_of(name: str, metrics: Metrics) -> str | None:
-    """A tie with a baseline passes, since majority voting is faultless where most rollouts are right."""
+    """It goes by intervals, or chance would decide between a good PRM and voting, which is often as good."""
     if (mixed := metrics["mixed_questions"]) < _FEWEST_QUESTIONS:
         said = "'%s' is not checked: it scored both right and wrong rollouts of only %d problems. %s"
         logger.warning(said, name, mixed, "Raise `prm_check.problems`.")
         return None
     logger.info("'%s' on the starting policy's rollouts. %s", name, "\n".join(describe_solutions(metrics)))
-    own = metrics["auroc_within_question"]
-    better = [key for key, other in metrics["baselines"].items() if other["auroc_within_question"] > own]
-    if better or own <= 0.5:
-        how = f"worse than the {better[-1]} baseline" if better else "no better than chance"
-        return f"Within a question, '{name}' ranks this policy's rollouts {how}"
+    ranks = f"Within a question, '{name}' ranks this policy's rollouts"
+    if _bounds(metrics, "auroc_within_question")[0] <= 0.5:
+        return f"{ranks} no better than chance might"
+    for baseline, own in metrics["baselines"].items():
+        if _bounds(own, "prm_lead")[1] < 0:
+            return f"{ranks} worse than the {baseline} baseline"
+        if own["prm_lead"] < 0:
+            logger.warning("%s about as well as the %s baseline, and may add little.", ranks, baseline)
     return None
+
+
+def _bounds(metrics: Metrics, name: str) -> Interval:
+    """There is no interval if every question gave the same figure."""
+    return metrics[f"{name}_interval"] or (metrics[name], metrics[name])
