@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -24,9 +25,13 @@ LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _TRANSIENT_STATUSES = (408, 409, 425, 429)
 _ABOUT_ONE_REQUEST = (400, 413, 422)
 _LONGEST_REPLY = 2**27
-_LONGEST_PAUSE = 20.0
+_LONGEST_PAUSE = 120.0
+_QUOTA_PAUSE = 10.0  # which doubles, so that three retries outlast a quota by the minute
+_REFUSES_A_FIELD = re.compile("unsupported|unexpected|unrecognized", re.IGNORECASE)
 
 Result = TypeVar("Result")
+_StandIns = Mapping[str, str | None]
+"""Fields that some servers refuse, each with the name to use then, or with None to leave it out."""
 
 
 def _plain_url(text: str) -> str:
@@ -67,18 +72,22 @@ class EndpointSettings(ServiceSettings):
 
 
 @dataclass
-class _Failure(Exception):
+class Failure(Exception):
+    """Of one request."""
+
     reason: str
     is_transient: bool = True
     retry_after: float = 0.0
+    first_pause: float = 0.25
 
 
 def _is_transient(outcome: object) -> bool:
-    return isinstance(outcome, _Failure) and outcome.is_transient
+    return isinstance(outcome, Failure) and outcome.is_transient
 
 
 def _pause(state: Any) -> float:
-    return min(max(wait_exponential(0.25)(state), state.outcome.exception().retry_after), _LONGEST_PAUSE)
+    failure = state.outcome.exception()
+    return min(max(wait_exponential(failure.first_pause)(state), failure.retry_after), _LONGEST_PAUSE)
 
 
 class Client:
@@ -93,39 +102,51 @@ class Client:
         attempts = stop_after_attempt(settings.retries + 1)
         self._retrying = Retrying(stop=attempts, wait=_pause, retry=retry_if_exception(_is_transient), reraise=True)
         self._silent_batches = 0
+        self._refused: set[str] = set()
 
-    def post_all(self, path: str, bodies: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result | None]:
+    def post_all(
+        self, path: str, bodies: Sequence[Any], read: Callable[[Any, Any], Result], stand_ins: _StandIns | None = None
+    ) -> list[Result | None]:
         """`read(body, reply)` for each body, or None if it fails. `read` raises if the reply is not as it should be."""
         outcomes: list[Any] = []
 
-        def post(body: Any) -> Result | _Failure:
+        def post(body: Any) -> Result | Failure:
             # In an outage, each of a large batch's requests would otherwise wait out its own retries.
             recent = outcomes[-2 * self._settings.concurrency :]
             if len(recent) == 2 * self._settings.concurrency and all(map(_is_transient, recent)):
                 return recent[-1]
             try:
-                outcome = self._retrying(self._attempt, path, body, read)
-            except _Failure as failure:
+                outcome = self._retrying(self._attempt, path, body, read, stand_ins or {})
+            except Failure as failure:
                 outcome = failure
             outcomes.append(outcome)
             return outcome
 
         with ThreadPoolExecutor(self._settings.concurrency) as threads:
             results = list(threads.map(post, bodies))
-        url, failures = self._settings.url, [result.reason for result in results if isinstance(result, _Failure)]
+        url, failures = self._settings.url, [result.reason for result in results if isinstance(result, Failure)]
         self._silent_batches = self._silent_batches + 1 if failures and len(failures) == len(bodies) else 0
         if self._silent_batches >= self._settings.patience:
             raise UserError(f"{url} has stopped answering: {failures[0]}. Check the server, then resume.")
         if failures:
             logger.warning("%d of %d requests to %s got no answer: %s.", len(failures), len(bodies), url, failures[0])
-        return [None if isinstance(result, _Failure) else result for result in results]
+        return [None if isinstance(result, Failure) else result for result in results]
 
-    def _attempt(self, path: str, body: Any, read: Callable[[Any, Any], Result]) -> Result:
-        reply = self._exchange(path, body)
+    def _attempt(self, path: str, body: Any, read: Callable[[Any, Any], Result], stand_ins: _StandIns) -> Result:
+        renamed = {key: other for key, other in stand_ins.items() if key in self._refused}
+        sent = {name: value for key, value in body.items() if (name := renamed.get(key, key))}
+        try:
+            reply = self._exchange(path, sent)
+        except Failure as failure:
+            named = {key for key in stand_ins if key in sent and key in failure.reason}
+            if failure.is_transient or not (named and _REFUSES_A_FIELD.search(failure.reason)):
+                raise
+            self._refused.update(named)
+            return self._attempt(path, body, read, stand_ins)
         try:
             return read(body, json.loads(reply))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise _Failure(f"its reply is not as expected ({self._harmless(repr(error))})") from None
+            raise Failure(f"its reply is not as expected ({self._harmless(repr(error))})") from None
 
     def _exchange(self, path: str, body: Any) -> bytes:
         url, deadline = self._settings.url, time.monotonic() + self._settings.deadline_seconds
@@ -135,9 +156,9 @@ class Client:
                 for chunk in response.iter_bytes():  # httpx times each read, so a trickle could last for ever
                     reply += chunk
                     if time.monotonic() > deadline or len(reply) > _LONGEST_REPLY:
-                        raise _Failure("its reply passed the deadline, or has no end")
+                        raise Failure("its reply passed the deadline, or has no end")
         except httpx.HTTPError as error:
-            raise _Failure(f"{type(error).__name__} ({self._harmless(str(error))})") from None
+            raise Failure(f"{type(error).__name__} ({self._harmless(str(error))})") from None
         if (status := response.status_code) == 200:
             return bytes(reply)
         reason = f"HTTP {status} ({self._harmless(reply.decode(errors='replace'))})"
@@ -145,9 +166,11 @@ class Client:
             raise UserError(f"{url} refused access, with HTTP {status}. Check the token that `key_env` names.")
         if status >= 500 or status in _TRANSIENT_STATUSES:
             pause = response.headers.get("Retry-After", "")
-            raise _Failure(reason, retry_after=float(pause) if pause.isdecimal() else 0.0)
+            if pause.isdecimal():
+                raise Failure(reason, retry_after=float(pause))
+            raise Failure(reason, first_pause=_QUOTA_PAUSE) if status == 429 else Failure(reason)
         if status in _ABOUT_ONE_REQUEST:
-            raise _Failure(reason, is_transient=False)
+            raise Failure(reason, is_transient=False)
         raise UserError(f"{url + path} answered {reason}. Check the URL and the model's name.")
 
     def _harmless(self, text: str) -> str:

@@ -236,6 +236,11 @@ def model_options(recipe: Recipe) -> dict[str, Any]:
     return {"dtype": dtype, "trust_remote_code": trust, **(arguments.get("model_init_kwargs") or {})}
 
 
+def hub_options(recipe: Recipe) -> dict[str, Any]:
+    """Those that say which files are the model's, for its tokenizer, its config and any frozen copy."""
+    return {key: value for key, value in model_options(recipe).items() if key in ("trust_remote_code", "revision")}
+
+
 def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:
     """This also joins the process group, when there is one."""
     arguments = trainer_arguments(recipe)

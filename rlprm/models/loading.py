@@ -73,8 +73,19 @@ def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]
     if base:
         if lora is None:
             raise UserError(f"{name} is a LoRA adapter, but `lora` is null. Merge it first, or set `lora`.")
-        return PeftModel.from_pretrained(model, name, is_trainable=True, autocast_adapter_dtype=in_float32)
-    return add_lora(model, lora, "CAUSAL_LM", autocast_adapter_dtype=in_float32) if lora else model
+        policy = PeftModel.from_pretrained(model, name, is_trainable=True, autocast_adapter_dtype=in_float32)
+    else:
+        policy = add_lora(model, lora, "CAUSAL_LM", autocast_adapter_dtype=in_float32) if lora else model
+    if model.config.get_text_config() is not model.config:
+        _freeze_all_but_text(model)
+    return policy
+
+
+def _freeze_all_but_text(model: PreTrainedModel) -> None:
+    """A vision tower gets no gradient from text, and DDP would wait for one."""
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    for weight in model.parameters():
+        weight.requires_grad &= weight in used
 
 
 def add_lora(model: PreTrainedModel, lora: LoraSettings, task: str | None = None, **options: Any) -> PeftModel:
@@ -107,9 +118,11 @@ def match_reference_adapter(model: PreTrainedModel) -> None:
             weight.data = weight.data.to(weights[name.replace(".ref.", ".default.")].dtype)
 
 
-def load_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
+def load_config(name: str, trust_remote_code: bool = False, revision: str | None = None) -> PretrainedConfig:
     with explaining_load_errors(name):
-        return AutoConfig.from_pretrained(base_of_adapter(name) or name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(
+            base_of_adapter(name) or name, trust_remote_code=trust_remote_code, revision=revision
+        )
 
 
 def base_of_adapter(name: str) -> str | None:
@@ -117,11 +130,11 @@ def base_of_adapter(name: str) -> str | None:
     return PeftConfig.from_pretrained(name).base_model_name_or_path if is_adapter else None
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str, trust_remote_code: bool = False, revision: str | None = None) -> PreTrainedTokenizerBase:
     if not Path(name, "tokenizer_config.json").is_file():  # peft saves an adapter without one
         name = base_of_adapter(name) or name
     with explaining_load_errors(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.client import EndpointSettings
 from rlprm.config.data import Datasets, load_datasets
-from rlprm.config.recipe import Recipe, build_tools, grader, model_options, trainer_arguments, validate_recipe
+from rlprm.config.recipe import Recipe, build_tools, grader, hub_options, trainer_arguments, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError, suggest
 from rlprm.files.text import printable
@@ -111,14 +111,14 @@ def load_recipe(
 
 
 def make_prompter(recipe: Recipe, tools: Sequence[Tool]) -> Prompter:
-    tokenizer = load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"])
+    tokenizer = load_tokenizer(recipe.model, **hub_options(recipe))
     return Prompter(tokenizer, recipe.system_prompt, recipe.trainer.get("chat_template_kwargs"), tools, recipe.tools)
 
 
 def check_prompt_lengths(
     recipe: Recipe, tools: Sequence[Tool], problems: Sequence[Problem], completion_tokens: int | None = None
 ) -> None:
-    config = load_config(recipe.model, model_options(recipe)["trust_remote_code"])
+    config = load_config(recipe.model, **hub_options(recipe))
     prompter = make_prompter(recipe, tools)
     prompter.check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
     if prompter.tokenizer.chat_template is None:
@@ -137,7 +137,7 @@ def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | 
 def frozen_model(recipe: Recipe, weights: str) -> PreTrainedModel:
     """`weights` is the model's name or folder."""
     placement = Placement(precision="float32" if recipe.trainer.get("bf16") is False else "auto")
-    return placement.load(AutoModelForCausalLM, weights, trust_remote_code=model_options(recipe)["trust_remote_code"])
+    return placement.load(AutoModelForCausalLM, weights, **hub_options(recipe))
 
 
 def frozen_policy(

@@ -22,7 +22,7 @@ from typing import Any
 import transformers
 from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, build_tools, grader, model_options, saved_recipe, trainer_arguments
+from rlprm.config.recipe import Recipe, build_tools, grader, hub_options, model_options, saved_recipe, trainer_arguments
 from rlprm.config.rewards import PrmSpec
 from rlprm.errors import UserError, naming, writing
 from rlprm.labelling.corruptions import corrupted_traces
@@ -128,7 +128,7 @@ def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
     model = load_policy(recipe.model, recipe.lora, model_options(recipe))
     fine_tune(model, examples, recipe.warm_start, seed=recipe.seed, bf16=trainer_arguments(recipe)["bf16"])
     model.save_pretrained(folder)
-    load_tokenizer(recipe.model, model_options(recipe)["trust_remote_code"]).save_pretrained(folder)
+    load_tokenizer(recipe.model, **hub_options(recipe)).save_pretrained(folder)
 
 
 def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:

@@ -22,6 +22,8 @@ class BaseReward:
     """The rule that turns scores into advantages: a name, a function, or a mapping as in a recipe."""
     reads_answers: ClassVar[bool] = False
     """Whether the answer checker must be able to read every problem's gold answer."""
+    runs_policy: ClassVar[bool] = False
+    """Whether it scores with the policy itself, and so in the policy's mixed precision."""
 
     @property
     def name(self) -> str:

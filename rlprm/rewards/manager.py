@@ -3,12 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Self
 
+import torch
 from pydantic import ValidationError
 from torch import nn
 from transformers import PreTrainedModel
@@ -43,7 +45,11 @@ class WeightedReward:
         return isinstance(self.rule, Blame) and self.rule.adaptive
 
     def score(self, groups: Sequence[Group]) -> list[Any]:
-        rollouts, results = [rollout for group in groups for rollout in group.rollouts], self.reward.score(groups)
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        # Groups are scored while the sampler is open, and its autocast would overrule a reward model's precision.
+        with nullcontext() if self.reward.runs_policy else torch.autocast(device, enabled=False):
+            results = self.reward.score(groups)
         if (listed := _listed(results)) is None or len(listed) != len(rollouts):
             found = f"{results!r:.80}" if listed is None else f"{len(listed)} results"
             raise UserError(

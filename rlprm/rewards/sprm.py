@@ -36,7 +36,7 @@ class SprmSettings(Settings):
 class SprmReward(StepReward, UsesPolicy):
     """Keywords are `SprmSettings`. At a weight of 0 the head is trained and logged, and gives the policy no credit."""
 
-    reads_answers = True
+    reads_answers = runs_policy = True
     scorer: SelfPRM
 
     def __init__(self, **options: Any) -> None:

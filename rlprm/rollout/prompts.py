@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import date
 from functools import partial
 from heapq import nlargest
 from typing import Any
@@ -19,6 +20,9 @@ from rlprm.types import Problem, Prompt, Query
 
 SYSTEM_PROMPT = 'Work one step per line, then end with "Answer: " and the answer.'
 ADD_A_TEMPLATE = "Use its instruct variant, or put a chat_template.jinja in a local copy of the model."
+_TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_TEMPLATE_DATE = date(2024, 7, 26)
+"""Some templates print today's date. Prompts, and all that is cached by them, would then change overnight."""
 _PROBE = "text of the first turn"
 
 
@@ -97,8 +101,11 @@ class Prompter:
 
     def _apply_template(self, messages: list[dict[str, Any]], **output: bool) -> Any:
         is_begun = begun_reply(messages) is not None
-        options = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
-        return self.tokenizer.apply_chat_template(messages, **options | self.template_options | output)
+        options: dict[str, Any] = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
+        options |= self.template_options | output
+        template = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        options["chat_template"] = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
+        return self.tokenizer.apply_chat_template(messages, **options)
 
     def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
         """Whether the chat template has left the policy inside `<think>`."""

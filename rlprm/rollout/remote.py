@@ -17,6 +17,7 @@ from rlprm.tasks.answers import extract_answer
 
 _MOST_STOP_TEXTS = 4  # a server's default limit
 _REQUESTS_A_STEP = 8
+_NO_FILTERS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}  # unsaid, vLLM takes the model's own
 
 
 @contextmanager
@@ -99,15 +100,17 @@ class EndpointBackend:
     def _complete(self, requests: Sequence[Request], sampling: Sampling, stop: str) -> list[_Completion]:
         fields: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
         fields |= {name: value for name in ("top_k", "min_p") if (value := getattr(sampling, name))}
+        neutral = {name: value for name, value in _NO_FILTERS.items() if name not in fields | self._fields}
         bodies = [
             {"prompt": self._text(request.prefix), "max_tokens": sampling.max_tokens - request.spent}
             | {"seed": crc32(repr(request.seed).encode()) >> 1}
             | ({"stop": [stop]} if stop else {})
+            | neutral
             | fields
             | self._fields
             for request in requests
         ]
-        replies = self._client.post_all("/completions", bodies, _read_reply)
+        replies = self._client.post_all("/completions", bodies, _read_reply, dict.fromkeys(neutral))
         if None in replies:  # going on would count an outage as a wrong answer
             raise RunError("The policy's endpoint left requests unanswered. Check it, then go on with --resume.")
         return [reply for reply in replies if reply]

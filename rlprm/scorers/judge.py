@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from operator import not_
 from statistics import fmean
 from typing import Any
 from zlib import crc32
@@ -15,7 +16,7 @@ from more_itertools import sliced
 from pydantic import Field
 from transformers import AutoModelForCausalLM
 
-from rlprm.client import Client, EndpointSettings
+from rlprm.client import Client, EndpointSettings, Failure
 from rlprm.files.text import defuse
 from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.rollout.backend import LocalBackend, Request, Sampling, frozen_backend
@@ -40,6 +41,7 @@ _VERDICT = re.compile(
 _LIKELY_CONTROLS = re.compile(r"<\|[^<>]{1,40}\|>|<\uff5c[^<>]{1,40}>|</?\w{1,20}>|\[/?INST\]")
 _LOCAL_BATCH = 48
 _CUE_TOKENS = 12
+_FOR_REASONING_MODELS = {"max_tokens": "max_completion_tokens", "temperature": None}
 
 
 class JudgeModelSettings(Settings):
@@ -52,6 +54,8 @@ class JudgeModelSettings(Settings):
     """By default 0 for one vote, and 0.7 for several."""
     max_tokens: int = Field(default=256, gt=0)
     """For the reasoning."""
+    chat_template_kwargs: dict[str, Any] = Field(default={}, exclude_if=not_)
+    """Such as `{enable_thinking: false}` for Qwen3."""
     trust_remote_code: bool = False
 
     @property
@@ -83,7 +87,8 @@ class LocalJudgeModel:
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(load_tokenizer(self._settings.model, self._settings.trust_remote_code), system=None)
+        settings = self._settings
+        return Prompter(load_tokenizer(settings.model, settings.trust_remote_code), None, settings.chat_template_kwargs)
 
     @cached_property
     def _backend(self) -> LocalBackend:
@@ -140,7 +145,7 @@ class EndpointJudgeModel:
     def __init__(self, settings: JudgeModelSettings, endpoint: EndpointSettings) -> None:
         self._client, self._temperature, self._has_checked = Client(endpoint), settings.sampling_temperature, False
         self._fields = {"model": settings.model, "max_tokens": settings.max_tokens, "temperature": self._temperature}
-        self._fields |= endpoint.extra_body
+        self._fields |= settings.model_dump(include={"chat_template_kwargs"}) | endpoint.extra_body
 
     def generate(self, asks: Sequence[tuple[str, int]], verdict: bool = False) -> list[JudgeReply | None]:
         bodies = [
@@ -148,7 +153,7 @@ class EndpointJudgeModel:
             | self._fields
             for prompt, vote in asks
         ]
-        replies = self._client.post_all("/chat/completions", bodies, _read_reply)
+        replies = self._client.post_all("/chat/completions", bodies, _read_reply, _FOR_REASONING_MODELS)
         self._check_votes_differ([(prompt, r.text) for (prompt, _), r in zip(asks, replies, strict=True) if r])
         return replies
 
@@ -164,7 +169,9 @@ class EndpointJudgeModel:
 
 
 def _read_reply(_: Any, reply: Any) -> JudgeReply:
-    text = reply["choices"][0]["message"]["content"] or ""
+    choice = reply["choices"][0]
+    if not (text := choice["message"]["content"] or "") and choice.get("finish_reason") == "length":
+        raise Failure("the model spent all its `max_tokens` on thinking", is_transient=False)
     return JudgeReply(text.strip(), int((reply.get("usage") or {}).get("total_tokens") or 0))
 
 

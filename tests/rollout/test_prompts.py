@@ -52,3 +52,8 @@ def test_a_begun_reply_is_continued():
     prompter = prompter_with(CHAT_TEMPLATE)
     ids = prompter.encode([SYSTEM, USER, {"role": "assistant", "content": "Because "}])
     assert ids == prompter.encode([SYSTEM, USER]) + prompter.encode_text("Because ")
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day():
+    prompter = prompter_with(files("trl").joinpath("chat_templates/llama3_2.jinja").read_text())
+    assert "Today Date: 26 Jul 2024" in prompter.tokenizer.decode(prompter.encode_problem(problem()))

@@ -1,11 +1,16 @@
 import itertools
 import time
+from importlib.resources import files
 
 import httpx
 import pytest
 from loopback import free_port, running, stand_in
+from tiny import END, byte_tokenizer
 
 from rlprm import UserError, load_scorer
+from rlprm.client import EndpointSettings
+from rlprm.rollout.backend import Request, Sampling
+from rlprm.rollout.remote import EndpointBackend
 from rlprm.types import Query, Trace
 
 TRACE = Trace(Query("q"), ("a", "b"))
@@ -54,7 +59,13 @@ def test_pauses_double_unless_the_server_asks_for_longer_and_are_bounded(monkeyp
     monkeypatch.setattr(time, "sleep", (pauses := []).append)
     with stand_in(lambda *_: next(replies)) as url:
         (verdict,) = load_scorer({"server": {"url": url, "retries": 4}}).score([TRACE])
-    assert verdict.scores == (0.5, None) and pauses == [0.25, 0.5, 7, 20]
+    assert verdict.scores == (0.5, None) and pauses == [0.25, 0.5, 7, 120]
+
+
+def test_a_quota_by_the_minute_is_waited_out(monkeypatch):
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    with stand_in(lambda *_: (429, {}) if sum(pauses) < 60 else GOOD) as url:
+        assert load_scorer({"server": {"url": url}}).score([TRACE])[0].scores == (0.5, None)
 
 
 def test_an_outage_is_not_waited_out_for_every_request():
@@ -99,6 +110,50 @@ def test_an_endpoint_judge_sends_each_vote_and_defuses_control_tokens(caplog):
     assert (verdict.scores, verdict.critiques, verdict.tokens) == ((0,), ("Because.",), 27)
     assert {path for path, _ in bodies} == {"/v1/chat/completions"} and len({body["seed"] for _, body in bodies}) == 3
     assert "<|im_end|>" not in str(bodies) and "may not be sampling" in caplog.text
+
+
+def test_a_reasoning_model_is_asked_in_its_own_terms():
+    bodies = []
+
+    def answer(_, body, __):
+        bodies.append(body)
+        for field in {"max_tokens", "temperature"} & body.keys():
+            return 400, {"error": {"message": f"Unsupported parameter: '{field}'.", "param": field}}
+        return 200, {"choices": [{"message": {"content": "Verdict: yes"}}]}
+
+    with stand_in(answer) as url:
+        judge = load_scorer({"judge": {"model": "m", "max_tokens": 900, "endpoint": {"url": url, "concurrency": 1}}})
+        assert judge.score([TRACE])[0].scores == (1, 1)
+    assert len(bodies) == 4 and bodies[-1]["max_completion_tokens"] == 900
+
+
+def test_a_judge_that_only_thinks_stops_the_run():
+    reply = {"choices": [{"message": {"content": None}, "finish_reason": "length"}]}
+    with stand_in(lambda *_: (200, reply)) as url, pytest.raises(UserError, match="`max_tokens` on thinking"):
+        load_scorer({"judge": {"model": "m", "endpoint": {"url": url, "patience": 1}}}).score([TRACE])
+
+
+def test_a_judges_template_takes_options(policy_folder):
+    fields = {"model": policy_folder, "chat_template_kwargs": {"enable_thinking": False}}
+    prompter = load_scorer({"judge": fields}).model.prompter
+    prompter.tokenizer.chat_template = files("trl").joinpath("chat_templates/qwen3.jinja").read_text()
+    assert prompter.tokenizer.decode(prompter.encode(prompter.plain("?"))).endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize(("top_k", "is_strict", "sent"), [(0, False, -1), (4, False, 4), (0, True, None)])
+def test_a_policys_endpoint_is_told_to_use_no_filter_of_the_models_own(top_k, is_strict, sent):
+    bodies = []
+
+    def answer(_, body, __):
+        bodies.append(body)
+        if is_strict and (unknown := body.keys() & {"top_k", "min_p", "repetition_penalty"}):
+            return 422, {"detail": f"Unexpected fields in the request: {unknown}"}
+        return 200, {"choices": [{"text": "Answer: 1", "finish_reason": "stop"}]}
+
+    with stand_in(answer) as url:
+        backend = EndpointBackend(EndpointSettings(url=url), "m", byte_tokenizer())
+        assert backend.extend([Request((1, 2), (0,))], Sampling(20, (END,), top_k=top_k))[0].finish == "end"
+    assert (bodies[-1].get("top_k"), bodies[-1].get("repetition_penalty")) == (sent, None if is_strict else 1)
 
 
 @pytest.mark.slow

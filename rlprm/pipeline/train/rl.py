@@ -17,7 +17,15 @@ from trl import GRPOConfig
 from trl.generation import vllm_generation
 
 from rlprm.config.data import load_datasets
-from rlprm.config.recipe import algorithm, build_tools, make_config, model_options, trainer_class, validate_recipe
+from rlprm.config.recipe import (
+    algorithm,
+    build_tools,
+    hub_options,
+    make_config,
+    model_options,
+    trainer_class,
+    validate_recipe,
+)
 from rlprm.config.resolve import RecipePaths
 from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
 from rlprm.errors import LESS_MEMORY, UserError, naming
@@ -177,6 +185,8 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
     args.reward_weights = [each.weight for each in job.rewards]
     open_prms(job.rewards, prms)
     transformers.set_seed(recipe.seed)
+    # `load_policy` applies them, though TRL says that they are ignored.
+    logging.getLogger("trl.trainer.grpo_trainer").addFilter(lambda said: "model_init_kwargs" not in said.getMessage())
     return trainer_class(recipe)(
         load_policy(policy, recipe.lora, model_options(recipe)),
         [each.reward for each in job.rewards],
@@ -192,7 +202,7 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
         rest_problems=recipe.rest_problems,
         stop_when_stalled=recipe.stop_when_stalled,
         share_prefixes=recipe.share_prefixes,
-        processing_class=load_tokenizer(recipe.model, args.trust_remote_code),
+        processing_class=load_tokenizer(recipe.model, **hub_options(recipe)),
     )
 
 
