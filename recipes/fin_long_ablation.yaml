@@ -1,5 +1,5 @@
 # Does a learnt PRM beat outcome rewards on long problems? `rlprm ablate recipes/fin_long_ablation.yaml`
-# It takes about 100 minutes of one CPU core. docs/results.md has the results.
+# It takes about 200 minutes of one CPU core. docs/results.md has the results.
 # The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
 launch: 0; import rlprm; rlprm.launch(__file__); r"""
 extends: fin_long_grpo
