@@ -126,7 +126,7 @@ class Teacher:
 
 
 def test_a_teacher_labels_bare_steps_and_those_worth_a_search(prm):
-    items = [TraceTargets(TRACES[0], steps, [nan] * 4, [True] * 4) for steps in ([nan] * 4, [1, 1, 0, nan])]
+    items = [TraceTargets(TRACES[0], steps, [nan] * 4, [True] * 4, [1] * 4) for steps in ([nan] * 4, [1, 1, 0, nan])]
     training._label_steps(Teacher(prm.retriever), items)
     bare, labelled = items
     training._label_searches(Teacher(prm.retriever), items)
