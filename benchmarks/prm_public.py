@@ -58,10 +58,12 @@ def processbench(data):
     planted = corrupted_traces(read_problems(str(data / "gsm8k" / "train.jsonl"))[:PLANTED], PLANTED, seed=0)
     prm = train_prm([_in_paragraphs(item, rng) for item in planted], [], UNBALANCED)
     shorter = [(item, [1 / (1 + len(step)) for step in item.trace.steps]) for item in labels]
-    own, length = (
-        {key: evaluate(each)[key] for key in ("auroc", "auroc_interval")} for each in (scored_by(prm, labels), shorter)
-    )
-    return own | {"length": length}
+    return _step_auroc(scored_by(prm, labels)) | {"length": _step_auroc(shorter)}
+
+
+def _step_auroc(scored):
+    figures = evaluate(scored)
+    return {key: figures[key] for key in ("auroc", "auroc_interval")}
 
 
 def _in_paragraphs(item, rng):

@@ -130,7 +130,7 @@ class Recipe(Settings):
     """Supervised training on gold steps, before RL."""
     rewards: list[RewardSpec] = Field(min_length=1)
     prm_check: PrmCheckSettings | None = PrmCheckSettings()
-    """Before RL, each PRM must rank the policy's rollouts as well as length and majority voting do."""
+    """Before RL, a PRM must rank the policy's rollouts better than chance, and not clearly worse than a baseline."""
     trainer: dict[str, Any]
     """`algorithm` (grpo or ppo), and the arguments of its config."""
     budget: Budget | None = None

@@ -82,5 +82,5 @@ def test_other_mistakes_are_refused_before_any_model_loads(recipe, rlprm, flags,
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (BUNDLED / "recipes").glob("[fm][ie][nd]_*.yaml")))
 def test_each_recipe_on_generated_problems_is_valid(rlprm, name):
-    expected = " runs of" if name.endswith("ablation") else "model: HuggingFaceTB/"
+    expected = {"fin_ablation": "36 runs of", "fin_long_ablation": "12 runs of"}.get(name, "model: HuggingFaceTB/")
     assert expected in rlprm("train", name, "--dry-run", "--data.train.size", 8).out
