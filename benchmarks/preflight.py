@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import traceback
+from contextlib import nullcontext
 from functools import cached_property
 from importlib.util import find_spec
 from itertools import islice, product
@@ -20,16 +21,17 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlprm.config.resolve import read_recipe
 from rlprm.files.text import BUNDLED
-from rlprm.models import packing
+from rlprm.models import attention, cache, packing
 from rlprm.models.loading import config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.pipeline.train.memory import Parallelism
 from rlprm.pipeline.train.rl import prepare
+from rlprm.rollout.backend import Request, Sampling, local_backend
 from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
 
 GPUS = torch.cuda.device_count()
 SHAPE = "Qwen/Qwen2.5-1.5B-Instruct" if GPUS else "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHECKS = ("packing", "zero3", "memory", "vllm", "step")
+CHECKS = ("packing", "decoding", "zero3", "memory", "vllm", "step")
 REWARD = "def variety(completion_ids, **_):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
 
 
@@ -73,12 +75,13 @@ class Preflight:
             found = self._pass(prompt, completions, torch.bfloat16, packed)
             return [float((own - true).norm() / true.norm()) for own, true in zip(found, exact, strict=True)]
 
-        plain, kernels = errors(packed=False), packing._ANY_SHAPE_KERNELS
+        plain, kernels = errors(packed=False), attention._ANY_SHAPE_KERNELS
         lines = [f"plain: log-probabilities off by {plain[0]:.1e}, gradient by {plain[1]:.1e}"]
         # Flash attention takes no mask, so the blocks that have one fall to the next kernel.
-        choices = {kernel.name: [kernel, kernels[-1]] for kernel in kernels} if GPUS else {"CPU": kernels}
-        for name, allowed in choices.items():
-            with patch.object(packing, "_ANY_SHAPE_KERNELS", allowed):
+        choices = {each.name: patch.object(attention, "_ANY_SHAPE_KERNELS", [each, kernels[-1]]) for each in kernels}
+        choices["FLEX_ATTENTION"] = patch.object(packing, "FLEX_TOKENS", 0)
+        for name, chosen in choices.items() if GPUS else [("CPU", nullcontext())]:
+            with chosen:
                 own = errors(packed=True)
             lines.append(f"packed, {name}: {own[0]:.1e} and {own[1]:.1e}")
             assert all(error <= 2 * usual for error, usual in zip(own, plain, strict=True)), "; ".join(lines)
@@ -88,7 +91,7 @@ class Preflight:
         model = AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to("cuda" if GPUS else "cpu")
         watched = model.requires_grad_(False).model.layers[0].self_attn.v_proj.weight.requires_grad_()
         if packed:
-            packing.enable_sharing(model)
+            attention.enable_sharing(model)
             rows = PackedRows([prompt] * len(completions), completions, len(completions[0]), model.device)
             logprobs, _ = packed_logprobs(model, rows)
         else:
@@ -97,6 +100,28 @@ class Preflight:
             logprobs = distributions.gather(2, ids[:, len(prompt) :, None])[..., 0]
         logprobs.mean().backward()
         return logprobs.detach(), watched.grad.float()
+
+    def decoding(self):
+        """What a CUDA graph samples from may be twice as far from float32 as what an eager pass samples from."""
+        needs(GPUS, "there is no GPU")
+        model = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16).cuda()
+        attention.enable_sharing(model)
+        exact = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32).cuda()
+        requests = [Request(tuple(range(2, 100 + 50 * (n % 3))), (n,), spent=n) for n in range(12)]
+
+        def error(recorded):
+            with patch.object(cache, "can_record", lambda _: recorded), local_backend(model) as backend:
+                found, gaps = backend.extend(requests, Sampling(32, ())), []
+                for request, own in zip(requests, found, strict=True):
+                    logits = exact(torch.tensor([[*request.prefix, *own.ids[:-1]]]).cuda()).logits[0, -len(own.ids) :]
+                    true = logits.log_softmax(-1)[range(len(own.ids)), own.ids].cpu()
+                    gaps.append(torch.tensor(own.probabilities).log() - true)
+            return float(torch.cat(gaps).abs().mean())
+
+        eager, recorded = error(False), error(True)
+        report = f"sampled log-probabilities are off by {eager:.1e}, and with a CUDA graph by {recorded:.1e}"
+        assert recorded <= 2 * eager, report
+        return report
 
     def zero3(self):
         """Both draw from the same seeds. Rounding can part them later, so first tokens are compared."""
@@ -130,8 +155,8 @@ class Preflight:
 
     def step(self):
         flags = ["--model", self.model, "--workload", "report", "--stock", "sdpa:8", "--steps", 3 if GPUS else 1]
-        result = json.loads(_run(Path(__file__).with_name("step.py"), "--json", *flags, *["--ours-only"] * (not GPUS)))
-        return ", ".join(f"{who} {result[who]['step']} s a step" for who in ("ours", "stock") if who in result)
+        result = json.loads(_run(Path(__file__).with_name("step.py"), "--json", *flags))
+        return f"{result['ratio']:.1f} times as fast as TRL, which takes {result['stock']['step']} s"
 
     @cached_property
     def _alone(self):

@@ -16,12 +16,13 @@ with redirect_stdout(sys.stderr):  # transformers prints a notice as it is impor
     import torch
     from step_worker import Entry, Shape, now, work
 
-    from rlprm.models import cpu
+    from rlprm.models import linears
     from rlprm.models.loading import bf16_is_fast
 
 WORKLOADS = {"report": Shape(320, 64, 8), "filing": Shape(1024, 64, 8), "maths": Shape(64, 256, 8)}
 WORKLOADS |= {"tree": Shape(320, 64, 8, tree=True), "tools": Shape(320, 72, 8, turns=3)}
 ON_REQUEST = {"long_prompt": Shape(3200, 64, 8), "big_group": Shape(320, 64, 64), "quickstart": None}
+ON_REQUEST["batch"] = Shape(512, 256, 8, groups=8)
 PHASES = ("sampling", "scoring", "update", "step")
 
 
@@ -63,7 +64,7 @@ def product_rate(bf16):
     layer = torch.nn.Sequential(torch.nn.Linear(2048, 2048)).to(device, torch.bfloat16 if bf16 else torch.float32)
     inputs = torch.randn_like(layer[0].weight)
     seconds = []
-    with torch.no_grad(), cpu.packed_linears(layer):
+    with torch.no_grad(), linears.fast_inference(layer):
         for _ in range(20):
             start = now()
             layer(inputs)
@@ -73,7 +74,9 @@ def product_rate(bf16):
 
 def needed_operations(shape, distinct_tokens, weights, lora):
     """In linear layers, with each distinct token computed once: a pass to sample, and two or three to update."""
-    forward = 2 * (weights["body"] * (shape.prompt + distinct_tokens) + weights["head"] * distinct_tokens)
+    forward = 2 * (
+        weights["body"] * (shape.prompt * shape.groups + distinct_tokens) + weights["head"] * distinct_tokens
+    )
     return forward * (3 if lora else 4)
 
 
@@ -101,7 +104,9 @@ def measure(name, shape, options):
         result[who]["memory"] = round(steps[-1][who]["memory"], 2)
         result[who]["each_step"] = [round(step[who]["step"], 2) for step in steps]
     if shape:
-        assert all(cost["tokens"] == shape.length * shape.group for step in steps for cost in step.values())
+        assert all(
+            cost["tokens"] == shape.length * shape.group * shape.groups for step in steps for cost in step.values()
+        )
         rate = product_rate(bf16)
         result["product_gflops"] = round(rate / 1e9)
         needed = needed_operations(shape, result["ours"]["distinct_tokens"], ours.weights, entry.lora)

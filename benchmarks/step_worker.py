@@ -42,6 +42,7 @@ class Shape:
     """Ours forks its group from two chains. TRL has no trees, and samples as many whole rollouts."""
     turns: int = 1
     """Each but the last ends in a tool call."""
+    groups: int = 1
 
     @property
     def length(self):
@@ -122,7 +123,7 @@ def random_words(tokenizer, length, seed):
 
 def synthetic(entry, stepper):
     shape, tokenizer = entry.shape, load_tokenizer(entry.model)
-    settings = {"num_generations": shape.group, "generation_batch_size": shape.group}
+    settings = {"num_generations": shape.group, "generation_batch_size": shape.group * shape.groups}
     settings["max_completion_length"] = shape.length if entry.stock else shape.completion
     if entry.stock:
         settings["generation_kwargs"] = dict.fromkeys(

@@ -22,6 +22,19 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+_ALTERNATING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+# What sets each family apart, at values that show in a tiny model.
+_PECULIARITIES = {
+    "gemma2": _ALTERNATING
+    | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 6},
+    "gemma3": _ALTERNATING | {"query_pre_attn_scalar": 6},
+    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 6, "final_logit_softcapping": 2.0},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.5},
+    "mistral": {"sliding_window": 5},
+    "phi3": {"sliding_window": 6},
+    "qwen3": _ALTERNATING | {"use_sliding_window": True},
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 
 
 def byte_tokenizer():
@@ -45,13 +58,13 @@ def causal_model(architecture="llama", vocab_size=260, initializer_range=0.2, **
         sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
     if architecture == "gpt_neox":
         del sizes["num_key_value_heads"]
-    if architecture == "mistral":
-        sizes["sliding_window"] = None
     ids = {"bos_token_id": None, "eos_token_id": min(END, vocab_size - 1), "pad_token_id": None}
     # Large weights, or attention would be near uniform and a wrong mask would barely show.
-    config = AutoConfig.for_model(
-        architecture, vocab_size=vocab_size, initializer_range=initializer_range, **sizes | ids | overrides
-    )
+    settings = sizes | ids | {"vocab_size": vocab_size, "initializer_range": initializer_range}
+    settings |= _PECULIARITIES.get(architecture, {}) | overrides
+    if architecture == "gemma3":
+        settings = {"text_config": settings, "vision_config": _VISION, "mm_tokens_per_image": 1, **ids}
+    config = AutoConfig.for_model(architecture, **settings)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()
 

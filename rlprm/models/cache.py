@@ -13,13 +13,16 @@ from more_itertools import map_reduce
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rlprm.models.cpu import replacing_forward
-from rlprm.models.packing import Attend, Pack, masked_attention, pattern_inputs
+from rlprm.models.attention import Attend, logit_scaling, masked_attention, pattern_inputs, without_logit_scaling
+from rlprm.models.graphs import Replay, can_record, to_device
+from rlprm.models.linears import replacing_forward
+from rlprm.models.packing import Pack
 
 PASS_TOKENS = 1024
 """Tokens that were not sampled, such as a tool's output, are read this many at a time, which bounds their mask."""
 
 _SPARE_ONE_IN = 12
+_ALIGNMENT = 8  # a GPU's kernel would pad a copy of any other mask, in every layer
 
 Prefix = tuple[int, ...]
 KVCache = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -49,6 +52,7 @@ class TreeDecoder:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Prefix], head: nn.Module | None = None) -> None:
         """`head` is the model's last layer, if that is not a language model's."""
         self._model, self._head, self._device = model, head or model.get_output_embeddings(), model.device
+        self._scale = nn.Identity() if head else logit_scaling(model.config)
         self._filled = [len(prompt) for prompt in prompts]
         self._prompt_lengths = sorted(set(self._filled), reverse=True)
         self._capacity = max(self._filled)
@@ -56,10 +60,12 @@ class TreeDecoder:
         self._cache: KVCache = {}
         self._lanes: list[_Node] = []
         self._visible = torch.empty(0)  # (lanes, capacity)
+        self._positions = torch.arange(self._capacity, device=self._device).repeat(len(prompts), 1)  # of each slot
+        self._recording: _Recording | None = None
 
         pack = Pack(prompts, self._device)
         ends = torch.stack([path[-1] for path in pack.paths])
-        hidden = self._hidden_states(partial(self._prefill, pack), pack.tokens, pack.positions)[ends]
+        hidden = _hidden_states(model, self._head, partial(self._prefill, pack), pack.tokens, pack.positions)[ends]
         self._roots = {
             prompt: _Node(prompt[-1], tree, len(prompt) - 1, len(prompt) - 1, hidden=hidden[tree])
             for tree, prompt in enumerate(prompts)
@@ -84,20 +90,32 @@ class TreeDecoder:
         """Make a lane for each prefix. Returns logits, (lanes, vocabulary)."""
         known = len(self._children)
         self._lanes = [self._tip(prefix) for prefix in prefixes]
+        self._recording = None
         self._make_room()
         for nodes in _passes(list(self._children.values())[known:]):
             self._compute(nodes, self._visibility(nodes))
         self._visible = self._visibility(self._lanes)
         return self._logits()
 
+    def expect(self, lanes: list[int], steps: int) -> None:
+        """On a GPU, record the next `steps` advances as one CUDA graph. A lane is named once for each split to come."""
+        self._recording = None
+        if can_record(self._model):
+            tips = Counter(self._lanes[lane].tree for lane in lanes)
+            self._grow(max(self._filled[tree] + steps * count for tree, count in tips.items()))
+            grid = _Grid(slice(min(tips), max(tips) + 1), max(tips.values()))
+            forward = partial(_cached_pass, self._model, self._head, self._cache, self._positions, grid)
+            self._recording = _Recording(Replay(forward), len(lanes))
+
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Make the lanes anew, each an old lane followed by a token; unnamed old lanes end. Returns their logits."""
         self._lanes = [self._child(self._lanes[lane], token) for lane, token in zip(parents, tokens, strict=True)]
         self._make_room()
-        self._visible = nn.functional.pad(self._visible[parents], (0, self._capacity - self._visible.size(1)))
-        self._visible[range(len(parents)), [lane.slot for lane in self._lanes]] = True
+        rows, slots = to_device([parents, [lane.slot for lane in self._lanes]], self._device)
+        self._visible = nn.functional.pad(self._visible[rows], (0, self._capacity - self._visible.size(1)))
+        self._visible.scatter_(1, slots[:, None], True)
         if new := [row for row, lane in enumerate(self._lanes) if lane.hidden is None]:
-            self._compute([self._lanes[row] for row in new], self._visible[new])
+            self._compute([self._lanes[row] for row in new], self._visible[to_device(new, self._device)])
         return self._logits()
 
     def _prefill(self, pack: Pack, layer: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -128,11 +146,17 @@ class TreeDecoder:
     def _make_room(self) -> None:
         """The cache grows in small jumps, because attention reads it whole: a CPU would copy a slice at every token."""
         if (filled := max(self._filled)) > self._capacity:
-            growth = filled + max(filled // _SPARE_ONE_IN, _SPARE_ONE_IN) - self._capacity
-            self._capacity += growth
-            for layer, (keys, values) in self._cache.items():
-                padding = (0, 0, 0, growth)
-                self._cache[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
+            self._grow(filled + max(filled // _SPARE_ONE_IN, _SPARE_ONE_IN))
+
+    def _grow(self, capacity: int) -> None:
+        if capacity <= self._capacity:
+            return
+        growth = capacity - self._capacity + -capacity % _ALIGNMENT
+        self._capacity, self._recording = self._capacity + growth, None
+        self._positions = nn.functional.pad(self._positions, (0, growth))
+        for layer, (keys, values) in self._cache.items():
+            padding = (0, 0, 0, growth)
+            self._cache[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
 
     def _visibility(self, nodes: Sequence[_Node]) -> Tensor:
         """(nodes, capacity): the slots of each node's path."""
@@ -150,17 +174,27 @@ class TreeDecoder:
         return torch.as_tensor(visible, device=self._device)
 
     def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
-        tokens, positions = torch.tensor([(node.token, node.position) for node in nodes], device=self._device).T
-        attend = _CachedAttention(nodes, visible, self._cache).attend
-        for node, hidden in zip(nodes, self._hidden_states(attend, tokens, positions), strict=True):
-            node.hidden = hidden
-
-    def _hidden_states(self, attend: Attend, tokens: Tensor, positions: Tensor) -> Tensor:
-        with replacing_forward(self._head, lambda hidden: hidden):
-            return self._model(**pattern_inputs(attend, tokens, positions)).logits[0]
+        columns: defaultdict[int, Iterator[int]] = defaultdict(count)
+        places = [(node.token, node.position, node.tree, next(columns[node.tree]), node.slot) for node in nodes]
+        if self._recording:
+            hidden = self._recording.run(to_device(places, self._device), visible)
+        else:
+            grid = _Grid(slice(min(columns), max(columns) + 1), max(map(next, columns.values())))
+            hidden = _cached_pass(
+                self._model, self._head, self._cache, self._positions, grid, to_device(places, self._device), visible
+            )
+        for node, own in zip(nodes, hidden, strict=True):
+            node.hidden = own
 
     def _logits(self) -> Tensor:
-        return self._head(torch.stack([lane.hidden for lane in self._lanes]))
+        return self._scale(self._head(torch.stack([lane.hidden for lane in self._lanes])))
+
+
+def _hidden_states(
+    model: PreTrainedModel, head: nn.Module, attend: Attend, tokens: Tensor, positions: Tensor
+) -> Tensor:
+    with replacing_forward(head, lambda hidden: hidden), without_logit_scaling(model.config):
+        return model(**pattern_inputs(attend, tokens, positions)).logits[0]
 
 
 def _passes(nodes: Sequence[_Node]) -> Iterator[list[_Node]]:
@@ -171,36 +205,60 @@ def _passes(nodes: Sequence[_Node]) -> Iterator[list[_Node]]:
         yield [node for own in trees.values() for node in own[start : start + share]]
 
 
-class _CachedAttention:
-    """Lays new tokens out in a grid of (trees, width), so that those of a tree read its cache in one product."""
+@dataclass(frozen=True)
+class _Grid:
+    """New tokens are laid out as (trees, width), so that those of a tree read its cache in one product."""
 
-    def __init__(self, nodes: Sequence[_Node], visible: Tensor, cache: KVCache) -> None:
-        self._visible, self._cache = visible, cache
-        columns: defaultdict[int, Iterator[int]] = defaultdict(count)
-        first = min(node.tree for node in nodes)
-        self._trees = slice(first, max(node.tree for node in nodes) + 1)
-        self._width = max(Counter(node.tree for node in nodes).values())
-        places = [(node.tree - first, next(columns[node.tree]), node.slot) for node in nodes]
-        self._tree, self._column, self._slot = torch.tensor(places, device=visible.device).T
-        self._mask: Tensor | None = None
+    trees: slice
+    width: int
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        keys, values = (states[self._trees] for states in self._cache[layer])
-        keys[self._tree, :, self._slot] = key[0].transpose(0, 1)
-        values[self._tree, :, self._slot] = value[0].transpose(0, 1)
+
+@dataclass(frozen=True)
+class _Recording:
+    """A graph has a fixed number of rows. Spare ones repeat the last token, and so write what it writes."""
+
+    replay: Replay
+    rows: int
+
+    def run(self, places: Tensor, visible: Tensor) -> Tensor:
+        padded = torch.arange(self.rows, device=places.device).clamp_(max=len(places) - 1)
+        return self.replay(places[padded], visible[padded])[: len(places)]
+
+
+def _cached_pass(
+    model: PreTrainedModel,
+    head: nn.Module,
+    cache: KVCache,
+    slot_positions: Tensor,
+    grid: _Grid,
+    places: Tensor,
+    visible: Tensor,
+) -> Tensor:
+    """New tokens' hidden states, with no wait for the host. A place is a token, position, tree, column and slot."""
+    tokens, positions, tree, column, slot = places.T.contiguous()
+    slot_positions[tree, slot] = positions
+    row, masks = tree - grid.trees.start, {}
+
+    def grid_mask(window: int | None, heads_per_key: int, keys: Tensor) -> Tensor:
+        """Additive, (trees, 1, width * heads_per_key, capacity). Empty cells see everything, and so stay finite."""
+        seen = visible & (positions[:, None] - slot_positions[tree] < window) if window else visible
+        mask = keys.new_zeros(len(keys), grid.width, visible.size(1))
+        mask[row, column] = torch.zeros_like(seen, dtype=keys.dtype).masked_fill_(~seen, -torch.inf)
+        return mask[:, :, None].expand(-1, -1, heads_per_key, -1).flatten(1, 2)[:, None].contiguous()
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        keys, values = (states[grid.trees] for states in cache[layer])
+        keys[row, :, slot] = key[0].transpose(0, 1)
+        values[row, :, slot] = value[0].transpose(0, 1)
 
         # Query heads that share a key head are folded in with the columns, so no key is repeated.
         trees, kv_heads, _, dim = keys.shape
-        _, heads, tokens, _ = query.shape
-        grid = query.new_zeros(trees, kv_heads, self._width, heads // kv_heads, dim)
-        grid[self._tree, :, self._column] = query[0].transpose(0, 1).view(tokens, kv_heads, -1, dim)
-        if self._mask is None:
-            self._mask = self._grid_mask(trees, heads // kv_heads, query.dtype)
-        output = masked_attention(layer, grid.flatten(2, 3), keys, values, self._mask, **options)
-        return output.unflatten(2, (self._width, -1))[self._tree, :, self._column].reshape(1, tokens, heads, dim)
+        _, heads, new, _ = query.shape
+        queries = query.new_zeros(trees, kv_heads, grid.width, heads // kv_heads, dim)
+        queries[row, :, column] = query[0].transpose(0, 1).view(new, kv_heads, -1, dim)
+        if (window := options.get("sliding_window")) not in masks:
+            masks[window] = grid_mask(window, heads // kv_heads, keys)
+        output = masked_attention(layer, queries.flatten(2, 3), keys, values, masks[window], **options)
+        return output.unflatten(2, (grid.width, -1))[row, :, column].reshape(1, new, heads, dim)
 
-    def _grid_mask(self, trees: int, heads_per_key: int, dtype: torch.dtype) -> Tensor:
-        """Additive, (trees, 1, width * heads_per_key, capacity). Empty cells see everything, and so stay finite."""
-        mask = self._visible.new_zeros(trees, self._width, self._visible.size(1), dtype=dtype)
-        mask[self._tree, self._column] = torch.where(self._visible, 0.0, -torch.inf).to(dtype)
-        return mask.repeat_interleave(heads_per_key, dim=1)[:, None]
+    return _hidden_states(model, head, attend, tokens, positions)

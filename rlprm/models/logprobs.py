@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from rlprm.models.cpu import replacing_forward
-from rlprm.models.packing import Pack, right_padded, shares_prefixes
+from rlprm.models.attention import logit_scaling, shares_prefixes, without_logit_scaling
+from rlprm.models.linears import replacing_forward
+from rlprm.models.packing import Pack, right_padded
 
 KEPT_LOGITS = 2**27
 """More logits than this are computed again in the backward pass, and not kept for it."""
@@ -64,8 +65,10 @@ def packed_logprobs(
     # The head itself returns the scores, so that ZeRO-3 gathers its weights as usual and all logits never coexist.
     head = policy.get_output_embeddings()
     project = head.forward if autocast_head else torch.autocast(policy.device.type, enabled=False)(head.forward)
-    score = partial(_score_chunk, project, temperature=temperature, entropy=entropy)
-    with replacing_forward(head, partial(_in_chunks, score, rows.targets, policy.config.vocab_size)):
+    scale, vocabulary = logit_scaling(policy.config), policy.config.get_text_config().vocab_size
+    score = partial(_score_chunk, lambda hidden: scale(project(hidden)), temperature=temperature, entropy=entropy)
+    scoring_head = partial(_in_chunks, score, rows.targets, vocabulary)
+    with replacing_forward(head, scoring_head), without_logit_scaling(policy.config):
         values = model(**rows.pack.model_inputs(), logits_to_keep=rows.sources).logits[0]  # (targets, 2)
     return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
 

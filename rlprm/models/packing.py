@@ -1,9 +1,8 @@
-"""Many sequences as one row in which each shared prefix stands once, and the attention backend that reads it."""
+"""Many sequences as one row in which each shared prefix stands once, and the attention over it."""
 
-import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -11,105 +10,17 @@ import numpy as np
 import torch
 from more_itertools import constrained_batches
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from rlprm.models.cpu import attends_by_products, product_attention
-
-logger = logging.getLogger(__name__)
-
-BACKEND = "rlprm_shared_prefix"
-
-# In these, tokens meet only in attention, `position_ids` alone places them, and the head's output is the logits.
-# Each is tested against plain passes.
-ARCHITECTURES = ("gemma", "gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
-
-# Not cuDNN, which builds and keeps a graph for every new shape; ours change with each token.
-_ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from rlprm.models import flex
+from rlprm.models.attention import Attend, has_kernel, masked_attention, pattern_inputs
 
 BLOCK_TOKENS = 128
 """Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
 
-Attend = Callable[..., Tensor]
-"""An attention pattern: from a layer's query, key and value, (1, heads, tokens, dim), to (1, tokens, heads, dim)."""
-
-
-def shares_prefixes(model: PreTrainedModel) -> bool:
-    return model.config._attn_implementation == BACKEND
-
-
-def share_if_possible(model: PreTrainedModel, warn_for: str = "") -> bool:
-    if (obstacle := obstacle_to_sharing(model)) is None:
-        enable_sharing(model)
-    elif warn_for:
-        logger.warning("Each rollout will compute its own copy of the prompt, for %s: %s.", warn_for, obstacle)
-    return obstacle is None
-
-
-def obstacle_to_sharing(model: PreTrainedModel) -> str | None:
-    """Why prefixes cannot be shared exactly in this model; None if they can."""
-    config = model.config
-    if config.model_type not in ARCHITECTURES:
-        return f"its architecture, {config.model_type}, is not known to pack exactly"
-    if config._attn_implementation not in ("sdpa", BACKEND):
-        return f"it is set to {config._attn_implementation} attention, not sdpa"
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]  # unlisted: a window is on all layers
-    if getattr(config, "sliding_window", None) and "sliding_attention" in layer_types:
-        return "it has sliding-window attention"
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-        return "its position encoding depends on the length of the batch"
-    if any(adapter.is_prompt_learning for adapter in getattr(model, "peft_config", {}).values()):
-        return "its adapter adds virtual tokens"
-    return None
-
-
-def enable_sharing(model: PreTrainedModel) -> None:
-    """Let the model take an attention pattern with each forward pass. Without one it behaves as under sdpa."""
-    AttentionInterface.register(BACKEND, _attend)
-    AttentionMaskInterface.register(BACKEND, sdpa_mask)
-    # For good, not for a block: activation checkpointing runs the layers again during the backward pass.
-    model.config._attn_implementation = BACKEND
-
-
-def pattern_inputs(attend: Attend, tokens: Tensor, positions: Tensor) -> dict[str, Any]:
-    """Model arguments that run one row of tokens, shaped (tokens,), under an attention pattern."""
-    return {
-        "input_ids": tokens[None],
-        "position_ids": positions[None],
-        # Any 4D mask stops transformers from building its own, which would be (tokens, tokens).
-        "attention_mask": torch.zeros(1, 1, 1, 1, device=tokens.device),
-        "use_cache": False,
-        "rlprm_attend": attend,
-    }
-
-
-def masked_attention(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any
-) -> Tensor:
-    """For queries in which the heads that share a key head are folded into its rows, so that no key is repeated."""
-    scale, dropout = options.get("scaling") or query.size(-1) ** -0.5, options.get("dropout", 0.0)
-    if attends_by_products(layer, value):
-        return product_attention(query, key, value, mask, scale, dropout)
-    return nn.functional.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-
-
-def _attend(
-    layer: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    rlprm_attend: Attend | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if rlprm_attend is None:
-        return sdpa_attention_forward(layer, query, key, value, attention_mask, **options)
-    kernels = sdpa_kernel(_ANY_SHAPE_KERNELS) if value.is_cuda else nullcontext()
-    with kernels, torch.autocast(value.device.type, enabled=False):
-        return rlprm_attend(layer, query.to(value.dtype), key.to(value.dtype), value, **options), None
+FLEX_TOKENS = 2048
+"""From this many tokens, a row's one kernel repays the time that it takes to compile."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +34,10 @@ class _Branch:
     @property
     def is_mostly_new(self) -> bool:
         return 2 * self.size >= len(self.path)
+
+    def seen(self, window: int | None) -> np.ndarray:
+        """The part of the path that any new token attends to."""
+        return self.path[1 - self.size - window :] if window else self.path
 
     def parts(self) -> Iterator["_Branch"]:
         for start in range(len(self.path) - self.size, len(self.path), BLOCK_TOKENS):
@@ -171,24 +86,28 @@ class Pack:
         """For each sequence, where its tokens stand in the row."""
         self.tokens = torch.tensor(tokens, device=device)
         self.positions = torch.tensor(positions, device=device)
-        self._blocks: list[_Block] = []
+        self._patterns: dict[int | None, Attend] = {}  # by sliding window, since layers differ in that alone
 
     def model_inputs(self) -> dict[str, Any]:
         return pattern_inputs(self.attend, self.tokens, self.positions)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        self._blocks = self._blocks or _blocks(self._branches, layer, query.size(1) // key.size(1), value)
-        outputs = []
-        for block, own in zip(self._blocks, query.split([block.size for block in self._blocks], 2), strict=True):
-            keys, values = block.gather(key), block.gather(value)
-            if block.mask is None:  # causal kernels need a query for each key; the stand-ins' outputs are dropped
-                own = nn.functional.pad(own, (0, 0, len(block.keys) - block.size, 0))
-                outputs.append(sdpa_attention_forward(layer, own, keys, values, None, **options)[0][:, -block.size :])
+        if (window := options.get("sliding_window")) not in self._patterns:
+            if value.requires_grad and len(self.tokens) >= FLEX_TOKENS and flex.suits(value, options):
+                mask = flex.tree_mask(self.subtree_ends(), self.positions, window)
+                self._patterns[window] = lambda _, *states, **own: flex.tree_attention(*states, mask=mask, **own)
             else:
-                folded = own.reshape(1, key.size(1), -1, own.size(-1))
-                attended = masked_attention(layer, folded, keys, values, block.mask, **options)
-                outputs.append(attended.reshape(own.shape).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+                is_fused, heads_a_key = has_kernel(layer, value, options), query.size(1) // key.size(1)
+                blocks = _blocks(self._branches, is_fused, window, heads_a_key, value)
+                self._patterns[window] = partial(_attend_in_blocks, blocks)
+        return self._patterns[window](layer, query, key, value, **options)
+
+    def subtree_ends(self) -> Tensor:
+        """For each token, the place in the row after its last descendant."""
+        ends = np.zeros(len(self.tokens), dtype=np.int64)
+        for branch in self._branches:
+            ends[branch.path] = branch.path[-1] + 1
+        return torch.as_tensor(ends, device=self.tokens.device)
 
 
 def right_padded(sequences: Iterable[Sequence[int]], device: torch.device, value: int = 0) -> Tensor:
@@ -207,23 +126,48 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(mismatches, min(len(first), len(second)))
 
 
-def _blocks(branches: list[_Branch], layer: nn.Module, heads_a_key: int, values: Tensor) -> list[_Block]:
-    """A branch that is mostly new goes alone and needs no mask, where there is a causal kernel worth using."""
-    has_kernel = not attends_by_products(layer, values)
-    if not has_kernel:  # products hold all of a block's weights at once
-        branches = [part for branch in branches for part in branch.parts()]
+def _attend_in_blocks(
+    blocks: list[_Block], layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Tensor:
+    outputs = []
+    for block, own in zip(blocks, query.split([block.size for block in blocks], 2), strict=True):
+        keys, values = block.gather(key), block.gather(value)
+        if block.mask is None:  # causal kernels need a query for each key; the stand-ins' outputs are dropped
+            own = nn.functional.pad(own, (0, 0, len(block.keys) - block.size, 0))
+            outputs.append(sdpa_attention_forward(layer, own, keys, values, None, **options)[0][:, -block.size :])
+        else:
+            folded = own.reshape(1, key.size(1), -1, own.size(-1))
+            attended = masked_attention(layer, folded, keys, values, block.mask, **options)
+            outputs.append(attended.reshape(own.shape).transpose(1, 2))
+    return torch.cat(outputs, dim=1)
+
+
+def _blocks(
+    branches: list[_Branch], is_fused: bool, window: int | None, heads_a_key: int, values: Tensor
+) -> list[_Block]:
+    """A branch that is mostly new goes alone and needs no mask, if a fused kernel runs it and it fits the window."""
+
+    def is_causal(branch: _Branch) -> bool:
+        return is_fused and len(branch.path) <= (window or len(branch.path))
+
+    # The others are cut up, since products hold all of a block's weights at once, and a window hides most keys.
+    branches = [part for branch in branches for part in ([branch] if is_causal(branch) else branch.parts())]
     blocks = []
-    for alone, adjacent in groupby(branches, key=lambda branch: has_kernel and branch.is_mostly_new):
+    for alone, adjacent in groupby(branches, key=lambda branch: is_causal(branch) and branch.is_mostly_new):
         runs = constrained_batches(adjacent, BLOCK_TOKENS, 1 if alone else None, lambda b: b.size, strict=False)
         for run in runs:
-            keys = np.unique(np.concatenate([branch.path for branch in run]))
-            mask = None if alone else _mask(run, keys).to(values).repeat(heads_a_key, 1)
+            keys = np.unique(np.concatenate([branch.seen(window) for branch in run]))
+            mask = None if alone else _mask(run, keys, window).to(values).repeat(heads_a_key, 1)
             size, gapless = sum(branch.size for branch in run), bool(keys[-1] == len(keys) - 1)
             blocks.append(_Block(size, torch.as_tensor(keys, device=values.device), mask, gapless))
     return blocks
 
 
-def _mask(run: Sequence[_Branch], keys: np.ndarray) -> Tensor:
-    """A token sees the keys on its branch's path that do not stand after it."""
-    visible = [np.isin(keys, branch.path) & (keys <= branch.path[-branch.size :, None]) for branch in run]
+def _mask(run: Sequence[_Branch], keys: np.ndarray, window: int | None) -> Tensor:
+    """A token sees the keys on its branch's path that stand neither after it nor a window before it."""
+    visible = []
+    for branch in run:
+        length = len(branch.path)
+        distance = np.arange(length - branch.size, length)[:, None] - branch.path.searchsorted(keys)
+        visible.append(np.isin(keys, branch.path) & (distance >= 0) & (distance < (window or length)))
     return torch.where(torch.as_tensor(np.concatenate(visible)), 0.0, -torch.inf)

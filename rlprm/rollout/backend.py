@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import count, takewhile
+from math import isfinite
 from typing import Literal, Protocol
 
 import numpy as np
@@ -17,12 +19,15 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from rlprm.models.attention import share_if_possible, shares_prefixes
 from rlprm.models.cache import TreeDecoder
-from rlprm.models.cpu import packed_linears
+from rlprm.models.graphs import to_device
+from rlprm.models.linears import fast_inference
 from rlprm.models.loading import evaluating
-from rlprm.models.packing import share_if_possible, shares_prefixes
 
 _BLOCK = 256
+GRAPH_STEPS = 256
+"""A CUDA graph serves this many tokens. Its cache is made beforehand, and rollouts that end keep their rows."""
 
 Finish = Literal["end", "stop", "length"]
 """Whether sampling met an end token, the stop condition or the limit."""
@@ -114,10 +119,16 @@ class Sampler:
         if sampling.min_p:
             self._filters.append(MinPLogitsWarper(sampling.min_p))
 
+    @property
+    def tokens_left(self) -> int:
+        """The most that any open request can still take."""
+        return max(self._limits[request] for request in self.open) - self._position
+
     def choose(self, logits: Tensor, rows: list[int]) -> None:
         """Give each open request a token, from the row of `logits` (rows, vocabulary) that `rows` names for it."""
         if self._sampling.temperature == 0:
-            drawn = [(token, 0.0, 1.0) for token in logits.argmax(-1)[rows].tolist()]
+            best = logits.argmax(-1).tolist()
+            drawn = [(best[row], 0.0, 1.0) for row in rows]
         else:
             drawn = self._draw(logits.float() / self._sampling.temperature, rows)
         for request, (token, entropy, probability) in zip(self.open, drawn, strict=True):
@@ -143,10 +154,15 @@ class Sampler:
             probabilities = torch.nn.functional.pad(probabilities, (0, spare))
         weights, places = self._with_detours(probabilities, rows)
         blocks = weights.unflatten(1, (-1, _BLOCK))
-        draws = torch.as_tensor(self._draws[self.open, self._position], device=logits.device)
-        block = _pick(blocks.sum(-1)[places], draws[:, 0])
-        tokens = block * _BLOCK + _pick(blocks[places, block], draws[:, 1])
-        return list(zip(tokens.tolist(), entropies[rows].tolist(), probabilities[rows, tokens].tolist(), strict=True))
+        row, place = to_device([rows, places], logits.device)
+        draws = to_device(self._draws[self.open, self._position], logits.device, torch.float64)
+        block = _pick(blocks.sum(-1)[place], draws[:, 0])
+        tokens = block * _BLOCK + _pick(blocks[place, block], draws[:, 1])
+        # The host waits for the device here, and nowhere else in a step.
+        drawn = torch.stack([tokens.double(), entropies[row].double(), probabilities[row, tokens].double()], 1).tolist()
+        if not all(isfinite(probability) for *_, probability in drawn):
+            raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid float16.")
+        return [(int(token), entropy, probability) for token, entropy, probability in drawn]
 
     def _with_detours(self, probabilities: Tensor, rows: list[int]) -> tuple[Tensor, list[int]]:
         """The weights to draw from, and each open request's row in them. A request on a detour needs its own."""
@@ -166,9 +182,8 @@ class Sampler:
 def _pick(weights: Tensor, draws: Tensor) -> Tensor:
     """An index for each row, in proportion to its weights, from a uniform draw in [0, 1)."""
     cumulative = weights.cumsum(-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
-        raise FloatingPointError("The policy's logits are not finite. Lower the learning rate, or avoid float16.")
-    return torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    picked = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    return picked.clamp_(max=weights.size(1) - 1)  # in range even if the weights are not finite
 
 
 class SharedBackend:
@@ -189,7 +204,9 @@ class SharedBackend:
         lane_of = [lanes_at_start[request.prefix] for request in requests]
         decoder = self._decoder_for(starts)
         sampler.choose(decoder.seek(starts), lane_of)
-        while sampler.open:
+        for step in takewhile(lambda _: sampler.open, count()):
+            if step % GRAPH_STEPS == 0:
+                decoder.expect([lane_of[index] for index in sampler.open], min(sampler.tokens_left, GRAPH_STEPS))
             lanes: dict[tuple[int, int], int] = {}  # (old lane, token) to new lane
             for index in sampler.open:
                 move = lane_of[index], sampler.continuations[index].ids[-1]
@@ -265,12 +282,12 @@ LocalBackend = SharedBackend | GenerateBackend
 @contextmanager
 def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
     """A backend for the model's present weights, which must not change inside the block."""
-    with evaluating(model), torch.no_grad(), packed_linears(model):
+    with evaluating(model), torch.no_grad(), fast_inference(model):
         yield SharedBackend(model) if shares_prefixes(model) else GenerateBackend(model)
 
 
 def frozen_backend(model: PreTrainedModel) -> LocalBackend:
     """A backend for a model whose weights never change."""
     model.rlprm_tuning = ExitStack()  # never closed, and alive as long as the model
-    model.rlprm_tuning.enter_context(packed_linears(model.eval()))
+    model.rlprm_tuning.enter_context(fast_inference(model.eval()))
     return SharedBackend(model) if share_if_possible(model) else GenerateBackend(model)

@@ -20,10 +20,11 @@ from transformers import (
 )
 
 from rlprm.errors import UserError
+from rlprm.models.attention import share_if_possible
 from rlprm.models.cache import TreeDecoder
-from rlprm.models.cpu import packed_linears
+from rlprm.models.linears import fast_inference
 from rlprm.models.loading import Placement, load_tokenizer
-from rlprm.models.packing import Pack, added_lengths, right_padded, share_if_possible
+from rlprm.models.packing import Pack, added_lengths, right_padded
 from rlprm.scorers.base import LastStepScorer, prefixes
 from rlprm.scorers.evidence import CHECKS, EvidenceSettings, Retriever
 from rlprm.scorers.saved import Calibration, SavedPrm
@@ -143,7 +144,7 @@ class Classifier(ABC):
             parts = self.logits(self.model, batch).sigmoid().split([each.steps for each in batch])
             return [part.tolist() for part in parts]
 
-        with torch.inference_mode(), packed_linears(self.model.eval()):
+        with torch.inference_mode(), fast_inference(self.model.eval()):
             found = self.placement.run_in_batches(probabilities, chain(*inputs))
         return [([row for each in own for row in found[each]], sum(unpaid.pop(e, 0) for e in own)) for own in inputs]
 
@@ -237,7 +238,7 @@ class CausalPRM(Classifier):
                 return verdicts
             openings = {place: self._opening(traces[place]) for place in rows}
             unpaid: dict[tuple[int, ...], int] = {}
-            with torch.inference_mode(), packed_linears(self.model.eval()):
+            with torch.inference_mode(), fast_inference(self.model.eval()):
                 if decoder is None or not all(map(decoder.continues, fitting)):
                     unpaid = {opening: len(opening) for opening in openings.values()}
                     decoder = TreeDecoder(self.model, list(unpaid), head)

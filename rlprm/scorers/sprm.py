@@ -10,9 +10,9 @@ import torch
 from more_itertools import padded
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from rlprm.models.attention import shares_prefixes
 from rlprm.models.heads import StepHead, backbone_of, read_head
 from rlprm.models.loading import Placement, evaluating, load_tokenizer
-from rlprm.models.packing import shares_prefixes
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import StepSettings
 from rlprm.scorers.base import geometric_mean

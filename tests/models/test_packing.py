@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,12 +8,14 @@ from peft import LoraConfig, get_peft_model
 from tiny import causal_model
 from torch.testing import assert_close
 
-from rlprm.models import cpu, logprobs, packing
-from rlprm.models.cpu import packed_linears
+from rlprm.models import attention, cpu, flex, linears, logprobs, packing
+from rlprm.models.attention import ARCHITECTURES, enable_sharing, obstacle_to_sharing
+from rlprm.models.linears import fast_inference
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import ARCHITECTURES, Pack, enable_sharing, obstacle_to_sharing
+from rlprm.models.packing import Pack
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8)
+windows = st.none() | st.integers(1, 8)
 
 PROMPTS = [[*range(10, 40)]] * 4 + [[10, 11, 50, 51, 52]] * 3
 COMPLETIONS = [[1, 2, 3, 4], [1, 2, 5], [1, 2, 3, 4], [], [7], [*range(60, 90)], [60, 61]]
@@ -28,7 +32,9 @@ def plain_logprobs(model, temperature):
 
 def with_gradients(model, values):
     weights = torch.randn(2, *values[0].shape, generator=torch.Generator().manual_seed(0))
-    return values, torch.autograd.grad((torch.stack(values) * weights).sum(), list(model.parameters()))
+    return values, torch.autograd.grad(
+        (torch.stack(values) * weights).sum(), list(model.parameters()), materialize_grads=True
+    )
 
 
 def packed():
@@ -49,6 +55,19 @@ def test_packed_and_unpacked_passes_agree(architecture):
     assert_packs_exactly(model)
 
 
+@pytest.mark.parametrize("architecture", ["mistral", "gemma2"])
+def test_they_agree_when_windows_cut_through_small_blocks(monkeypatch, architecture):
+    monkeypatch.setattr(packing, "BLOCK_TOKENS", 3)
+    assert_packs_exactly(causal_model(architecture))
+
+
+def test_a_model_set_to_another_attention_shares_too():
+    model = causal_model()
+    model.set_attn_implementation("eager")
+    assert obstacle_to_sharing(model) is None
+    assert_packs_exactly(model)
+
+
 def test_they_agree_with_small_blocks_recomputed_logits_and_checkpointed_layers(monkeypatch):
     monkeypatch.setattr(packing, "BLOCK_TOKENS", 2)
     monkeypatch.setattr(logprobs, "KEPT_LOGITS", 1000)
@@ -61,8 +80,10 @@ def test_they_agree_with_small_blocks_recomputed_logits_and_checkpointed_layers(
 @pytest.mark.parametrize("most_kept_keys", [10, 1000])
 def test_they_agree_when_attention_is_by_plain_products(monkeypatch, most_kept_keys):
     monkeypatch.setattr(packing, "BLOCK_TOKENS", 7)
-    monkeypatch.setattr(cpu, "_MOST_KEPT_KEYS", most_kept_keys)
-    monkeypatch.setattr(packing, "attends_by_products", lambda *_: True)  # float32, where no error passes for rounding
+    monkeypatch.setattr(attention, "_MOST_KEPT_KEYS", most_kept_keys)
+    monkeypatch.setattr(
+        attention, "attends_by_products", lambda *_: True
+    )  # float32, where no error passes for rounding
     assert_packs_exactly(causal_model())
 
 
@@ -75,7 +96,7 @@ def test_cpu_tuning_leaves_outputs_and_gradients_unchanged(monkeypatch, lora):
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", lora_alpha=20, init_lora_weights=False))
         model.requires_grad_(True)
     expected = with_gradients(model, plain_logprobs(model, 1.0))
-    with cpu.fast_training(model, bf16=False):
+    with linears.fast_training(model, bf16=False):
         assert_close(with_gradients(model, plain_logprobs(model, 1.0)), expected, atol=2e-4, rtol=1e-4)
 
 
@@ -105,8 +126,11 @@ def test_the_head_can_be_kept_out_of_autocast(autocast_head):
     assert seen == [autocast_head]
 
 
-def test_a_model_set_up_for_sharing_still_runs_padded_batches():
-    model, ids, mask = causal_model(), torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8]]), torch.tensor([[0, 0, 1, 1], [1] * 4])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3"])
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_model_set_up_for_sharing_still_runs_plain_batches(architecture, padding):
+    model, ids = causal_model(architecture), torch.arange(1, 17).view(2, 8)
+    mask = torch.tensor([[0] * padding + [1] * (8 - padding), [1] * 8])
     expected = model(ids, attention_mask=mask).logits
     enable_sharing(model)
     assert_close(model(ids, attention_mask=mask).logits, expected)
@@ -122,10 +146,9 @@ def test_with_nothing_to_score_every_weight_still_gets_a_gradient_of_zero():
 @pytest.mark.parametrize(
     ("architecture", "settings", "reason"),
     [
-        ("mistral", {"sliding_window": 4}, "sliding"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "sliding"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "later ones"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "position"),
-        ("gemma2", {}, "architecture"),
+        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, "architecture"),
     ],
 )
 def test_models_that_would_not_pack_exactly_are_named(architecture, settings, reason):
@@ -141,21 +164,42 @@ def test_each_distinct_prefix_stands_once(batch):
         assert pack.positions[path].tolist() == list(range(len(row)))
 
 
-@given(sequences)
-def test_each_token_sees_exactly_its_own_prefix(batch):
+@given(sequences, windows)
+def test_each_token_sees_exactly_its_own_prefix(batch, window):
     pack = Pack(batch, "cpu")
     identity = torch.eye(len(pack.tokens))[None, None]  # with equal scores, the output shows what was seen
-    seen = pack.attend(torch.nn.Module(), 0 * identity, identity, identity)[0, :, 0] > 0
+    seen = pack.attend(torch.nn.Module(), 0 * identity, identity, identity, sliding_window=window)[0, :, 0] > 0
     for path in pack.paths:
         for depth, place in enumerate(path):
-            assert seen[place].nonzero()[:, 0].tolist() == path[: depth + 1].tolist()
+            assert seen[place].nonzero()[:, 0].tolist() == path[: depth + 1].tolist()[-(window or 99) :]
+
+
+@given(sequences, windows)
+def test_flex_attentions_tiles_and_mask_show_each_token_the_same(batch, window):
+    pack, tile = Pack(batch, "cpu"), 2
+    with patch.object(flex, "TILE", tile):
+        mask = flex.tree_mask(pack.subtree_ends(), pack.positions, window)
+    places = torch.arange(len(pack.tokens))
+    by_rule, seen = mask.mask_mod(0, 0, places[:, None], places), torch.zeros(len(places), len(places), dtype=bool)
+    for row in range(mask.kv_num_blocks.size(2)):
+        queries = (places // tile == row)[:, None]
+        seen |= (
+            queries & torch.isin(places // tile, mask.kv_indices[0, 0, row, : mask.kv_num_blocks[0, 0, row]]) & by_rule
+        )
+        seen |= queries & torch.isin(
+            places // tile, mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]]
+        )
+    for path in pack.paths:
+        for depth, place in enumerate(path):
+            assert seen[place].nonzero()[:, 0].tolist() == path[: depth + 1].tolist()[-(window or 99) :]
 
 
 def test_masks_grow_with_the_group_and_not_with_its_square():
     def mask_cells(size):
         pack = Pack([[0] * 320 + [row + 1] * 64 for row in range(size)], "cpu")
         pack.attend(torch.nn.Module(), *[torch.zeros(1, 1, len(pack.tokens), 2)] * 3)
-        return sum(block.mask.numel() for block in pack._blocks if block.mask is not None)
+        (blocks,) = pack._patterns[None].args
+        return sum(block.mask.numel() for block in blocks if block.mask is not None)
 
     assert 0 < mask_cells(64) < 10 * mask_cells(8)
 
@@ -166,7 +210,7 @@ def test_merging_lora_for_sampling_keeps_outputs_and_weights(use_dora):
     model, ids = get_peft_model(causal_model("qwen2"), config).eval(), torch.tensor([[1, 2, 3]])
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
     expected = model(ids).logits
-    with torch.no_grad(), packed_linears(model):
+    with torch.no_grad(), fast_inference(model):
         assert_close(model(ids).logits, expected, atol=1e-4, rtol=1e-4)
     assert_close(model.state_dict(), weights, atol=0, rtol=0)
     assert not any("forward" in vars(module) for module in model.modules())

@@ -5,7 +5,7 @@ import torch
 from scipy.stats import chisquare
 from tiny import causal_model
 
-from rlprm.models.packing import ARCHITECTURES, enable_sharing
+from rlprm.models.attention import ARCHITECTURES, enable_sharing
 from rlprm.rollout.backend import GenerateBackend, Request, Sampling, SharedBackend, local_backend
 
 PROMPTS = [(1, 2, 3, 4, 5, 6, 7), (1, 2, 9), (8,), (1, 2, 3, 4, 5, 6, 7), (1, 2)]
@@ -19,16 +19,14 @@ def extend(model, requests, sampling, shared=True):
         return backend.extend(requests, sampling)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "settings"), [*((name, {}) for name in ARCHITECTURES), ("mistral", {"sliding_window": 3})]
-)
-def test_greedy_sampling_matches_generate_token_for_token(architecture, settings):
-    model, ends = causal_model(architecture, vocab_size=24, **settings), (11, 17)
+@pytest.mark.parametrize(("architecture", "shared"), [*((name, True) for name in ARCHITECTURES), ("mistral", False)])
+def test_greedy_sampling_matches_generate_token_for_token(architecture, shared):
+    model, ends = causal_model(architecture, vocab_size=24), (11, 17)
     expected = [
         model.generate(torch.tensor([p]), max_new_tokens=20, eos_token_id=list(ends))[0, len(p) :].tolist()
         for p in PROMPTS
     ]
-    found = extend(model, list(map(Request, PROMPTS)), Sampling(20, ends, temperature=0), shared=not settings)
+    found = extend(model, list(map(Request, PROMPTS)), Sampling(20, ends, temperature=0), shared)
     assert [continuation.ids for continuation in found] == expected
     assert [continuation.finish == "end" for continuation in found] == [ids[-1] in ends for ids in expected]
 
@@ -65,8 +63,28 @@ def test_a_vocabulary_of_several_blocks_is_sampled_in_proportion():
     assert found[0].entropies[0] == pytest.approx(torch.special.entr(chances).sum().item(), rel=1e-4)
 
 
-def test_forks_merges_and_dropped_rows_change_no_rollout():
-    model, sampling = causal_model(vocab_size=12), Sampling(24, (10, 11), temperature=0.6)
+@pytest.fixture(params=[False, True], ids=["eager", "fixed shapes"])
+def recording(request, monkeypatch):
+    """Decodes as a GPU does, but runs each pass anew. A graph needs its shapes to stay the same."""
+
+    def replay(function):
+        shapes = set()
+
+        def run(*inputs):
+            shapes.add(tuple(each.shape for each in inputs))
+            assert len(shapes) == 1
+            return function(*inputs)
+
+        return run
+
+    monkeypatch.setattr("rlprm.models.cache.can_record", lambda _: request.param)
+    monkeypatch.setattr("rlprm.models.cache.Replay", replay)
+    monkeypatch.setattr("rlprm.rollout.backend.GRAPH_STEPS", 5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "granite"])
+def test_forks_merges_and_dropped_rows_change_no_rollout(recording, architecture):
+    model, sampling = causal_model(architecture, vocab_size=12), Sampling(24, (10, 11), temperature=0.6)
     requests = [Request(prompt, (row, seed)) for row, prompt in enumerate(PROMPTS) for seed in range(6)]
     plain = [continuation.ids for continuation in extend(model, requests, sampling, shared=False)]
     assert len(set(map(len, plain))) > 3

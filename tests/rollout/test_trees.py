@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 import rlprm
 from rlprm.credit.tree import Forest
+from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import PackedRows
-from rlprm.models.packing import enable_sharing
 from rlprm.rollout.backend import Detour, Sampling, local_backend
 from rlprm.rollout.chains import Chains, Start
 from rlprm.rollout.prompts import Prompter

@@ -8,8 +8,8 @@ from launching import log, summary, weights
 from tiny import causal_model
 
 from rlprm.files.yaml import dump_yaml
+from rlprm.models.attention import enable_sharing
 from rlprm.models.logprobs import mean_logprobs
-from rlprm.models.packing import enable_sharing
 from rlprm.runs.folder import RunFolder
 from rlprm.tasks.generated import quiz
 from rlprm.trainers.supervised.rlag import RlagSettings, rlag_loss

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 from tiny import byte_tokenizer, causal_model, problem
 
-from rlprm.models.packing import enable_sharing
+from rlprm.models.attention import enable_sharing
 from rlprm.rollout.backend import Sampling, local_backend
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter

@@ -11,8 +11,8 @@ import transformers
 from rlprm.config.recipe import model_options, trackers, trainer_arguments
 from rlprm.errors import UserError
 from rlprm.knowledge.base import load_knowledge
+from rlprm.models.attention import share_if_possible
 from rlprm.models.loading import load_policy, unsharded
-from rlprm.models.packing import share_if_possible
 from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, make_chains
 from rlprm.pipeline.stages import starting_policy
 from rlprm.pipeline.train.logbook import Logbook

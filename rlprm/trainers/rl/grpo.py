@@ -25,11 +25,11 @@ from rlprm.experience.advantages import Credit, compute_advantages, update_trust
 from rlprm.experience.batches import MicroBatch, Sample, advantages_by_token, collate, loss_mask, split_samples
 from rlprm.experience.generation import GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
-from rlprm.models.cpu import fast_training
+from rlprm.models.attention import enable_sharing, share_if_possible
 from rlprm.models.heads import backbone_of
+from rlprm.models.linears import fast_training
 from rlprm.models.loading import evaluating, match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import enable_sharing, share_if_possible
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend

@@ -11,9 +11,9 @@ from rlprm.errors import UserError
 from rlprm.experience.advantages import compute_rewards, gae
 from rlprm.experience.batches import MicroBatch, Sample, loss_mask
 from rlprm.experience.generation import GenerationBatch
+from rlprm.models.attention import share_if_possible
 from rlprm.models.heads import Critic, Head, load_critic_body
 from rlprm.models.loading import load_tokenizer
-from rlprm.models.packing import share_if_possible
 from rlprm.rewards.base import Reward
 from rlprm.rewards.manager import AnyReward, ScoredGroup
 from rlprm.trainers.ppo_config import PPOConfig

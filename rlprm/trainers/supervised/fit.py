@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-from rlprm.models.cpu import fast_training
+from rlprm.models.linears import fast_training
 from rlprm.runs.ranks import suit_deepspeed_to_device
 from rlprm.trainers.callbacks.progress import show_progress
 

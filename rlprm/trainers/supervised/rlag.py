@@ -21,7 +21,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, set_seed
 
 from rlprm.errors import UserError
-from rlprm.models.cpu import packed_linears
+from rlprm.models.linears import fast_inference
 from rlprm.models.logprobs import mean_logprobs
 from rlprm.rollout.backend import local_backend
 from rlprm.rollout.chains import Chains
@@ -153,7 +153,7 @@ class Rlag:
 
     def _choose(self, queries: Sequence[Query]) -> list[Response]:
         replies = []
-        with torch.no_grad(), packed_linears(self._model):
+        with torch.no_grad(), fast_inference(self._model):
             for batch in sliced(list(map(self._options, queries)), _ANSWERED_TOGETHER):
                 flat = [(reply.prompt, reply.ids) for own in batch for reply in own]
                 scores = mean_logprobs(self._model, flat).split([len(own) for own in batch])

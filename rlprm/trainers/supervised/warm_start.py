@@ -11,8 +11,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlprm.errors import UserError
+from rlprm.models.attention import share_if_possible
 from rlprm.models.logprobs import PackedRows, packed_logprobs
-from rlprm.models.packing import right_padded, share_if_possible
+from rlprm.models.packing import right_padded
 from rlprm.rollout.backend import Continuation
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import THINK_CLOSE, Draft, StepSettings, cut_steps
