@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cache
+from math import ceil
 
 from rlprm.files.records import read_records
 from rlprm.labelling.corruptions import corrupted_traces
@@ -71,7 +72,8 @@ def rollouts(size, problems):
     job = load_recipe(fields, {})
     policy = frozen_policy(job.recipe, starting_policy(job), ())
     labeller = Labeller(LabelSettings(method="exact", samples=2), policy, job.grader)
-    return [item for batch in labeller.batches(problems) for item in batch]
+    batches = range(ceil(len(problems) / labeller.settings.batch_problems))
+    return [item for index in batches for item in labeller.batch(problems, index)]
 
 
 def finqa_programs(folder):

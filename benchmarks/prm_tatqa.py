@@ -15,9 +15,10 @@ from rlprm.labelling.labeller import LabelSettings
 from rlprm.metrics.estimates import mean_interval
 from rlprm.metrics.solutions import best_is_right, evaluate_solutions
 from rlprm.metrics.steps import question_key
+from rlprm.pipeline.labelling import Labelling
 from rlprm.pipeline.loading import load_recipe
 from rlprm.pipeline.prm.scoring import describe_solutions, scored_by, solutions
-from rlprm.pipeline.stages import Labelling, starting_policy
+from rlprm.pipeline.stages import starting_policy
 from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
 
 

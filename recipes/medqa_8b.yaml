@@ -1,7 +1,8 @@
 # GRPO on MedQA (github.com/jind11/MedQA) for a node of 8 GPUs, with Med-PRM's published checkpoint reading MedQuAD
 # (github.com/abachaa/MedQuAD) or any documents. It has had only dry runs, and is not for clinical use.
 # Med-PRM's paper runs no RL: the policy, the temperature and the PRM's input are its own, and the rest is Fin-PRM's.
-# accelerate launch --config_file launch/zero3.yaml --num_processes 8 recipes/medqa_8b.yaml
+# accelerate launch --config_file launch/zero3.yaml --num_processes 8 recipes/medqa_8b.yaml \
+#     --rewards.med_prm.prm.public.system "RAG_SYSTEM_PROMPT, from github.com/eth-medical-ai-lab/Med-PRM"
 # The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
 launch: 0; import rlprm; rlprm.launch(__file__); r"""
 model: meta-llama/Llama-3.1-8B-Instruct

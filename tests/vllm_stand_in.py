@@ -1,6 +1,7 @@
 """Stands in for vLLM, which cannot run here, behind TRL's real client and weight sync.
 
-It speaks the routes and takes the arguments that vLLM 0.35 does. Weights arrive by a call, and not over NCCL.
+It speaks the routes and takes the arguments that vLLM 0.30 does, and refuses what its source refuses.
+Weights arrive by a call, and not over NCCL.
 """
 
 from contextlib import ExitStack, contextmanager
@@ -21,8 +22,8 @@ PARAMETERS |= {"stop", "stop_token_ids"}
 class Engine:
     """`script(prompt)` gives the text to write. Its log-probabilities are from the weights that it was last sent."""
 
-    def __init__(self, script, offset=0.0):
-        self.script, self.offset = script, offset
+    def __init__(self, script, offset=0.0, context=2048):
+        self.script, self.offset, self.max_model_len = script, offset, context
         with unsharded():
             self.model, self.tokenizer = causal_model(initializer_range=0.01), byte_tokenizer()
         self.calls, self.syncs = [], 0
@@ -55,8 +56,13 @@ class Engine:
             self.reset_prefix_cache()
         if path != "/v1/completions":
             model = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+            model["max_model_len"] = self.max_model_len
             return 200, {"data": [{"id": "policy"}], "vllm_config": {"model_config": model}}
         assert body.pop("model") == "policy" and body.pop("return_token_ids") and body.pop("return_tokens_as_token_ids")
+        if len(body["prompt"]) > 1024 or len(body["stop"]) > 4:
+            return 400, {"error": "too many prompts or stop strings"}
+        if max(map(len, body["prompt"])) + body["max_tokens"] > self.max_model_len:
+            return 400, {"error": "beyond the context length"}
         choices = []
         for prompt, ids, logprobs in self.complete(body.pop("prompt"), body):
             by_token = {"tokens": [f"token_id:{token}" for token in ids], "token_logprobs": logprobs}
@@ -73,7 +79,7 @@ class Engine:
             )
         return outputs
 
-    llm_engine = model_executor = driver_worker = property(lambda self: self)
+    llm_engine = model_config = model_executor = driver_worker = property(lambda self: self)
     model_runner = property(lambda self: SimpleNamespace(model=self))
 
 

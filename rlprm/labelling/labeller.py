@@ -1,7 +1,8 @@
 """From problems to labelled traces, by any of the methods; and from those to the best, for supervised training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from math import log2
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -27,7 +28,8 @@ from rlprm.tasks.answers import extract_answer
 from rlprm.tasks.generated import generator_of, step_errors
 from rlprm.types import LabelledTrace, Problem, Reference, Rollout
 
-_SAMPLED_TOGETHER = 96
+SAMPLED_TOGETHER = 96
+_COMPLETED = ("monte_carlo", "consensus", "fin_prm")
 _JUDGED = ("judge", "consensus", "fin_prm")
 
 Method = Literal["corruptions", "derivation", "monte_carlo", "judge", "consensus", "fin_prm", "exact", "outcome"]
@@ -53,7 +55,15 @@ class LabelSettings(Settings):
 
     @property
     def batch_problems(self) -> int:
-        return max(_SAMPLED_TOGETHER // self.samples, 1)
+        return max(SAMPLED_TOGETHER // self.samples, 1)
+
+    def rollouts_a_trace(self, steps: float) -> float:
+        """The trace itself, and at most these completions of its prefixes."""
+        if self.method not in _COMPLETED:
+            return float(self.method != "corruptions")
+        is_bisected = self.monte_carlo.form == "bisect" and self.method != "fin_prm"
+        prefixes = log2(steps) + 1 if is_bisected else steps - 1 + 1 / self.samples
+        return 1 + prefixes * self.monte_carlo.completions
 
     def check(self, problems: Sequence[Problem]) -> None:
         if self.method == "corruptions":
@@ -64,7 +74,7 @@ class LabelSettings(Settings):
     def described(self) -> dict[str, Any]:
         """The settings that bear on a label."""
         used = {"method", "samples", "seed"} | (set() if self.method == "corruptions" else {"temperature"})
-        used |= {"monte_carlo"} if self.method in ("monte_carlo", "consensus", "fin_prm") else set()
+        used |= {"monte_carlo"} if self.method in _COMPLETED else set()
         used |= {"fin_prm"} if self.method == "fin_prm" else set()
         judge = {"judge": self.judge.model_dump(mode="json", exclude={"endpoint"})} if self.judge else {}
         return self.model_dump(mode="json", include=used) | judge
@@ -74,27 +84,27 @@ class Labeller:
     def __init__(
         self, settings: LabelSettings, policy: FrozenPolicy | None, grader: Grader, judge: Judge | None = None
     ) -> None:
-        self._settings, self._grader, self._judge = settings, grader, judge
+        self.settings, self._grader, self._judge = settings, grader, judge
         self._policy = policy and policy.at(settings.temperature)
+        self._planted: list[LabelledTrace] = []
 
-    def batches(self, problems: Sequence[Problem], skip: int = 0) -> Iterator[list[LabelledTrace]]:
-        """`samples` traces a problem, `batch_problems` at a time. No batch depends on those before it."""
-        settings, problems = self._settings, problems[: self._settings.problems]
-        count = len(problems) * settings.samples
-        planted = corrupted_traces(problems, count, settings.seed) if settings.method == "corruptions" else []
-        for start in range(skip * settings.batch_problems, len(problems), settings.batch_problems):
-            batch = problems[start : start + settings.batch_problems]
-            first = start * settings.samples
-            labelled = planted[first : first + len(batch) * settings.samples] or self._sample_and_label(batch, start)
-            yield [
-                replace(item, id=str(number), about={**item.about, "labelling": settings.described()})
-                for number, item in enumerate(labelled, start=first + 1)
-            ]
+    def batch(self, problems: Sequence[Problem], index: int) -> list[LabelledTrace]:
+        """`samples` traces for each of the batch's `batch_problems`. No batch depends on any other."""
+        settings, problems = self.settings, problems[: self.settings.problems]
+        start = index * settings.batch_problems
+        own, first = problems[start : start + settings.batch_problems], start * settings.samples
+        if settings.method == "corruptions":
+            self._planted = self._planted or corrupted_traces(problems, len(problems) * settings.samples, settings.seed)
+        labelled = self._planted[first : first + len(own) * settings.samples] or self._sample_and_label(own, start)
+        return [
+            replace(item, id=str(number), about={**item.about, "labelling": settings.described()})
+            for number, item in enumerate(labelled, start=first + 1)
+        ]
 
     def _sample_and_label(self, problems: Sequence[Problem], start: int) -> list[LabelledTrace]:
         assert self._policy is not None
-        seeds = [(self._settings.seed, start + place) for place in range(len(problems))]
-        groups = self._policy.sample(problems, self._settings.samples, seeds)
+        seeds = [(self.settings.seed, start + place) for place in range(len(problems))]
+        groups = self._policy.sample(problems, self.settings.samples, seeds)
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         solutions = [Solution.of(group, r, self._grader.grade(group.problem, r).correct) for group, r in pairs]
         faults = [self._fault(rollout) for _, rollout in pairs]
@@ -109,10 +119,10 @@ class Labeller:
         if not rollout.scorable:
             return "it has no step"
         # Other methods would blame the missing answer on the last whole step.
-        return "it was cut off" if rollout.truncated and self._settings.method != "exact" else None
+        return "it was cut off" if rollout.truncated and self.settings.method != "exact" else None
 
     def label(self, solutions: Sequence[Solution]) -> list[LabelledTrace]:
-        settings, judge = self._settings, self._judge
+        settings, judge = self.settings, self._judge
         if settings.method == "exact":
             return list(map(_exact_labels, solutions))
         if settings.method == "derivation":

@@ -40,7 +40,9 @@ def tree_mask(ends: Tensor, positions: Tensor, window: int | None) -> BlockMask:
     return BlockMask.from_kv_blocks(*tiles, BLOCK_SIZE=TILE, mask_mod=sees, seq_lengths=(tokens, tokens))
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, **options: Any) -> Tensor:
+def tree_attention(
+    mask: BlockMask, _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Tensor:
     cap = options.get("softcap")
     capped = (lambda score, _batch, _head, _query, _key: (score / cap).tanh() * cap) if cap else None
     return _kernel()(query, key, value, capped, mask, options.get("scaling"), enable_gqa=True).transpose(1, 2)

@@ -95,7 +95,7 @@ class Pack:
         if (window := options.get("sliding_window")) not in self._patterns:
             if value.requires_grad and len(self.tokens) >= FLEX_TOKENS and flex.suits(value, options):
                 mask = flex.tree_mask(self.subtree_ends(), self.positions, window)
-                self._patterns[window] = lambda _, *states, **own: flex.tree_attention(*states, mask=mask, **own)
+                self._patterns[window] = partial(flex.tree_attention, mask)
             else:
                 is_fused, heads_a_key = has_kernel(layer, value, options), query.size(1) // key.size(1)
                 blocks = _blocks(self._branches, is_fused, window, heads_a_key, value)

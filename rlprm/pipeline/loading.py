@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 NO_DATA = "-"
 """As `data.train`, for a policy that is only measured."""
 _COMPLETION_TOKENS, _BATCH = 256, 96
+_THINKING_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -117,12 +118,21 @@ def make_prompter(recipe: Recipe, tools: Sequence[Tool]) -> Prompter:
 
 def check_prompt_lengths(
     recipe: Recipe, tools: Sequence[Tool], problems: Sequence[Problem], completion_tokens: int | None = None
-) -> None:
+) -> int:
+    """Returns a context length that holds any rollout, with room for a prompt that was not tried, or given steps."""
     config = load_config(recipe.model, **hub_options(recipe))
     prompter = make_prompter(recipe, tools)
-    prompter.check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
+    completion_tokens = completion_tokens or _completion_tokens(recipe)
+    context = 2 * prompter.check_lengths(problems, config, completion_tokens)
+    if completion_tokens < _THINKING_TOKENS and not recipe.warm_start and prompter.thinks_unasked:
+        raise UserError(
+            f"{recipe.model} thinks before it answers, and would be cut off at {completion_tokens} tokens. Raise "
+            f"trainer.max_completion_length to {_THINKING_TOKENS} or more, or set trainer.chat_template_kwargs to "
+            "{enable_thinking: false}; or to {enable_thinking: true}, to go on as it is."
+        )
     if prompter.tokenizer.chat_template is None:
         logger.warning("%s has no chat template, so it is prompted in plain text. %s", recipe.model, ADD_A_TEMPLATE)
+    return min(context, getattr(config.get_text_config(), "max_position_embeddings", None) or context)
 
 
 def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:

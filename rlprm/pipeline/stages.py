@@ -3,47 +3,34 @@
 Each is made once for its inputs, and cached. A run keeps copies of its warm start and PRMs, and goes back to those.
 """
 
-import json
 import logging
-import multiprocessing
-import os
-import shutil
-import sys
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple
 from functools import partial
-from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import transformers
-from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, build_tools, grader, hub_options, model_options, saved_recipe, trainer_arguments
+from rlprm.config.recipe import Recipe, hub_options, model_options, saved_recipe, trainer_arguments
 from rlprm.config.rewards import PrmSpec
-from rlprm.errors import UserError, naming, writing
+from rlprm.errors import UserError, naming
 from rlprm.labelling.corruptions import corrupted_traces
-from rlprm.labelling.files import FORMAT, label_line, read_labels
-from rlprm.labelling.labeller import Labeller, LabelSettings
+from rlprm.labelling.files import label_line, read_labels
+from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
-from rlprm.pipeline.loading import LoadedRecipe, frozen_policy, make_prompter
+from rlprm.pipeline.labelling import LABELS, Labelling
+from rlprm.pipeline.loading import LoadedRecipe, make_prompter
 from rlprm.runs.folder import PRMS, SCORER, WARM_START, RunFolder
-from rlprm.runs.storage import cached, fingerprint, lock, scratch_for
-from rlprm.scorers.judge import Judge
+from rlprm.runs.storage import fingerprint
+from rlprm.runs.workers import Train, cached_together
 from rlprm.scorers.saved import KNOWLEDGE_FILE, write_prm_card
 from rlprm.trainers.supervised.prm import check_labels, train_prm
 from rlprm.trainers.supervised.warm_start import Example, fine_tune, make_examples, worked_problems
-from rlprm.types import LabelledTrace, Passage, Problem
+from rlprm.types import LabelledTrace, Passage
 
 logger = logging.getLogger(__name__)
 
-_LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
-_LABELS = "labels.jsonl"
-_SAMPLING_KEYS = ("_length", "_p", "_k", "_kwargs")
-_ROW_START = b'{"format": %d, "id"' % FORMAT
 _UNCHANGED_SINCE = {"warm-start": "0.1.0"}
 """Stages that are still made as that release made them. Its unfinished labels and searches need its cached ones."""
 
@@ -119,16 +106,18 @@ def _cached_warm_start(job: LoadedRecipe, recipe: Recipe) -> str:
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],
         examples,  # which is all that `one_expression` changes
     ]
-    return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples)))
+    return str(_stage("warm-start", inputs, partial(_warm_start, recipe, examples), recipe.warm_start.batch_size))
 
 
-def _warm_start(recipe: Recipe, examples: list[Example], folder: Path) -> None:
+def _warm_start(recipe: Recipe, examples: list[Example], batch_size: int, folder: Path | None) -> None:
     assert recipe.warm_start is not None
+    settings = recipe.warm_start.model_copy(update={"batch_size": batch_size})
     transformers.set_seed(recipe.seed)
     model = load_policy(recipe.model, recipe.lora, model_options(recipe))
-    fine_tune(model, examples, recipe.warm_start, seed=recipe.seed, bf16=trainer_arguments(recipe)["bf16"])
-    model.save_pretrained(folder)
-    load_tokenizer(recipe.model, **hub_options(recipe)).save_pretrained(folder)
+    fine_tune(model, examples, settings, seed=recipe.seed, bf16=trainer_arguments(recipe)["bf16"])
+    if folder:
+        model.save_pretrained(folder)
+        load_tokenizer(recipe.model, **hub_options(recipe)).save_pretrained(folder)
 
 
 def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
@@ -138,7 +127,7 @@ def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
         if spec.warm_start_seed is not None and recipe.warm_start:
             policy = _cached_warm_start(job, recipe.model_copy(update={"seed": spec.warm_start_seed}))
         source = Labelling(recipe, policy, problems[: spec.labels.problems], spec.labels, knowledge).cached()
-        traces = read_labels(source / _LABELS)
+        traces = read_labels(source / LABELS)
     elif spec.labels:
         traces = read_labels(spec.labels, need_labels=not spec.has_teacher, encoding=None)
     else:
@@ -147,7 +136,8 @@ def _cached_prm(job: LoadedRecipe, spec: PrmSpec, policy: str) -> str:
     inputs: list[Any] = [settings.model_dump(), fingerprint(settings.backbone), data]
     if spec.agent:
         inputs += [spec.agent.model_dump(), *(teacher.fingerprint() for teacher in [spec.agent.teacher] if teacher)]
-    return str(_stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), source))
+    batch_size = 1 if settings.is_forest else settings.batch_size
+    return str(_stage("prm", inputs, partial(_train_prm, traces, knowledge, spec), batch_size, source))
 
 
 def _checked(traces: list[LabelledTrace], spec: PrmSpec) -> list[LabelledTrace]:
@@ -156,113 +146,15 @@ def _checked(traces: list[LabelledTrace], spec: PrmSpec) -> list[LabelledTrace]:
     return traces
 
 
-def _train_prm(traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmSpec, folder: Path) -> None:
-    (spec.agent.train if spec.agent else train_prm)(traces, knowledge, spec.training).save(folder)
-    write_prm_card(folder, spec.training.backbone, traces)
+def _train_prm(
+    traces: list[LabelledTrace], knowledge: list[Passage], spec: PrmSpec, batch_size: int, folder: Path | None
+) -> None:
+    settings = spec.training.model_copy(update={"batch_size": batch_size})
+    prm = (spec.agent.train if spec.agent else train_prm)(traces, knowledge, settings)
+    if folder:
+        prm.save(folder)
+        write_prm_card(folder, settings.backbone, traces)
 
 
-def _stage(kind: str, inputs: list[Any], build: Callable[[Path], None], source: Path | None = None) -> Path:
-    build = partial(_in_own_process, build) if "LOCAL_RANK" in os.environ else build
-    return cached(kind, [_UNCHANGED_SINCE.get(kind, version("rlprm")), *inputs], build, source=source)
-
-
-def _in_own_process(build: Callable[[Path], None], folder: Path) -> None:
-    """One rank builds while the others wait, so the work must not see the job's process group or DeepSpeed."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_leave_job) as process:
-        process.submit(build, folder).result()
-
-
-def _leave_job() -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    rank = int(os.environ["LOCAL_RANK"])
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES", str(rank)).split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank % len(devices)]
-    for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
-        del os.environ[name]
-    sys.stdout = sys.stderr
-    transformers.logging.disable_progress_bar()
-
-
-def _die_with_parent() -> None:
-    """The parent holds the cache's lock, and without it this process would race the next run."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """Of a policy's rollouts into a file, in a way that survives interruption."""
-
-    recipe: Recipe
-    policy: str
-    problems: Sequence[Problem]
-    settings: LabelSettings
-    knowledge: list[Passage]
-
-    def cached(self) -> Path:
-        key = [*self._inputs(), repr(self.problems)]
-        return _stage("labels", key, partial(self._write_by_way_of, scratch_for("labels", key) / _LABELS))
-
-    def write(self, file: Path) -> None:
-        """Appends a batch at a time. If the file has the start of the same work, it goes on from there."""
-        recipe, settings, jobs = self.recipe, self.settings, self._stamps()
-        batch_rows, remedy = settings.batch_problems * settings.samples, "Mend that, and run the command again."
-        with lock(file.with_name(f".{file.name}.lock"), file, remedy), writing(file, remedy):
-            if (done := _keep_whole_batches(file, jobs, batch_rows)) >= len(jobs):
-                return
-            samples = settings.method != "corruptions"
-            sampler = frozen_policy(recipe, self.policy, build_tools(recipe.tools)) if samples else None
-            judge = Judge(settings.judge, self.knowledge) if settings.judge else None
-            labeller = Labeller(settings, sampler, grader(recipe), judge)
-            with tqdm(desc="Labelling", initial=done, total=len(jobs), unit="trace") as progress:
-                for batch in labeller.batches(self.problems, skip=done // batch_rows):
-                    stamped = (replace(item, about={**item.about, "job": jobs[int(item.id) - 1]}) for item in batch)
-                    with file.open("a", encoding="utf-8") as labels:
-                        labels.writelines(map(label_line, stamped))
-                    progress.update(len(batch))
-
-    def _write_by_way_of(self, scratch: Path, folder: Path) -> None:
-        self.write(scratch)
-        scratch.rename(folder / _LABELS)
-        shutil.rmtree(scratch.parent)
-
-    def _inputs(self) -> list[object]:
-        """All that labels depend on, but for the problems."""
-        recipe, settings = self.recipe, self.settings
-        if settings.method == "corruptions":
-            return [settings.described()]
-        sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(_SAMPLING_KEYS)}
-        prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
-        grading = [spec.options for spec in recipe.rewards if spec.is_outcome]
-        judging = [fingerprint(settings.judge.model), repr(self.knowledge)] if settings.judge else []
-        splitter, _, _ = str(recipe.steps.split).rpartition(":")
-        splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
-        return [settings.described(), fingerprint(self.policy), sampling, prompting, grading, *judging, *splitting]
-
-    def _stamps(self) -> list[str]:
-        """For each row, a digest of its problem and all before, so that a file can be extended and never goes stale."""
-        shuffled = [repr(self.problems)] if self.settings.method == "corruptions" else []
-        digest, stamps = sha256(json.dumps([*self._inputs(), *shuffled], sort_keys=True).encode()), []
-        for problem in self.problems:
-            digest.update(ascii(problem).encode())
-            stamps += [digest.hexdigest()[:12]] * self.settings.samples
-        return stamps
-
-
-def _keep_whole_batches(file: Path, jobs: Sequence[str], batch_rows: int) -> int:
-    """How many rows are done. An unfinished batch is cut off, and a file of anything else is left alone."""
-    if not file.exists():
-        return 0
-    *whole, torn = file.read_bytes().split(b"\n")
-    endings = (f'"job": "{job}"}}'.encode() for job in jobs)
-    is_ours = all(line.rstrip().endswith(ending) for line, ending in zip(whole, endings, strict=False))
-    if not is_ours or not _ROW_START.startswith(torn[: len(_ROW_START)]):
-        raise UserError(f"{file} holds something other than the start of these labels. Choose another file.")
-    rows = len(jobs)
-    kept = len(whole) if len(whole) >= rows else len(whole) // batch_rows * batch_rows
-    with file.open("r+b") as labels:
-        labels.truncate(sum(len(line) + 1 for line in whole[:kept]))
-    if kept:
-        logger.info("%s has %d of the %d traces already.", file, min(kept, rows), rows)
-    return kept
+def _stage(kind: str, inputs: list[Any], train: Train, batch_size: int, source: Path | None = None) -> Path:
+    return cached_together(kind, [_UNCHANGED_SINCE.get(kind, version("rlprm")), *inputs], train, batch_size, source)

@@ -111,24 +111,39 @@ class Prompter:
         """Whether the chat template has left the policy inside `<think>`."""
         return self.tokenizer.decode(prompt_ids[-16:]).rstrip().endswith(THINK_OPEN)
 
+    @property
+    def thinks_unasked(self) -> bool:
+        """Whether the chat template has the policy think before it answers, with no word from the user."""
+        if self.tokenizer.chat_template is None or "enable_thinking" in self.template_options:
+            return False
+        ask = [{"role": "user", "content": _PROBE}]
+        usual = self._apply_template(ask, tokenize=False)
+        return usual.rstrip().endswith(THINK_OPEN) or usual != self._apply_template(
+            ask, tokenize=False, enable_thinking=False
+        )
+
     def encode_text(self, text: str) -> tuple[int, ...]:
         """Users' text as part of a completion."""
         return tuple(self.tokenizer(self.as_text(text), add_special_tokens=False).input_ids)
 
-    def check_lengths(self, problems: Sequence[Problem], config: PretrainedConfig, completion_tokens: int) -> None:
-        """Refuse now a prompt that would fail later. It tries the longest texts, and each order of roles once."""
+    def check_lengths(self, problems: Sequence[Problem], config: PretrainedConfig, completion_tokens: int) -> int:
+        """Refuse now a prompt that would fail later. It tries the longest texts, and each order of roles once.
+
+        Returns the most tokens that a rollout of those may reach.
+        """
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         completion_tokens += self.toolbox.most_added_tokens if self.toolbox else 0
         longest = nlargest(32, problems, key=lambda p: len(str(p.columns.get("prompt") or _describe(p.query, True))))
         by_roles = {_roles(problem.columns.get("prompt")): problem for problem in reversed(problems)}
-        for problem in [*longest, *by_roles.values()]:
-            length = len(self.encode_problem(problem))
+        lengths = [(problem, len(self.encode_problem(problem))) for problem in [*longest, *by_roles.values()]]
+        for problem, length in lengths:
             if limit and length + completion_tokens > limit:
                 raise UserError(
                     f"Problem '{problem.id}' has a prompt of {length} tokens; with {completion_tokens} more, it "
                     f"exceeds the model's {limit}. Lower data.max_context_chars or trainer.max_completion_length"
                     + (", or tools.max_output_tokens." if self.toolbox else ".")
                 )
+        return max((length for _, length in lengths), default=0) + completion_tokens
 
 
 def control_tokens(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:

@@ -11,13 +11,18 @@ from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerBase
 
 from rlprm.client import Client, EndpointSettings
-from rlprm.errors import RunError
+from rlprm.errors import RunError, UserError
 from rlprm.rollout.backend import Continuation, Request, Sampling
+from rlprm.runs.ranks import on_main
 from rlprm.tasks.answers import extract_answer
 
-_MOST_STOP_TEXTS = 4  # a server's default limit
+_MOST_STOP_TEXTS, _MOST_PROMPTS = 4, 1024  # a server's default limits for one request
 _REQUESTS_A_STEP = 8
 _NO_FILTERS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}  # unsaid, vLLM takes the model's own
+
+
+_Size = tuple[int, int]
+"""The tokens of a prefix, and the most that may follow it."""
 
 
 @contextmanager
@@ -34,25 +39,51 @@ class VllmBackend:
 
     def __init__(self, generation: Any) -> None:
         self._generation = generation
+        self._context = on_main(self._context_length)
 
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
-        limits = [sampling.max_tokens - request.spent for request in requests]
-        own = replace(sampling, max_tokens=max(limits), stop=None)  # a function cannot be sent to other ranks
-        found = self.take_turn([list(request.prefix) for request in requests], own) or []
-        return [_cut(ids, logprobs, limit, sampling) for (ids, logprobs), limit in zip(found, limits, strict=True)]
+        return self.take_turn(requests, sampling) or []
 
-    def take_turn(self, prompts: list[list[int]], own: Sampling | None) -> list[tuple[list[int], list[Any]]] | None:
-        """Token ids, and each one's log-probabilities. None once no rank asks for anything."""
-        if not (asked := list(filter(None, gather_object([own])))):
+    def take_turn(self, requests: Sequence[Request], sampling: Sampling | None) -> list[Continuation] | None:
+        """None once no rank asks for anything."""
+        own = [(len(request.prefix), sampling.max_tokens - request.spent) for request in requests] if sampling else []
+        by_rank = gather_object([(own, sampling and replace(sampling, stop=None))])  # a function cannot be sent
+        if (shared := next((each for _, each in by_rank if each), None)) is None:
             return None
-        generation, sampling = self._generation, asked[0]
-        # One limit serves the whole call, and each request is cut to its own afterwards.
-        generation.max_completion_length = max(each.max_tokens for each in asked)
-        generation.temperature = sampling.temperature
-        stop = list(sampling.stop_texts) if len(sampling.stop_texts) <= _MOST_STOP_TEXTS else []
-        generation.generation_kwargs |= {"stop_token_ids": list(sampling.end_tokens), "stop": stop}
-        _, completions, logprobs, *_ = generation.generate(prompts, images=None, num_generations=1)
-        return list(zip(map(list, completions), logprobs, strict=True))
+        generation, rank = self._generation, self._generation.accelerator.process_index
+        generation.temperature = shared.temperature
+        stop = list(shared.stop_texts) if len(shared.stop_texts) <= _MOST_STOP_TEXTS else []
+        generation.generation_kwargs |= {"stop_token_ids": list(shared.end_tokens), "stop": stop}
+
+        sizes = {(owner, place): size for owner, (asked, _) in enumerate(by_rank) for place, size in enumerate(asked)}
+        found = {}
+        for limit, members in _calls(sizes, self._context):
+            places = [place for owner, place in members if owner == rank]
+            generation.max_completion_length = limit
+            prompts = [list(requests[place].prefix) for place in places]
+            _, completions, logprobs, *_ = generation.generate(prompts, images=None, num_generations=1)
+            for place, ids, scores in zip(places, completions, logprobs, strict=True):
+                found[place] = _cut(list(ids), scores, own[place][1], sampling or shared)
+        return [found[place] for place in range(len(requests))]
+
+    def _context_length(self) -> int:
+        if self._generation.mode == "server":
+            return self._generation.vllm_client.get_server_info()["model_config"]["max_model_len"]
+        return self._generation.llm.model_config.max_model_len
+
+
+def _calls(sizes: dict[tuple[int, int], _Size], context: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """A call has one limit, its largest request's, and is refused if that and any prefix exceed the context."""
+    if (needed := max(map(sum, sizes.values()), default=0)) > context:
+        raise UserError(
+            f"A rollout may take {needed} tokens, and vLLM holds {context}. Raise the server's --max-model-len, or "
+            "trainer.vllm_max_model_length if it is colocated."
+        )
+    while sizes:
+        limit = max(own for _, own in sizes.values())
+        members = [key for key, (prefix, _) in sizes.items() if prefix + limit <= context][:_MOST_PROMPTS]
+        yield limit, members
+        sizes = {key: sizes[key] for key in sorted(sizes.keys() - set(members))}
 
 
 def _cut(ids: list[int], logprobs: list[Any], limit: int, sampling: Sampling) -> Continuation:

@@ -31,6 +31,7 @@ Found = tuple[int, Call]
 _ASK = [{"role": "user", "content": "?"}]
 _STAND_IN = "stand_in_tool"
 _CLAUSE_START = re.compile(r".*[\n=:]\s*|\s*", re.DOTALL)
+_JSON_CALL = re.compile(r'(<\|python_tag\|>\s*)?(?P<json>\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:)')
 _MOST_CALLS_A_TURN = 8
 _MARKUP_TOKENS = 32  # around an output; a generous guess, for refusing prompts that leave no room
 _CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut before it is tokenised
@@ -158,15 +159,15 @@ class Native(Dialect):
         self._tokenizer, self._options = tokenizer, {**options, "chat_template": template}
         self.template_options = {"tools": [tool.schema for tool in tools.values()]}
         lead_in = self.write_call("", Call(_STAND_IN, {})).partition(_STAND_IN)[0].rpartition(THINK_CLOSE)[2]
-        self._opening = lead_in.strip().partition("\n")[0]
-        if not self._opening:
+        self.opening = lead_in.strip().partition("\n")[0]
+        if not self.opening:
             raise ValueError("nothing in its chat template marks where a call starts")
 
     def find_calls(self, text: str, turn: Continuation, prefix: Sequence[int]) -> list[Found]:
         if turn.finish != "end":
             return []
         said_from = text.rindex(THINK_CLOSE) if THINK_CLOSE in text else 0
-        starts = [found.start() for found in re.compile(re.escape(self._opening)).finditer(text, said_from)]
+        starts = [found.start() for found in re.compile(re.escape(self.opening)).finditer(text, said_from)]
         message = templates.parse_response(self._tokenizer, turn.ids, list(prefix), self.template_options["tools"])
         calls = [_native_call(entry.get("function", entry)) for entry in message.get("tool_calls") or ()]
         if starts and not calls:
@@ -180,13 +181,39 @@ class Native(Dialect):
         return called[len(commonprefix([asked, called])) :].rstrip()  # noqa: RUF071 (these are not paths)
 
     def write_reply(self, calls: Sequence[Call]) -> str:
-        before = [*_ASK, _calling("", [Call(call.tool or _STAND_IN, {}) for call in calls])]
+        before = [*_ASK, _calling("", [Call(call.tool or _STAND_IN, {}) for call in self._as_rendered(calls)])]
         outputs = [{"role": "tool", "name": call.tool, "content": call.output} for call in calls]
         return self._render(before + outputs, True)[len(self._render(before, False).rstrip()) :]
+
+    def _as_rendered(self, calls: Sequence[Call]) -> Sequence[Call]:
+        """Those that the template can show in one turn."""
+        return calls
 
     def _render(self, messages: list[Any], prompting: bool) -> str:
         options = {**self._options, "tokenize": False, "add_generation_prompt": prompting}
         return self._tokenizer.apply_chat_template(messages, **options)
+
+
+class BareJson(Native):
+    """Llama 3's calls. Its template shows one form, without any text before it, and its models write several."""
+
+    def find_calls(self, text: str, turn: Continuation, prefix: Sequence[int]) -> list[Found]:
+        found: list[Found] = []
+        end = 0
+        while turn.finish == "end" and (start := _JSON_CALL.search(text, end)):
+            try:
+                call, end = json.JSONDecoder().raw_decode(text, start.start("json"))
+                arguments = call.get("parameters", call.get("arguments", {}))
+                found.append((start.start(), _native_call({"name": str(call["name"]), "arguments": arguments})))
+            except (ValueError, RecursionError):
+                return [*found, (start.start(), Call("", {}).failed("malformed", "the call cannot be parsed"))]
+        return found
+
+    def write_call(self, lead: str, call: Call) -> str:
+        return lead + super().write_call("", call)
+
+    def _as_rendered(self, calls: Sequence[Call]) -> Sequence[Call]:
+        return calls[:1]
 
 
 def _text_parameter(tool: Tool) -> str | None:
@@ -283,7 +310,8 @@ class Toolbox:
             if wanted == "equations":
                 return Equations(self._tokenizer, self.tools)
             if wanted != "inline":
-                return Native(self._tokenizer, self.tools, template_options)
+                native = Native(self._tokenizer, self.tools, template_options)
+                return BareJson(self._tokenizer, self.tools, template_options) if native.opening[0] == "{" else native
         except ValueError as error:
             if wanted != "auto":
                 raise UserError(f"tools.format cannot be {wanted} here: {error}. Use inline.") from None

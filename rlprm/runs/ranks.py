@@ -29,9 +29,13 @@ _LONGEST_MESSAGE = 2**16
 Result = TypeVar("Result")
 
 
+def under_deepspeed() -> bool:
+    return os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+
+
 def start_deepspeed_on_cpu() -> None:
     """accelerate starts DeepSpeed's backend only where there is a GPU."""
-    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true" and not torch.cuda.is_available():
+    if under_deepspeed() and not torch.cuda.is_available():
         import deepspeed
 
         deepspeed.init_distributed("gloo")

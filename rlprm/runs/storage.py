@@ -72,11 +72,12 @@ def cache_root() -> Path:
 
 
 def cached(
-    kind: str, inputs: Any, build: Callable[[Path], None], quiet: bool = False, source: Path | None = None
+    kind: str, inputs: Any, build: Callable[[Path], float | None], quiet: bool = False, source: Path | None = None
 ) -> Path:
     """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on.
 
-    `source` is a cached folder that it is made from, whose time counts as part of its own.
+    `source` is a cached folder that it is made from, whose time counts as part of its own. So do any seconds that
+    `build` returns, which other processes spent on it.
     """
     folder = cache_root() / _name(kind, inputs)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -87,10 +88,17 @@ def cached(
         else:
             with staged(folder) as scratch:
                 start = device_seconds()
-                build(scratch)
-                seconds = {**(seconds_spent(source) if source else {}), kind: device_seconds() - start}
+                others = build(scratch) or 0
+                seconds = {**(seconds_spent(source) if source else {}), kind: device_seconds() - start + others}
                 write_text(folder.with_suffix(_SECONDS), json.dumps(seconds))
     return folder
+
+
+def is_built(kind: str, inputs: Any) -> bool:
+    """Waits while another process is building it."""
+    folder = cache_root() / _name(kind, inputs)
+    with FileLock(folder.with_suffix(".lock")):
+        return folder.is_dir()
 
 
 def copy_cached(folder: str, copy: Path) -> None:

@@ -30,9 +30,10 @@ _MARKERS = re.compile(f"{_KI}|{_STEP_TAG}|{_END_TAG}")
 _BAD_AND_GOOD = {"math_shepherd": ("-", "+"), "rlhflow": ("-", "+"), "med_prm": (" -", " +")}
 """The words with which language models judge a step. The other layouts' checkpoints have a head."""
 _SYSTEM_PROMPTS = {
-    "qwen_math": "Reason step by step, and give the final answer in \\boxed{}.",
-    "med_prm": "Judge each step of the explanation by the documents: + if it is sound, and - if it is not.",
+    "qwen_math": "its model card",
+    "med_prm": "python/4_scoring_PRM.py of github.com/eth-medical-ai-lab/Med-PRM",
 }
+"""Where the authors publish the system prompt that each was trained with."""
 _BACKBONE_KEYS = re.compile(r"(^|\.)(layers|embed_tokens|norm|lm_head)\.")
 _KEPT_FOR_THE_TRACE = 1024
 
@@ -41,18 +42,23 @@ class PublicSettings(Settings):
     layout: Literal["qwen_math", "math_shepherd", "rlhflow", "skywork", "med_prm", "fin_prm"]
     model: str = Field(min_length=1)
     system: str | None = None
-    """For qwen_math and med_prm. The default is our wording; give the model card's to match its figures."""
+    """For qwen_math and med_prm. They need the one that their authors trained them with."""
     max_tokens: int = Field(default=4096, ge=32)
     documents: int = Field(default=8, ge=0)
     """For med_prm: how many passages are retrieved for a trace."""
     trust_remote_code: bool = False
     """Run Python from the model's repository. No layout here needs it."""
 
+    def check(self) -> None:
+        if self.system is None and (source := _SYSTEM_PROMPTS.get(self.layout)):
+            raise UserError(f"{self.model} needs its authors' system prompt. Copy prm.public.system from {source}.")
+
 
 class PublicPRM:
     def __init__(
         self, settings: PublicSettings, knowledge: Sequence[Passage] = (), placement: Placement | None = None
     ) -> None:
+        settings.check()
         self.settings, self._placement = settings, placement or Placement()
         self._prefix_only = not (knowledge and settings.layout == "med_prm")  # its query is the whole trace
         self._knowledge = Retriever(knowledge, EvidenceSettings()).knowledge
@@ -63,7 +69,7 @@ class PublicPRM:
         rows = list(map(self.row, traces, documents))
         scores, verdicts = self._placement.run_in_batches(self._read, rows), []
         for trace, found, row in zip(traces, documents, rows, strict=True):
-            *own, trajectory = padded(scores.get(row, ()), n=len(trace.steps) + 1)
+            *own, trajectory = padded([*[None] * self._unmarked(trace), *scores.get(row, ())], n=len(trace.steps) + 1)
             verdicts.append(Verdict(tuple(own), (found,) * len(own) if found else (), trajectory, tokens=row.tokens))
         return verdicts
 
@@ -74,13 +80,16 @@ class PublicPRM:
         safe = Query(question, options={clean(letter): clean(text) for letter, text in query.options.items()})
         build = getattr(self._layouts, self.settings.layout)
         ids, markers = build(safe, list(map(clean, trace.steps)), [clean(passage.text) for passage in documents])
-        if len(markers) != len(trace.steps) + (self.settings.layout == "fin_prm"):
+        if len(markers) != len(trace.steps) - self._unmarked(trace) + (self.settings.layout == "fin_prm"):
             raise UserError(
                 f"{self.settings.model}: {len(trace.steps)} steps gave {len(markers)} markers. Check that this model "
                 f"has the layout '{self.settings.layout}'."
             )
         kept = tuple(marker for marker in markers if marker < self.settings.max_tokens)
         return MarkedTokens(tuple(ids[: kept[-1] + 1] if kept else ()), kept)
+
+    def _unmarked(self, trace: Trace) -> int:
+        return _preamble(trace.steps) if self.settings.layout == "med_prm" else 0
 
     def _documents(self, trace: Trace) -> tuple[Passage, ...]:
         """In rank order, until the next would leave too little room for the trace."""
@@ -123,7 +132,7 @@ class _InputLayouts:
 
     def __init__(self, settings: PublicSettings) -> None:
         self._tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
-        self._system = settings.system or _SYSTEM_PROMPTS.get(settings.layout)
+        self._system = settings.system
         self._controls = control_tokens(self._tokenizer)
 
     def qwen_math(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
@@ -157,9 +166,11 @@ class _InputLayouts:
     def med_prm(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
         cited = "".join(f"Document {number}: {text}\n\n" for number, text in enumerate(documents, start=1))
         options = "".join(f" ({letter}) {text}" for letter, text in query.options.items())
-        explanation = " ".join(f"{' '.join(step.splitlines())} {_KI}" for step in steps)
+        lines, first = [" ".join(step.splitlines()) for step in steps], _preamble(steps)
+        explanation = " ".join([*lines[:first], *(f"{line} {_KI}" for line in lines[first:])])
         text = f"{cited}Question: {query.question}{options}\n\nExplanation: {explanation}"
-        return self._marked(self._chat(("user", text), prompt=True), f" {_KI}")
+        # Its authors tokenise the rendered chat with special tokens, which starts it with a second BOS.
+        return self._marked([*self.encode("", special=True), *self._chat(("user", text), prompt=True)], f" {_KI}")
 
     def fin_prm(self, query: Query, steps: list[str], documents: list[str]) -> _Input:
         """The last position scores the trajectory. The last step serves as the final answer too."""
@@ -182,6 +193,11 @@ class _InputLayouts:
     def _marked(self, ids: list[int], *markers: str) -> _Input:
         wanted = [self.encode(marker)[-1] for marker in markers]
         return ids, [place for place, token in enumerate(ids) if token in wanted]
+
+
+def _preamble(steps: Sequence[str]) -> int:
+    """How many steps stand before "Step 1:". Med-PRM reads them, and was never asked to score them."""
+    return next((place for place, step in enumerate(steps) if "Step 1:" in step), 0)
 
 
 def _head_in_checkpoint(name: str) -> nn.Module:

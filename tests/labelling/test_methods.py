@@ -137,7 +137,7 @@ def test_a_rollout_that_was_cut_off_is_neither_labelled_nor_selected():
     tokenizer = byte_tokenizer()
     backend = SimpleNamespace(extend=lambda rs, _: [continuation(tokenizer.encode("good\nAnswer: 5\nand"))] * len(rs))
     policy = FrozenPolicy("p", backend, Chains(Prompter(tokenizer), Sampling(32, (256,)), StepSettings(), 1))
-    ((item,),) = Labeller(LabelSettings(samples=1), policy, OutcomeReward()).batches([problem()])
+    (item,) = Labeller(LabelSettings(samples=1), policy, OutcomeReward()).batch([problem()], 0)
     assert (item.labels, item.about["dropped"]) == ((None, None), "it was cut off")
     keen = SimpleNamespace(score=lambda traces: [Verdict((1, 1)) for _ in traces])
     assert not best_traces([item], keen, "min", 1) and best_traces([replace(item, about={})], keen, "min", 1)

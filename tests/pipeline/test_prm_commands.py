@@ -71,7 +71,7 @@ def test_scores_that_do_not_fit_the_labels_are_refused(rlprm, tmp_path, rows, me
 
 @pytest.mark.parametrize("method", ["monte_carlo", "consensus", "fin_prm", "exact"])
 def test_labelling_resumes_to_the_same_file(recipe, rlprm, policy_folder, monkeypatch, method):
-    monkeypatch.setattr(labeller, "_SAMPLED_TOGETHER", 4)
+    monkeypatch.setattr(labeller, "SAMPLED_TOGETHER", 4)
     flags = f"--method {method} --samples 2 --monte_carlo.completions 2 --warm_start null".split()
     flags += f"--judge.model {policy_folder} --judge.max_tokens 2".split() * (method in ("consensus", "fin_prm"))
     rlprm("prm", "label", recipe, "--out", "whole.jsonl", *flags)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import byte_tokenizer, causal_model
+from tokenizers.processors import TemplateProcessing
 
 from rlprm import UserError, load_scorer
 from rlprm.types import Query, Trace
@@ -92,3 +93,19 @@ def test_a_repositorys_code_runs_only_on_request(tmp_path, monkeypatch):
     assert None not in scorer(tmp_path, "qwen_math").score([TRACE])[0].scores
     with pytest.raises(ZeroDivisionError):
         scorer(tmp_path, "qwen_math", trust_remote_code=True).score([TRACE])
+
+
+@pytest.mark.parametrize(("layout", "source"), [("qwen_math", "model card"), ("med_prm", "eth-medical-ai-lab/Med-PRM")])
+def test_the_authors_system_prompt_is_asked_for(tmp_path, layout, source):
+    with pytest.raises(UserError, match=source):
+        scorer(tmp_path, layout, system=None)
+
+
+def test_med_prm_starts_with_two_bos_and_marks_nothing_before_step_1(tmp_path):
+    tokenizer, _ = save(tmp_path, "med_prm")
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", 257)])
+    tokenizer.save_pretrained(tmp_path)
+    prm, trace = scorer(tmp_path, "med_prm"), Trace(TRACE.query, ("Let us see.", "Step 1: a", "Step 2: b"))
+    text = tokenizer.decode(prm.row(trace).ids)
+    assert text.startswith("<|start|><|start|>system") and text.endswith(f"Let us see. Step 1: a {KI} Step 2: b {KI}")
+    assert [score is None for score in prm.score([trace])[0].scores] == [True, False, False]

@@ -12,6 +12,8 @@ from tiny import byte_tokenizer, causal_model
 from vllm_stand_in import Engine, as_vllm
 
 import rlprm
+from rlprm.rollout.backend import Request, Sampling
+from rlprm.rollout.remote import vllm_backend
 
 ROWS = [{"question": f"Add {n}", "answer": "3"} for n in range(2)]
 
@@ -29,8 +31,8 @@ def calculating():
     return script
 
 
-def run(tmp_path, mode, offset=0.0, kind=rlprm.GRPOTrainer, rewards=(), options=None, **settings):
-    engine, records = Engine(calculating(), offset), []
+def run(tmp_path, mode, offset=0.0, kind=rlprm.GRPOTrainer, rewards=(), options=None, context=2048, **settings):
+    engine, records = Engine(calculating(), offset, context), []
     with as_vllm(engine, mode) as vllm:
         args = config(
             tmp_path, kind.config_class, **{"max_completion_length": 50, "temperature": 0.7} | vllm | settings
@@ -84,3 +86,36 @@ def test_each_request_is_cut_to_its_own_limit(tmp_path):
     tree = {"tree": rlprm.TreeSettings(chains=2)}
     found = run(tmp_path, "server", options=tree, max_completion_length=30, max_steps=1)
     assert {(record["tokens"], record["truncated"]) for record in found.records} == {(30, True)}
+
+
+def sample(tmp_path, requests, context):
+    engine = Engine(lambda _: "x" * 99, context=context)
+    with as_vllm(engine, "server") as vllm:
+        trainer = rlprm.GRPOTrainer(
+            causal_model(), rlprm.OutcomeReward(), config(tmp_path, **vllm), ROWS, processing_class=byte_tokenizer()
+        )
+        with vllm_backend(trainer.vllm_generation) as backend:
+            return [len(each.ids) for each in backend.extend(requests, Sampling(20, ()))], len(engine.calls)
+
+
+def test_a_long_prefix_is_not_sent_with_another_requests_limit(tmp_path):
+    requests = [Request((1,) * (10 + spent), spent=spent) for spent in (15, 0, 8, 0)]
+    assert sample(tmp_path, requests, context=30) == ([5, 20, 12, 20], 3)
+    assert sample(tmp_path, requests, context=45) == ([5, 20, 12, 20], 1)
+    with pytest.raises(rlprm.UserError, match="may take 30 tokens, and vLLM holds 29"):
+        sample(tmp_path, requests, context=29)
+
+
+def test_more_prompts_than_a_request_may_hold_are_sent_in_several(tmp_path):
+    assert sample(tmp_path, [Request((1,), spent=19)] * 1025, context=30) == ([1] * 1025, 2)
+
+
+def test_a_recipe_gives_colocated_vllm_a_context_that_suits_its_problems(recipe, rlprm, monkeypatch):
+    engine, given = Engine(lambda _: "Answer: 3<|end|>"), {}
+    with as_vllm(engine, "colocate"):
+        monkeypatch.setattr("trl.generation.vllm_generation.LLM", lambda **options: given.update(options) or engine)
+        flags = "--trainer.use_vllm true --trainer.vllm_mode colocate --warm_start null --rewards [outcome]"
+        rlprm("train", recipe, *flags.split())
+        monkeypatch.undo()
+    longest = max(len(prompt) for prompts, _ in engine.calls for prompt in prompts)
+    assert longest + 16 <= given["max_model_len"] < 2048

@@ -1,5 +1,6 @@
 """What `rlprm prm label` and `rlprm prm train` do."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,8 +13,9 @@ from rlprm.errors import UserError, writing
 from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
+from rlprm.pipeline.labelling import Labelling
 from rlprm.pipeline.loading import load_recipe
-from rlprm.pipeline.stages import Labelling, starting_policy
+from rlprm.pipeline.stages import starting_policy
 from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.runs.storage import publish, staging
 from rlprm.scorers.saved import write_prm_card
@@ -22,8 +24,11 @@ from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
 from rlprm.trainers.supervised.prm import ClassifierTraining, train_prm
 
 
-def label(source: str, out: Path, split: str, knowledge: str | None, overrides: Mapping[str, Any]) -> str:
-    """`source` is a recipe, whose model, warm start, prompts and data are taken; or else the questions."""
+def label(source: str, out: Path, split: str, knowledge: str | None, overrides: Mapping[str, Any]) -> str | None:
+    """Under a launcher, every rank labels, and the first reports.
+
+    `source` is a recipe, whose model, warm start, prompts and data are taken; or else the questions.
+    """
     own = {key: value for key, value in overrides.items() if key.partition(".")[0] in LabelSettings.model_fields}
     settings = validate(LabelSettings, nest(own), "rlprm prm label")
     others = {key: value for key, value in overrides.items() if key not in own}
@@ -36,6 +41,8 @@ def label(source: str, out: Path, split: str, knowledge: str | None, overrides: 
     settings.check(problems)
     policy = starting_policy(job) if needs_policy else ""
     Labelling(job.recipe, policy, problems[: settings.problems], settings, passages).write(out)
+    if int(os.environ.get("RANK", 0)):
+        return None
     traces = read_labels(out)
     labels = Counter(label for item in traces for label in item.labels)
     dropped = Counter(item.about["dropped"] for item in traces if "dropped" in item.about)

@@ -34,6 +34,7 @@ from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.logbook import Logbook
 from rlprm.pipeline.train.memory import MemoryEstimate, Parallelism
+from rlprm.pipeline.train.plan import stage_lines
 from rlprm.pipeline.train.prm_check import PrmCheck
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import check_options
@@ -75,6 +76,7 @@ class Job(LoadedRecipe):
             f"Problems: {len(data.train)} to train on, {len(data.validation)} to validate on"
             + "".join(f", {len(problems)} in '{name}' to evaluate on" for name, problems in data.eval.items()),
         ]
+        plan += stage_lines(self.recipe, args, data, groups)
         try:
             plan += self.memory(layout).lines()
         except (ValueError, AttributeError) as error:  # a dry run needs no network, and no known architecture
@@ -135,7 +137,7 @@ def run(job: Job) -> str | None:
         folder, stopwatch = logbook.folder, logbook.stopwatch
         if checkpoint:
             on_main(lambda: _check_checkpoint(job.args, folder, checkpoint, update))
-        check_prompt_lengths(recipe, job.tools, job.data.all, job.args.max_completion_length)
+        context = check_prompt_lengths(recipe, job.tools, job.data.all, job.args.max_completion_length)
 
         keep_in = folder if logbook.is_main else None
         with stopwatch.phase("warm_start"):
@@ -145,7 +147,7 @@ def run(job: Job) -> str | None:
         _check_cache_is_shared([policy, *(prm.path for prm in prms.values() if prm.path)])
 
         stopper = StopOnRequest(folder.path)  # before colocated vLLM makes a lone process look like a rank
-        trainer = _build_trainer(job, policy, prms, folder.path)
+        trainer = _build_trainer(job, policy, prms, folder.path, context)
         if recipe.budget:
             trainer.add_callback(SpendBudget(recipe.budget, trainer.rollout_log, validates=bool(job.data.validation)))
         trainer.add_callback(KeepBest(trainer, folder.path / "best", recipe.early_stopping_patience))
@@ -179,10 +181,12 @@ def run(job: Job) -> str | None:
         return logbook.conclude(facts) if logbook.is_main else None
 
 
-def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: Path) -> GRPOTrainer:
+def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: Path, context: int) -> GRPOTrainer:
     recipe = job.recipe
     args = make_config(recipe, str(output_dir))  # anew, since a stage's own trainer resets accelerate's state
     args.reward_weights = [each.weight for each in job.rewards]
+    if args.use_vllm and args.vllm_mode == "colocate":  # or it would want a cache for the model's whole context
+        args.vllm_max_model_length = args.vllm_max_model_length or context
     open_prms(job.rewards, prms)
     transformers.set_seed(recipe.seed)
     # `load_policy` applies them, though TRL says that they are ignored.
@@ -247,6 +251,8 @@ def _check_machine(job: Job) -> None:
         raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
     for prm in job.recipe.prms.values():
         prm.placement.check()
+        if prm.public:
+            prm.public.check()
     _check_memory(job)
 
 

@@ -21,6 +21,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 from rlprm.errors import UserError
 from rlprm.metrics.steps import BinaryScores, counted_steps
 from rlprm.models.loading import LoraSettings, add_lora, bf16_is_fast, explaining_load_errors, load_tokenizer, unsharded
+from rlprm.runs.ranks import under_deepspeed
 from rlprm.scorers.agent import Agent
 from rlprm.scorers.base import last_step_scorer
 from rlprm.scorers.classifier import (
@@ -142,7 +143,9 @@ def check_labels(traces: Sequence[LabelledTrace], settings: ClassifierTraining) 
 
 def untrained_prm(knowledge: Sequence[Passage], settings: ClassifierTraining, heads: int = 1) -> Classifier:
     set_seed(settings.seed)
-    name, dtype = settings.backbone, torch.bfloat16 if settings.lora and settings.uses_bf16 else torch.float32
+    # DeepSpeed would cast them anyway, and keeps its own float32 copy. Each rank holds the whole model meanwhile.
+    is_halved = settings.uses_bf16 and (settings.lora or under_deepspeed())
+    name, dtype = settings.backbone, torch.bfloat16 if is_halved else torch.float32
     with explaining_load_errors(name):
         config = AutoConfig.from_pretrained(name, num_labels=heads + bool(settings.trajectory_weight))
     kind = _kind(name, config)

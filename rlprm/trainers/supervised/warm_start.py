@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from accelerate.utils import reduce
 from pydantic import Field
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -144,11 +145,17 @@ def _packed_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
     prompts, solutions, masks = zip(*batch, strict=True)
     logprobs, _ = packed_logprobs(model, PackedRows(prompts, solutions, max(map(len, solutions)), device))
     written = right_padded(masks, device)
-    return -(logprobs * written).sum() / written.sum()
+    return -(logprobs * written).sum() / _mean_over_ranks(written.sum())
 
 
 def _plain_loss(model: PreTrainedModel, batch: list[Example]) -> Tensor:
     device = next(model.parameters()).device
     ids = right_padded([[*prompt, *solution] for prompt, solution, _ in batch], device)
     written = right_padded([[*[False] * len(prompt), *mask] for prompt, _, mask in batch], device)
-    return model(input_ids=ids, labels=ids.where(written, _IGNORED)).loss
+    tokens = _mean_over_ranks(written.sum())
+    return model(input_ids=ids, labels=ids.where(written, _IGNORED), num_items_in_batch=tokens).loss
+
+
+def _mean_over_ranks(tokens: Tensor) -> Tensor:
+    """DDP averages the ranks' gradients, so with this divisor each token weighs the same on any rank."""
+    return reduce(tokens.float(), "mean")
