@@ -17,7 +17,7 @@ rewards:                           # equal weights, as in the paper, which gives
     credit: survivor
     prm:
       labels: {method: monte_carlo, problems: 3000, samples: 2}
-      training:                    # the paper trains all weights, at 2e-5; LoRA lets this stage fit on one GPU
+      training:                    # the paper trains all weights, at 2e-5; with LoRA, it fits on each GPU
         backbone: Qwen/Qwen3-8B
         lora: {r: 16}
         epochs: 3

@@ -127,7 +127,7 @@ class MemoryEstimate:
         if self._recipe.warm_start:
             tokens = self._recipe.warm_start.batch_size * (self._prompt + self._completion)
             alone = self._alone(policy, self._recipe.lora, tokens)
-            self.apart["the warm start, beforehand, on one GPU"] = alone
+            self.apart["the warm start, beforehand"] = alone
 
     def _sharded(self, weights: int) -> float:
         layout = self._layout
@@ -205,7 +205,7 @@ class MemoryEstimate:
             training = prm.training
             tokens = training.batch_size * min(training.max_tokens, self._prompt + self._completion)
             alone = self._alone(ModelShape.of(source), training.lora, tokens)
-            self.apart[f"training '{name}', beforehand, on one GPU"] = alone
+            self.apart[f"training '{name}', beforehand"] = alone
 
     def _add_scorer(self, name: str, model: str | None, placement: Placement, refreshed: bool = False) -> None:
         if model is None:
