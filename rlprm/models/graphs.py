@@ -1,6 +1,7 @@
 """CUDA graphs. Decoding one token launches some 2,000 small kernels, and launching them takes longer than they do."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -28,12 +29,18 @@ class Replay:
             if not self._inputs:
                 self._inputs, self._graph = [each.clone() for each in inputs], torch.cuda.CUDAGraph()
                 # NCCL's watchdog thread goes on asking about its own work meanwhile.
-                with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                with torch.cuda.graph(self._graph, stream=_stream(inputs[0].device), capture_error_mode="thread_local"):
                     self._output = self._function(*self._inputs)
             for recorded, given in zip(self._inputs, inputs, strict=True):
                 recorded.copy_(given)
             self._graph.replay()
         return self._output.clone()
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own is on whichever GPU recorded first, and would miss the kernels of a model on another."""
+    return torch.cuda.Stream(device)
 
 
 def to_device(values: object, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:

@@ -36,9 +36,8 @@ def fast_inference(model: nn.Module) -> Iterator[None]:
         for layer in _linear_layers(model):
             if cpu.packs(weight.device, dtype):
                 patches.enter_context(replacing_forward(layer, _packed_forward(layer, dtype)))
-            elif weight.is_cuda and isinstance(layer, lora.Linear):
-                forward = partial(_with_adapters, layer.base_layer, _adapters(layer, dtype))
-                patches.enter_context(replacing_forward(layer, forward))
+            elif weight.is_cuda:
+                patches.enter_context(replacing_forward(layer, _cast_forward(layer, dtype)))
         yield
 
 
@@ -88,6 +87,14 @@ def _adapters(layer: Any, dtype: torch.dtype) -> list[_Adapter]:
         for name in getattr(layer, "active_adapters", ())
         if name in layer.lora_A
     ]
+
+
+def _cast_forward(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """In inference mode, autocast would cast float32 weights again for every token."""
+    weight, bias = layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    return partial(
+        _with_adapters, lambda rows: nn.functional.linear(rows.to(dtype), weight, bias), _adapters(layer, dtype)
+    )
 
 
 def _packed_forward(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

@@ -122,17 +122,21 @@ def check_prompt_lengths(
     """Returns a context length that holds any rollout, with room for a prompt that was not tried, or given steps."""
     config = load_config(recipe.model, **hub_options(recipe))
     prompter = make_prompter(recipe, tools)
-    completion_tokens = completion_tokens or _completion_tokens(recipe)
-    context = 2 * prompter.check_lengths(problems, config, completion_tokens)
-    if completion_tokens < _THINKING_TOKENS and not recipe.warm_start and prompter.thinks_unasked:
-        raise UserError(
-            f"{recipe.model} thinks before it answers, and would be cut off at {completion_tokens} tokens. Raise "
-            f"trainer.max_completion_length to {_THINKING_TOKENS} or more, or set trainer.chat_template_kwargs to "
-            "{enable_thinking: false}; or to {enable_thinking: true}, to go on as it is."
-        )
+    context = 2 * prompter.check_lengths(problems, config, completion_tokens or _completion_tokens(recipe))
     if prompter.tokenizer.chat_template is None:
         logger.warning("%s has no chat template, so it is prompted in plain text. %s", recipe.model, ADD_A_TEMPLATE)
     return min(context, getattr(config.get_text_config(), "max_position_embeddings", None) or context)
+
+
+def check_room_to_think(recipe: Recipe, limit: int | None = None) -> None:
+    """Every rollout would be cut off. A warm start teaches a model to be brief."""
+    limit = limit or _completion_tokens(recipe)
+    if limit < _THINKING_TOKENS and not recipe.warm_start and make_prompter(recipe, ()).thinks_unasked:
+        raise UserError(
+            f"{recipe.model} thinks before it answers, and would be cut off at {limit} tokens. Raise "
+            f"trainer.max_completion_length to {_THINKING_TOKENS} or more. Or set enable_thinking in "
+            "trainer.chat_template_kwargs: to false if this model can answer at once, or to true to go on as it is."
+        )
 
 
 def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | None) -> Chains:

@@ -113,14 +113,11 @@ class Prompter:
 
     @property
     def thinks_unasked(self) -> bool:
-        """Whether the chat template has the policy think before it answers, with no word from the user."""
-        if self.tokenizer.chat_template is None or "enable_thinking" in self.template_options:
+        """Whether the chat template has the policy think before it answers, though the user did not ask for that."""
+        if self.tokenizer.chat_template is None or self.template_options.get("enable_thinking"):
             return False
-        ask = [{"role": "user", "content": _PROBE}]
-        usual = self._apply_template(ask, tokenize=False)
-        return usual.rstrip().endswith(THINK_OPEN) or usual != self._apply_template(
-            ask, tokenize=False, enable_thinking=False
-        )
+        render = partial(self._apply_template, [{"role": "user", "content": _PROBE}], tokenize=False)
+        return render().rstrip().endswith(THINK_OPEN) or render() != render(enable_thinking=False)
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         """Users' text as part of a completion."""

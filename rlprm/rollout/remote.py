@@ -57,7 +57,7 @@ class VllmBackend:
 
         sizes = {(owner, place): size for owner, (asked, _) in enumerate(by_rank) for place, size in enumerate(asked)}
         found = {}
-        for limit, members in _calls(sizes, self._context):
+        for limit, members in _calls(sizes, self._context, _MOST_PROMPTS if generation.mode == "server" else None):
             places = [place for owner, place in members if owner == rank]
             generation.max_completion_length = limit
             prompts = [list(requests[place].prefix) for place in places]
@@ -72,7 +72,9 @@ class VllmBackend:
         return self._generation.llm.model_config.max_model_len
 
 
-def _calls(sizes: dict[tuple[int, int], _Size], context: int) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+def _calls(
+    sizes: dict[tuple[int, int], _Size], context: int, most: int | None
+) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     """A call has one limit, its largest request's, and is refused if that and any prefix exceed the context."""
     if (needed := max(map(sum, sizes.values()), default=0)) > context:
         raise UserError(
@@ -81,7 +83,7 @@ def _calls(sizes: dict[tuple[int, int], _Size], context: int) -> Iterator[tuple[
         )
     while sizes:
         limit = max(own for _, own in sizes.values())
-        members = [key for key, (prefix, _) in sizes.items() if prefix + limit <= context][:_MOST_PROMPTS]
+        members = [key for key, (prefix, _) in sizes.items() if prefix + limit <= context][:most]
         yield limit, members
         sizes = {key: sizes[key] for key in sorted(sizes.keys() - set(members))}
 

@@ -31,7 +31,10 @@ Found = tuple[int, Call]
 _ASK = [{"role": "user", "content": "?"}]
 _STAND_IN = "stand_in_tool"
 _CLAUSE_START = re.compile(r".*[\n=:]\s*|\s*", re.DOTALL)
-_JSON_CALL = re.compile(r'(<\|python_tag\|>\s*)?(?P<json>\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:)')
+_JSON_CALL = re.compile(
+    r'(<\|python_tag\|>\s*)?(?P<json>\{\s*("type"\s*:\s*"function"\s*,\s*)?'
+    r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)")'
+)
 _MOST_CALLS_A_TURN = 8
 _MARKUP_TOKENS = 32  # around an output; a generous guess, for refusing prompts that leave no room
 _CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut before it is tokenised

@@ -72,17 +72,22 @@ def cache_root() -> Path:
 
 
 def cached(
-    kind: str, inputs: Any, build: Callable[[Path], float | None], quiet: bool = False, source: Path | None = None
+    kind: str,
+    inputs: Any,
+    build: Callable[[Path], float | None],
+    quiet: bool = False,
+    source: Path | None = None,
+    timeout: float = -1,
 ) -> Path:
     """The folder that `build` fills. `inputs` is JSON data holding everything that its contents depend on.
 
     `source` is a cached folder that it is made from, whose time counts as part of its own. So do any seconds that
-    `build` returns, which other processes spent on it.
+    `build` returns, which other processes spent on it. `timeout` limits the wait for another builder.
     """
     folder = cache_root() / _name(kind, inputs)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Other ranks wait on the lock and not in a collective call, which would time out.
-    with FileLock(folder.with_suffix(".lock")):
+    with FileLock(folder.with_suffix(".lock"), timeout=timeout):
         if folder.is_dir():
             logger.log(logging.DEBUG if quiet else logging.INFO, "Reusing %s", folder)
         else:

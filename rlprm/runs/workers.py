@@ -15,11 +15,13 @@ from typing import Any
 import transformers
 from accelerate.utils import broadcast_object_list
 from accelerate.utils.other import get_free_port
+from filelock import Timeout
 from torch import distributed
 
-from rlprm.runs.storage import cached, is_built
+from rlprm.runs.storage import cached
 
 _LAUNCHER_VARIABLES = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "RANK", "WORLD_SIZE")
+_POLL_SECONDS = 60
 
 Train = Callable[[int, Path | None], None]
 """Takes a rank's batch size, and saves in the folder if it is given one."""
@@ -44,22 +46,27 @@ def cached_together(kind: str, inputs: Any, train: Train, batch_size: int, sourc
 
     if not distributed.is_initialized() or (ranks := gcd(batch_size, distributed.get_world_size())) == 1:
         return cached(kind, inputs, alone, source=source)
-    ports: list[int] = []
+    port = 0
 
     def together(folder: Path) -> float:
-        start = perf_counter()
-        ports.extend(broadcast_object_list([get_free_port()]))
-        in_own_process(partial(train, batch_size // ranks, folder), ports[0], ranks)
+        nonlocal port
+        start, (port,) = perf_counter(), broadcast_object_list([get_free_port()])
+        in_own_process(partial(train, batch_size // ranks, folder), port, ranks)
         return (perf_counter() - start) * (ranks - 1)
 
-    is_built(kind, inputs)  # waits out another job's build, where a collective call would time out
-    distributed.barrier()
-    if distributed.get_rank() == 0:
-        folder = cached(kind, inputs, together, source=source)
-        if not ports:
+    # The first rank sends a port if it trains, and 0 if there is no need. While another job has the lock, it sends
+    # None now and then, or the others' collective call would time out.
+    while distributed.get_rank() == 0:
+        try:
+            folder = cached(kind, inputs, together, source=source, timeout=_POLL_SECONDS)
+        except Timeout:
             broadcast_object_list([None])
-        return folder
-    (port,) = broadcast_object_list([None])
+        else:
+            if not port:
+                broadcast_object_list([0])
+            return folder
+    while (port := broadcast_object_list([None])[0]) is None:
+        pass
     if port and distributed.get_rank() < ranks:
         in_own_process(partial(train, batch_size // ranks, None), port, ranks)
     return cached(kind, inputs, alone, source=source)

@@ -69,7 +69,8 @@ class PublicPRM:
         rows = list(map(self.row, traces, documents))
         scores, verdicts = self._placement.run_in_batches(self._read, rows), []
         for trace, found, row in zip(traces, documents, rows, strict=True):
-            *own, trajectory = padded([*[None] * self._unmarked(trace), *scores.get(row, ())], n=len(trace.steps) + 1)
+            read = list(scores.get(row, ()))
+            *own, trajectory = padded(read[: self._unmarked(trace)] + read, n=len(trace.steps) + 1)
             verdicts.append(Verdict(tuple(own), (found,) * len(own) if found else (), trajectory, tokens=row.tokens))
         return verdicts
 
@@ -196,8 +197,8 @@ class _InputLayouts:
 
 
 def _preamble(steps: Sequence[str]) -> int:
-    """How many steps stand before "Step 1:". Med-PRM reads them, and was never asked to score them."""
-    return next((place for place, step in enumerate(steps) if "Step 1:" in step), 0)
+    """1 if a step stands before "Step 1:". Med-PRM reads it as part of step 1, so it takes that step's score."""
+    return int(len(steps) > 1 and bool(re.match(r"\W*Step 1:", steps[1])))
 
 
 def _head_in_checkpoint(name: str) -> nn.Module:

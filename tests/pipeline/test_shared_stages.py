@@ -83,7 +83,7 @@ def test_the_dry_run_counts_each_stages_rollouts(recipe, rlprm):
     said = rlprm("train", recipe, "--dry-run", "--rewards.grounded_prm.prm.labels", labels).out
     # 5 problems have 2 solutions of 8 steps. Each has 7 prefixes of its own, and shares the empty one.
     assert "a solution: 310 rollouts, of up to 4,960 tokens" in said
-    assert "RL: 16 rollouts, of up to 256 tokens" in said and "before and after: 10 rollouts" in said
+    assert "RL: 16 rollouts, of up to 256 tokens" in said and "Evaluation: 10 rollouts" in said
 
 
 def test_a_model_that_would_think_past_the_limit_is_refused(recipe, rlprm):

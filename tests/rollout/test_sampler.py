@@ -3,10 +3,13 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
-from tiny import causal_model
+from tiny import byte_tokenizer, causal_model, problem
 
 from rlprm.models.attention import ARCHITECTURES, enable_sharing
-from rlprm.rollout.backend import GenerateBackend, Request, Sampling, SharedBackend, local_backend
+from rlprm.rollout.backend import GenerateBackend, Request, Sampling, SharedBackend, frozen_backend, local_backend
+from rlprm.rollout.chains import Chains, FrozenPolicy, Start
+from rlprm.rollout.prompts import Prompter
+from rlprm.rollout.steps import StepSettings
 
 PROMPTS = [(1, 2, 3, 4, 5, 6, 7), (1, 2, 9), (8,), (1, 2, 3, 4, 5, 6, 7), (1, 2)]
 
@@ -120,3 +123,11 @@ def test_later_rounds_continue_from_the_cache_and_sample_what_a_fresh_model_woul
         assert [found.ids for found in backend.extend(later, sampling)] == [found.ids for found in expected]
     paths = [trunk[:-1] for trunk in trunks] + [(*r.prefix, *c.ids[:-1]) for r, c in zip(later, expected, strict=True)]
     assert sum(computed) == len({path[:end] for path in paths for end in range(1, len(path) + 1)})
+
+
+def test_many_completions_of_one_problem_do_not_grow_every_problems_cache():
+    chains = Chains(Prompter(byte_tokenizer()), Sampling(6, ()), StepSettings(), 1)
+    policy = FrozenPolicy("policy", frozen_backend(causal_model()), chains)
+    first, *_ = policy.sample([problem(f"Question {n}") for n in range(12)], 1, [(n,) for n in range(12)])
+    policy.complete([Start(first, (0,))], 48)
+    assert {len(keys) for keys, _ in policy.backend._decoder._cache.values()} == {1}

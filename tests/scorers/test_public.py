@@ -108,4 +108,5 @@ def test_med_prm_starts_with_two_bos_and_marks_nothing_before_step_1(tmp_path):
     prm, trace = scorer(tmp_path, "med_prm"), Trace(TRACE.query, ("Let us see.", "Step 1: a", "Step 2: b"))
     text = tokenizer.decode(prm.row(trace).ids)
     assert text.startswith("<|start|><|start|>system") and text.endswith(f"Let us see. Step 1: a {KI} Step 2: b {KI}")
-    assert [score is None for score in prm.score([trace])[0].scores] == [True, False, False]
+    preamble, first, second = prm.score([trace])[0].scores
+    assert preamble == first != second is not None

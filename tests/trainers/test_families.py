@@ -40,7 +40,7 @@ def test_each_family_learns_the_same_on_two_ranks(tmp_path):
         (f'Add them.\n{{"type": "function", {CALL}<|eot_id|>', ["3"]),
         (f"<|python_tag|>{{{CALL}; {{{CALL}<|eom_id|>", ["3", "3"]),
         (f"{{{CALL[:-1]}<|eot_id|>", [None]),
-        ('The set {"a": 1} has one key.<|eot_id|>', []),
+        ('Answer: {"name": "Acme", "revenue": 5}<|eot_id|>', []),
     ],
 )
 def test_llamas_calls_are_run_in_each_form_that_it_writes(turn, outputs):

@@ -14,7 +14,7 @@ from rlprm.knowledge.base import load_knowledge
 from rlprm.labelling.files import read_labels
 from rlprm.labelling.labeller import LabelSettings
 from rlprm.pipeline.labelling import Labelling
-from rlprm.pipeline.loading import load_recipe
+from rlprm.pipeline.loading import check_room_to_think, load_recipe
 from rlprm.pipeline.stages import starting_policy
 from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.runs.storage import publish, staging
@@ -39,6 +39,8 @@ def label(source: str, out: Path, split: str, knowledge: str | None, overrides: 
         raise UserError(f"The method {settings.method} reads no knowledge base. Give --knowledge to `prm train`.")
     passages, problems = load_knowledge(knowledge) if knowledge else [], job.problems(split)
     settings.check(problems)
+    if needs_policy and not out.exists():
+        check_room_to_think(job.recipe)
     policy = starting_policy(job) if needs_policy else ""
     Labelling(job.recipe, policy, problems[: settings.problems], settings, passages).write(out)
     if int(os.environ.get("RANK", 0)):

@@ -42,11 +42,11 @@ def stage_lines(recipe: Recipe, args: GRPOConfig, data: Datasets, groups: int) -
         updates = recipe.budget.limit[1] if recipe.budget else args.max_steps
         by_updates = updates * args.gradient_accumulation_steps / micro_batches_per_generation(args)
         generations = by_updates if updates > 0 else args.num_train_epochs * ceil(len(data.train) / groups)
-        yield sampling("RL", ceil(generations) * groups * args.num_generations)
+        yield sampling("RL", ceil(generations) * groups * args.num_generations * (1 + recipe.resample_flat))
     if data.validation:
         yield sampling("Each validation", len(data.validation))
     if data.eval:
-        yield sampling("Evaluation, before and after", 2 * sum(map(len, data.eval.values())))
+        yield sampling("Evaluation", (1 + recipe.data.eval_before) * sum(map(len, data.eval.values())))
 
 
 def _steps(problems: Sequence[Problem]) -> float:

@@ -30,7 +30,7 @@ from rlprm.config.resolve import RecipePaths
 from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
 from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.models.loading import device_name, load_policy, load_tokenizer
-from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths
+from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, check_room_to_think
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.logbook import Logbook
 from rlprm.pipeline.train.memory import MemoryEstimate, Parallelism
@@ -137,6 +137,8 @@ def run(job: Job) -> str | None:
         folder, stopwatch = logbook.folder, logbook.stopwatch
         if checkpoint:
             on_main(lambda: _check_checkpoint(job.args, folder, checkpoint, update))
+        else:
+            check_room_to_think(recipe, job.args.max_completion_length)
         context = check_prompt_lengths(recipe, job.tools, job.data.all, job.args.max_completion_length)
 
         keep_in = folder if logbook.is_main else None

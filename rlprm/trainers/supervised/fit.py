@@ -50,6 +50,7 @@ def fit(
             **COMMON_ARGUMENTS,
             **arguments,
         )
+        args._n_gpu = min(args.n_gpu, 1)  # with no launcher, DataParallel would cut a packed row apart
         suit_deepspeed_to_device(args)
         # DeepSpeed casts and partitions a model for good, so it gets a copy.
         trained = deepcopy(model) if args.deepspeed_plugin else model

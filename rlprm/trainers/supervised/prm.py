@@ -76,7 +76,7 @@ class ClassifierTraining(ReadingSettings):
     """Weigh right and wrong steps equally within each question, and count shared steps once. By default in a forest."""
     epochs: int = Field(default=1, gt=0)
     batch_size: int = Field(default=16, gt=0)
-    """On each rank: steps for an encoder, and traces for a causal model."""
+    """Steps for an encoder, and traces for a causal model. A recipe's ranks share it; in `prm train`, each has it."""
     learning_rate: float = Field(default=2e-4, gt=0)
     bf16: bool | None = None
     """By default where the device has it natively."""
