@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
@@ -137,6 +138,8 @@ class Recipe(Settings):
     """In place of trainer.max_steps, num_train_epochs and eval_steps."""
     resample_flat: int = Field(default=0, ge=0, le=100)
     """How many times a group that no reward tells apart is replaced by one for another problem."""
+    sample_ahead: bool = Field(default=False, exclude_if=not_)
+    """A vLLM server samples the next batch during each update, from weights that are one update old."""
     rest_problems: bool = True
     """In GRPO, a problem whose group is all right or all wrong, with no other signal, sits out some passes."""
     stop_when_stalled: bool = True

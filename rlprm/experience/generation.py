@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from copy import deepcopy
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -14,6 +16,7 @@ from rlprm.rewards.base import Judged, OwnsPhase, Phase
 from rlprm.rewards.manager import RewardManager, ScoredGroup
 from rlprm.rollout.backend import Backend
 from rlprm.rollout.chains import Chains
+from rlprm.types import Group
 
 
 @dataclass
@@ -52,6 +55,18 @@ class Collector:
         share = groups // args.world_size
         self._slots = range(args.process_index * share, (args.process_index + 1) * share)
         self._results: list[tuple[int, int, Pick, bool]] = []
+        self._ahead: dict[int, Future[list[Group]]] = {}  # by generation
+
+    def sample_ahead(self, backend: Backend, generation: int) -> None:
+        """Starts on a batch's groups in another thread. The schedule stays as it is, for any checkpoint meanwhile."""
+        dealt = deepcopy(self.schedule).deal(generation)
+        picks, thread = [dealt[slot] for slot in self._slots], ThreadPoolExecutor(1)
+        self._ahead = {generation: thread.submit(self._sample, backend, picks, generation, self._slots, 0)}
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Until no thread is sampling."""
+        wait(self._ahead.values())
 
     def collect(self, backend: Backend, generation: int) -> GenerationBatch:
         """It makes no collective call, so ranks may resample different numbers of times."""
@@ -59,8 +74,8 @@ class Collector:
         slots, dealt = list(self._slots), self.schedule.deal(generation)
         for attempt in range(1 + phase.resamples):
             picks = [self.schedule.stand_in(generation, slot, attempt) if attempt else dealt[slot] for slot in slots]
-            seeds = [(self._seed, generation, slot, attempt) for slot in slots]
-            groups = phase.strategy.sample(backend, [phase.problems[pick.number] for pick in picks], seeds)
+            ahead = self._ahead.pop(generation, None)
+            groups = ahead.result() if ahead else self._sample(backend, picks, generation, slots, attempt)
             start = perf_counter()
             scored_groups = self.rewards.score(groups)
             batch.scoring_seconds += perf_counter() - start
@@ -77,6 +92,12 @@ class Collector:
                 break
         batch.flat = set(slots)
         return batch
+
+    def _sample(
+        self, backend: Backend, picks: list[Pick], generation: int, slots: Sequence[int], attempt: int
+    ) -> list[Group]:
+        seeds = [(self._seed, generation, slot, attempt) for slot in slots]
+        return self.phase.strategy.sample(backend, [self.phase.problems[pick.number] for pick in picks], seeds)
 
     def rest_settled(self) -> None:
         """Tells the schedule how the last batch went. A collective call, which keeps every rank's schedule the same."""

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import nan
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
 from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerBase
+from trl.generation.vllm_client import VLLMClient
 
 from rlprm.client import Client, EndpointSettings
 from rlprm.errors import RunError, UserError
@@ -21,6 +22,7 @@ _REQUESTS_A_STEP = 8
 _NO_FILTERS = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}  # unsaid, vLLM takes the model's own
 
 
+Key = TypeVar("Key")
 _Size = tuple[int, int]
 """The tokens of a prefix, and the most that may follow it."""
 
@@ -39,21 +41,20 @@ class VllmBackend:
 
     def __init__(self, generation: Any) -> None:
         self._generation = generation
-        self._context = on_main(self._context_length)
+        self._context = _context_length(generation)
 
     def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
         return self.take_turn(requests, sampling) or []
 
     def take_turn(self, requests: Sequence[Request], sampling: Sampling | None) -> list[Continuation] | None:
         """None once no rank asks for anything."""
-        own = [(len(request.prefix), sampling.max_tokens - request.spent) for request in requests] if sampling else []
+        own = _sizes(requests, sampling) if sampling else []
         by_rank = gather_object([(own, sampling and replace(sampling, stop=None))])  # a function cannot be sent
         if (shared := next((each for _, each in by_rank if each), None)) is None:
             return None
         generation, rank = self._generation, self._generation.accelerator.process_index
         generation.temperature = shared.temperature
-        stop = list(shared.stop_texts) if len(shared.stop_texts) <= _MOST_STOP_TEXTS else []
-        generation.generation_kwargs |= {"stop_token_ids": list(shared.end_tokens), "stop": stop}
+        generation.generation_kwargs |= _stops(shared)
 
         sizes = {(owner, place): size for owner, (asked, _) in enumerate(by_rank) for place, size in enumerate(asked)}
         found = {}
@@ -66,15 +67,42 @@ class VllmBackend:
                 found[place] = _cut(list(ids), scores, own[place][1], sampling or shared)
         return [found[place] for place in range(len(requests))]
 
-    def _context_length(self) -> int:
-        if self._generation.mode == "server":
-            return self._generation.vllm_client.get_server_info()["model_config"]["max_model_len"]
-        return self._generation.llm.model_config.max_model_len
+
+class ServerBackend:
+    """This rank's own connection to the vLLM server. It makes no collective call, so any thread may use it."""
+
+    def __init__(self, generation: Any) -> None:
+        self._client = VLLMClient(base_url=on_main(lambda: generation.vllm_client.base_url))
+        self._context = _context_length(generation)
+
+    def extend(self, requests: Sequence[Request], sampling: Sampling) -> list[Continuation]:
+        sizes, found = dict(enumerate(_sizes(requests, sampling))), {}
+        for limit, places in _calls(sizes, self._context, _MOST_PROMPTS):
+            prompts = [list(requests[place].prefix) for place in places]
+            reply = self._client.generate(
+                prompts, temperature=sampling.temperature, max_tokens=limit, generation_kwargs=_stops(sampling)
+            )
+            for place, ids, scores in zip(places, reply["completion_ids"], reply["logprobs"], strict=True):
+                found[place] = _cut(ids, scores, sizes[place][1], sampling)
+        return [found[place] for place in sizes]
 
 
-def _calls(
-    sizes: dict[tuple[int, int], _Size], context: int, most: int | None
-) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+def _context_length(generation: Any) -> int:
+    if generation.mode == "server":
+        return on_main(lambda: generation.vllm_client.get_server_info()["model_config"]["max_model_len"])
+    return generation.llm.model_config.max_model_len
+
+
+def _sizes(requests: Sequence[Request], sampling: Sampling) -> list[_Size]:
+    return [(len(request.prefix), sampling.max_tokens - request.spent) for request in requests]
+
+
+def _stops(sampling: Sampling) -> dict[str, list[Any]]:
+    texts = list(sampling.stop_texts) if len(sampling.stop_texts) <= _MOST_STOP_TEXTS else []
+    return {"stop_token_ids": list(sampling.end_tokens), "stop": texts}
+
+
+def _calls(sizes: dict[Key, _Size], context: int, most: int | None) -> Iterator[tuple[int, list[Key]]]:
     """A call has one limit, its largest request's, and is refused if that and any prefix exceed the context."""
     if (needed := max(map(sum, sizes.values()), default=0)) > context:
         raise UserError(
@@ -85,7 +113,8 @@ def _calls(
         limit = max(own for _, own in sizes.values())
         members = [key for key, (prefix, _) in sizes.items() if prefix + limit <= context][:most]
         yield limit, members
-        sizes = {key: sizes[key] for key in sorted(sizes.keys() - set(members))}
+        sent = set(members)
+        sizes = {key: size for key, size in sizes.items() if key not in sent}
 
 
 def _cut(ids: list[int], logprobs: list[Any], limit: int, sampling: Sampling) -> Continuation:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -31,8 +32,10 @@ def calculating():
     return script
 
 
-def run(tmp_path, mode, offset=0.0, kind=rlprm.GRPOTrainer, rewards=(), options=None, context=2048, **settings):
-    engine, records = Engine(calculating(), offset, context), []
+def run(
+    tmp_path, mode, offset=0.0, kind=rlprm.GRPOTrainer, rewards=(), options=None, context=2048, script=None, **settings
+):
+    engine, records = Engine(script or calculating(), offset, context), []
     with as_vllm(engine, mode) as vllm:
         args = config(
             tmp_path, kind.config_class, **{"max_completion_length": 50, "temperature": 0.7} | vllm | settings
@@ -119,3 +122,40 @@ def test_a_recipe_gives_colocated_vllm_a_context_that_suits_its_problems(recipe,
         monkeypatch.undo()
     longest = max(len(prompt) for prompts, _ in engine.calls for prompt in prompts)
     assert longest + 16 <= given["max_model_len"] < 2048
+
+
+def test_the_next_batch_is_sampled_during_the_update_from_weights_one_update_old(tmp_path, monkeypatch):
+    updating, complete, seen = threading.Semaphore(0), Engine.complete, []
+
+    def while_updating(engine, prompts, parameters):
+        if parameters["temperature"]:
+            assert not seen or updating.acquire(timeout=60)
+            seen.append(engine.syncs - 1)  # the updates that the server's weights have had
+        return complete(engine, prompts, parameters)
+
+    monkeypatch.setattr(Engine, "complete", while_updating)
+    monkeypatch.setattr(Gradients, "on_pre_optimizer_step", lambda *_, **__: updating.release())
+    settings = {"max_steps": 4, "vllm_importance_sampling_mode": "token_truncate"}
+    options, answers = {"tools": [], "sample_ahead": True}, itertools.cycle("345")
+    found = run(tmp_path, "server", options=options, script=lambda _: f"Answer: {next(answers)}<|end|>", **settings)
+    assert seen == [0, 0, 1, 2] and len(found.records) == 4 * 8
+    first, *later = (row["sampling/sampling_logp_difference/max"] for row in found.trainer.state.log_history[:4])
+    assert first < 1e-4 < min(later)
+
+
+def test_sampling_ahead_takes_the_same_problems_with_trees_and_tools(tmp_path):
+    def questions(ahead):
+        options = {"tree": rlprm.TreeSettings(chains=2), "sample_ahead": ahead}
+        found = run(tmp_path, "server", options=options, max_steps=3, gradient_accumulation_steps=1)
+        assert all("<result>3</result>" in record["steps"][1]["text"] for record in found.records)
+        return [record["question"] for record in found.records]
+
+    assert questions(True) == questions(False)
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings", "reason"), [("colocate", {}, "server mode"), ("server", {"num_iterations": 2}, "one update")]
+)
+def test_sampling_ahead_is_refused_where_it_would_be_staler_or_idle(tmp_path, mode, settings, reason):
+    with pytest.raises(rlprm.UserError, match=reason):
+        run(tmp_path, mode, options={"sample_ahead": True}, **settings)

@@ -107,7 +107,7 @@ def prepare(
         rewards, tools = build_rewards(recipe.rewards), build_tools(recipe.tools)
         args = make_config(recipe, recipe.output_dir or "runs")
         on_joining()
-        check_combination(args, rewards, tools, recipe.tree, recipe.resample_flat)
+        check_combination(args, rewards, tools, recipe.tree, recipe.resample_flat, recipe.sample_ahead)
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
         validates = recipe.data.validation is not None if recipe.budget else args.eval_strategy != "no"
@@ -208,6 +208,7 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
         rest_problems=recipe.rest_problems,
         stop_when_stalled=recipe.stop_when_stalled,
         share_prefixes=recipe.share_prefixes,
+        sample_ahead=recipe.sample_ahead,
         processing_class=load_tokenizer(recipe.model, **hub_options(recipe)),
     )
 

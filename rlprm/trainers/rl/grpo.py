@@ -23,7 +23,7 @@ from trl.trainer.utils import use_adapter
 from rlprm.errors import UserError
 from rlprm.experience.advantages import Credit, compute_advantages, update_trust
 from rlprm.experience.batches import MicroBatch, Sample, advantages_by_token, collate, loss_mask, split_samples
-from rlprm.experience.generation import GenerationBatch, make_collectors
+from rlprm.experience.generation import Collector, GenerationBatch, make_collectors
 from rlprm.experience.records import rollout_records
 from rlprm.models.attention import enable_sharing, share_if_possible
 from rlprm.models.heads import backbone_of
@@ -35,7 +35,7 @@ from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
-from rlprm.rollout.remote import vllm_backend
+from rlprm.rollout.remote import ServerBackend, vllm_backend
 from rlprm.rollout.steps import StepSettings
 from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import Trees, TreeSettings
@@ -76,6 +76,7 @@ class GRPOTrainer(CheckpointingTrainer):
         rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some epochs.
         stop_when_stalled: end training once nearly all groups have no signal, and say why in `stalled`.
         share_prefixes: compute each group's prompt once. A model that cannot do so exactly falls back, with a warning.
+        sample_ahead: a vLLM server samples the next batch during each update, from weights that are one update old.
         **options: `processing_class`, `callbacks`, `optimizers`, `peft_config`, `quantization_config`, as in TRL.
     """
 
@@ -101,6 +102,7 @@ class GRPOTrainer(CheckpointingTrainer):
         rest_problems: bool = True,
         stop_when_stalled: bool = True,
         share_prefixes: bool = True,
+        sample_ahead: bool = False,
         **options: Any,
     ) -> None:
         for name in ("rollout_func", "environment_factory", "reward_processing_classes"):
@@ -114,7 +116,7 @@ class GRPOTrainer(CheckpointingTrainer):
         )
         steps, named_tools = steps or StepSettings(), list(as_tools(tools or ()).values())
         _ = steps.splitter  # so that one that cannot be loaded is refused now
-        check_combination(args, rewards, named_tools, tree, resample_flat)
+        check_combination(args, rewards, named_tools, tree, resample_flat, sample_ahead)
         self.rewards, self._graded = rewards, any(each.reward.reads_answers for each in rewards)
         self.problems = as_problems(training_rows(train_dataset, args), "train_dataset", self._graded)
         self._validation = self._validation_sets(eval_dataset)
@@ -160,6 +162,7 @@ class GRPOTrainer(CheckpointingTrainer):
         self.shares_prefixes = share_prefixes and share_if_possible(self.model, warn_for="the policy")
         if self.shares_prefixes and self.ref_model:
             enable_sharing(self.accelerator.unwrap_model(self.ref_model))
+        self._server = ServerBackend(self.vllm_generation) if sample_ahead else None
         self._needed_tokens: Tensor | None = None
 
     @property
@@ -182,7 +185,7 @@ class GRPOTrainer(CheckpointingTrainer):
         return self._buffered_inputs[place % args.steps_per_generation]
 
     def _generate_and_score_completions(self, generation: int) -> list[MicroBatch]:
-        collector = next(each for each in self.collectors if each.phase.until is None or generation < each.phase.until)
+        collector = self._collector_of(generation)
         start = perf_counter()
         with self._backend() as backend:
             batch = collector.collect(backend, generation)
@@ -190,6 +193,8 @@ class GRPOTrainer(CheckpointingTrainer):
         if collector.phase.rests:
             collector.rest_settled()
             self.rollout_log.note({"resting_problems": collector.schedule.resting})
+        if self._server and self.state.global_step + 1 < self.state.max_steps:
+            self._collector_of(generation + 1).sample_ahead(self._server, generation + 1)
         trust = update_trust(list(batch.groups.values()), across_ranks=True)
         self.rollout_log.note({f"rewards/{name}/trust": share for name, share in trust.items()})
         samples = self._samples(batch, drop_flat=collector.phase.min_std > 0)
@@ -201,6 +206,9 @@ class GRPOTrainer(CheckpointingTrainer):
         advantages = (row for each in micro_batches for row in advantages_by_token(each)[: each["real_rows"]].tolist())
         self.rollout_log.add(batch, list(rollout_records(batch, advantages)), seconds)
         return micro_batches
+
+    def _collector_of(self, generation: int) -> Collector:
+        return next(each for each in self.collectors if each.phase.until is None or generation < each.phase.until)
 
     def _samples(self, batch: GenerationBatch, drop_flat: bool) -> list[list[Sample]]:
         """(group, rollout)"""
@@ -406,6 +414,10 @@ class GRPOTrainer(CheckpointingTrainer):
             with self._whole_policy() as model, local_backend(model) as backend:
                 yield backend
             return
+        if self._server:  # no rank's rollouts may change weights halfway
+            for collector in self.collectors:
+                collector.wait()
+            self.accelerator.wait_for_everyone()
         if self._last_loaded_step != self.state.global_step:
             with self.without_heads():  # vLLM has no place for their weights
                 self.vllm_generation.sync_weights()

@@ -112,7 +112,12 @@ def _user_texts(messages: Any) -> list[Any]:
 
 
 def check_combination(
-    args: GRPOConfig, rewards: RewardManager, tools: Sequence[Tool], tree: TreeSettings | None, resample_flat: int
+    args: GRPOConfig,
+    rewards: RewardManager,
+    tools: Sequence[Tool],
+    tree: TreeSettings | None,
+    resample_flat: int,
+    sample_ahead: bool = False,
 ) -> None:
     setup = Setup(args, [each.reward for each in rewards], isinstance(args, PPOConfig), bool(tools), bool(tree))
     check_arguments(args, by_token=setup.has_critic or credits_tokens(rewards))
@@ -126,6 +131,8 @@ def check_combination(
                 f"The rule '{each.rule.rule}' gives advantages, and PPO has a critic for that. As rewards, they "
                 f"could pay PPO for every extra step. Use GRPO, or give '{each.name}' a rule such as survivor."
             )
+    if sample_ahead:
+        _check_sampling_ahead(args)
     if tree:
         _check_tree(args, tree)
     if setup.has_critic and tree:
@@ -219,6 +226,16 @@ def _check_vllm(args: GRPOConfig) -> None:
         raise UserError(
             "With top_p, top_k or min_p, vLLM's log-probabilities are over fewer tokens than ours, which would "
             "bias the importance correction. Remove them, or set trainer.vllm_importance_sampling_correction to false."
+        )
+
+
+def _check_sampling_ahead(args: GRPOConfig) -> None:
+    if not (args.use_vllm and args.vllm_mode == "server" and args.vllm_importance_sampling_correction):
+        raise UserError("sample_ahead needs vLLM in server mode, with trainer.vllm_importance_sampling_correction.")
+    if micro_batches_per_generation(args) != args.gradient_accumulation_steps:
+        raise UserError(
+            "sample_ahead needs one update for each generation batch. Remove trainer.num_iterations, "
+            "trainer.steps_per_generation and trainer.generation_batch_size."
         )
 
 
