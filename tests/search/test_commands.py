@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from launching import contents, log, summary
+from launching import accelerate_launch, contents, log, summary, under
 from loopback import stand_in
 
 import rlprm as package
@@ -159,3 +159,16 @@ def test_an_endpoints_outage_is_never_a_wrong_answer(policy_folder, rlprm, tmp_p
         flags = ["--search.endpoint", f"{{url: '{url}', retries: 0}}", "--output_dir", tmp_path / "out"]
         printed = rlprm("eval", policy_folder, "--data", "finance", "--data.eval.size", 2, *flags, status=1)
     assert "left requests unanswered" in printed.err and not log(tmp_path / "out", "answers")
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_answers_that_one_does_and_go_on_after_an_interruption(search, rlprm):
+    flags = ["--search.methods", "[greedy, best_of_n, agent]"]
+    launcher = accelerate_launch(*under("ddp"), "-m", "rlprm", "search", search, "--output_dir", "two", *flags)
+    assert launcher.output.count("Results:") == 1
+    rlprm("search", search, "--output_dir", "one", *flags)
+    lines = Path("two/answers.jsonl").read_text().splitlines(keepends=True)
+    Path("two/answers.jsonl").write_text("".join(lines[:7]) + lines[7][:40])
+    accelerate_launch(*under("ddp"), "-m", "rlprm", "search", "two", "--resume")
+    two, one = ([(r["index"], r["method"], r["response"]) for r in log(run, "answers")] for run in ("two", "one"))
+    assert two == one and len(two) == 15

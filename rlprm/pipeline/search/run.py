@@ -1,7 +1,7 @@
 """Steering a frozen policy with a scorer: for a recipe's problems, for one question, or from Python."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object
+from more_itertools import chunked
 from tqdm.auto import tqdm
 
 from rlprm.client import EndpointSettings
@@ -23,6 +26,7 @@ from rlprm.pipeline.search.reports import describe_result, describe_summary, plo
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
 from rlprm.runs.folder import ANSWERS, PRMS, SCORER, RunFolder
+from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.runs.storage import cache_root, fingerprint
 from rlprm.scorers.base import StepScorer
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
@@ -59,8 +63,6 @@ class SearchJob:
 
     def __init__(self, job: LoadedRecipe) -> None:
         spec, has_tools = job.recipe.search or SearchSpec(), bool(job.tools)
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise UserError("A search runs in one process. For more GPUs, serve the policy and set search.endpoint.")
         if spec.endpoint:
             spec.endpoint.key()
             if job.recipe.warm_start:
@@ -81,24 +83,31 @@ class SearchJob:
         ((result,),) = self._engine.search([Problem.unanswered(query)], (self._methods[-1],), self._spec)
         return describe_result(query, result)
 
-    def run(self) -> str:
-        """Into a folder, in a way that survives interruption. Returns the report for the terminal."""
+    def run(self) -> str | None:
+        """Into a folder, in a way that survives interruption. The first rank returns the report."""
         job, problems = self._job, self._job.problems(self._spec.split)
         job.grader.check(problems)
         check_prompt_lengths(job.recipe, job.tools, problems)
-        with job.open_folder(["search.curve", "search.methods"], resumes_from=ANSWERS) as folder:
-            if job.resumes:
-                folder.resume(job.recipe.to_yaml())
-                self._recover_prm(folder, problems[0])
+        is_main = join_ranks().is_main_process
+        with watching_other_ranks(), ExitStack() as held:
+            folder = on_main(lambda: held.enter_context(self._open(problems[0])))
+            self._make_stages(keep_in=folder if is_main else None)
+            self._fill(folder, job.sets(self._spec.split))
+            return self._conclude(folder, job.sets(self._spec.split)) if is_main else None
+
+    @contextmanager
+    def _open(self, first: Problem) -> Iterator[RunFolder]:
+        with self._job.open_folder(["search.curve", "search.methods"], resumes_from=ANSWERS) as folder:
+            if self._job.resumes:
+                folder.resume(self._job.recipe.to_yaml())
+                self._recover_prm(folder, first)
             (answers := folder.path / ANSWERS).touch()
             try:
-                self._make_stages(keep_in=folder)
-                self._fill(folder, job.sets(self._spec.split))
+                yield folder
             except UserError:
                 if not answers.stat().st_size:  # so that a new folder is given back
                     answers.unlink()
                 raise
-            return self._conclude(folder, job.sets(self._spec.split))
 
     def _recover_prm(self, folder: RunFolder, first: Problem) -> None:
         """An unfinished search of release 0.1 has its PRM in the cache, and only its rows' digests tell which."""
@@ -127,25 +136,34 @@ class SearchJob:
             yield ("greedy",), 1
 
     def _fill(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> None:
+        """Ranks take the problems in turn, and the first writes their rows in order."""
+        ranks, (digests, done) = PartialState(), on_main(lambda: self._progress(folder, sets))
+        for (family, n), (name, problems) in product(self._passes(), sets.items()):
+            todo = [i for i in range(len(problems)) if any((name, i, method, n) not in done for method in family)]
+            if not todo:
+                continue
+            own = [problems[i] for i in todo[ranks.process_index :: ranks.num_processes]]
+            found = self._engine.search(own, family, self._spec.model_copy(update={"n": n}))
+            title, is_quiet = f"{name}: {', '.join(family)} at {n}", not ranks.is_main_process
+            for turn in chunked(tqdm(todo, title, unit="question", disable=is_quiet), ranks.num_processes):
+                rows = [
+                    {"set": name, "index": index, "method": method, "n": n, "inputs": digests[name, index]}
+                    | _row(problems[index], result, self._job.grader)
+                    for index in turn[ranks.process_index :][:1]
+                    for method, result in zip(family, next(found), strict=True)
+                    if (name, index, method, n) not in done
+                ]
+                if (rows := gather_object(rows)) and ranks.is_main_process:
+                    folder.append(ANSWERS, rows)
+
+    def _progress(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> tuple[dict[Any, str], ...]:
+        """The digest of each problem's inputs, and those of the rows that the folder has."""
         models = [fingerprint(self._weights), self._scorer and self._scorer.fingerprint()]
         digests = {(name, i): _digest(models, each) for name, own in sets.items() for i, each in enumerate(own)}
         done = {(row["set"], row["index"], row["method"], row["n"]): row["inputs"] for row in folder.read(ANSWERS)}
         if any(digests.get(key[:2]) != digest for key, digest in done.items()):
             raise UserError(f"The problems, policy or scorer have changed since {folder.path} began. Start a new run.")
-        for (family, n), (name, problems) in product(self._passes(), sets.items()):
-            todo = [i for i in range(len(problems)) if any((name, i, method, n) not in done for method in family)]
-            if not todo:
-                continue
-            found = self._engine.search([problems[i] for i in todo], family, self._spec.model_copy(update={"n": n}))
-            progress = tqdm(found, f"{name}: {', '.join(family)} at {n}", len(todo), unit="question")
-            for results, index in zip(progress, todo, strict=True):
-                rows = [
-                    {"set": name, "index": index, "method": method, "n": n, "inputs": digests[name, index]}
-                    | _row(problems[index], result, self._job.grader)
-                    for method, result in zip(family, results, strict=True)
-                    if (name, index, method, n) not in done
-                ]
-                folder.append(ANSWERS, rows)
+        return digests, done
 
     def _conclude(self, folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -> str:
         wanted = {(method, n) for family, n in self._passes() for method in family}
