@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlprm.config.resolve import read_recipe
 from rlprm.files.text import BUNDLED
-from rlprm.models import attention, cache, packing
+from rlprm.models import attention, cache, graphs, packing
 from rlprm.models.loading import config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.pipeline.train.memory import Parallelism
@@ -79,7 +79,7 @@ class Preflight:
         lines = [f"plain: log-probabilities off by {plain[0]:.1e}, gradient by {plain[1]:.1e}"]
         # Flash attention takes no mask, so the blocks that have one fall to the next kernel.
         choices = {each.name: patch.object(attention, "_ANY_SHAPE_KERNELS", [each, kernels[-1]]) for each in kernels}
-        choices["FLEX_ATTENTION"] = patch.object(packing, "FLEX_TOKENS", 0)
+        choices |= {"FLEX_ATTENTION": patch.object(packing, "FLEX_TOKENS", 0)} if graphs.is_wanted() else {}
         for name, chosen in choices.items() if GPUS else [("CPU", nullcontext())]:
             with chosen:
                 own = errors(packed=True)
@@ -103,7 +103,7 @@ class Preflight:
 
     def decoding(self):
         """What a CUDA graph samples from may be twice as far from float32 as what an eager pass samples from."""
-        needs(GPUS, "there is no GPU")
+        needs(GPUS and graphs.is_wanted(), "it needs a GPU and RLPRM_FAST_GPU=1")
         model = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16).cuda()
         attention.enable_sharing(model)
         exact = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32).cuda()

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from rlprm.models.graphs import is_wanted
+
 TILE = 128
 
 
 def suits(value: Tensor, options: dict[str, Any]) -> bool:
     """The kernel has no dropout, and is slow in float32."""
-    return value.is_cuda and value.element_size() == 2 and value.size(-1) >= 16 and not options.get("dropout")
+    fits = value.element_size() == 2 and value.size(-1) >= 16 and not options.get("dropout")
+    return value.is_cuda and fits and is_wanted()
 
 
 def tree_mask(ends: Tensor, positions: Tensor, window: int | None) -> BlockMask:

@@ -1,5 +1,6 @@
-"""CUDA graphs. Decoding one token launches some 2,000 small kernels, and launching them takes longer than they do."""
+"""CUDA graphs. Decoding one token launches many small kernels, and a graph launches them all at once."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 
@@ -8,10 +9,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 
+def is_wanted() -> bool:
+    """CUDA graphs and FlexAttention have not run on a GPU yet, so users ask for them."""
+    return os.environ.get("RLPRM_FAST_GPU") == "1"
+
+
 def can_record(model: PreTrainedModel) -> bool:
     """Quantised layers, and layers on other devices, wait for the host in the middle of a pass."""
-    devices = {weight.device for weight in model.parameters()}
-    return devices == {model.device} and model.device.type == "cuda" and not getattr(model, "is_quantized", False)
+    if not is_wanted() or model.device.type != "cuda" or getattr(model, "is_quantized", False):
+        return False
+    return all(weight.device == model.device for weight in model.parameters())
 
 
 class Replay:

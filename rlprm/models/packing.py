@@ -20,7 +20,7 @@ BLOCK_TOKENS = 128
 """Short branches attend together up to this many tokens, so no mask grows with the square of a group."""
 
 FLEX_TOKENS = 2048
-"""From this many tokens, a row's one kernel repays the time that it takes to compile."""
+"""A shorter row has few blocks, and is not worth compiling a kernel for."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,11 @@ from rlprm.rollout.backend import Request, Sampling, local_backend
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
+@pytest.fixture(autouse=True)
+def fast_gpu(monkeypatch):
+    monkeypatch.setenv("RLPRM_FAST_GPU", "1")
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_cuda_graphs_sample_what_generate_does(monkeypatch, architecture):
     monkeypatch.setattr("rlprm.rollout.backend.GRAPH_STEPS", 7)
