@@ -34,6 +34,8 @@ _PECULIARITIES = {
     "phi3": {"sliding_window": 6},
     "qwen3": _ALTERNATING | {"use_sliding_window": True},
 }
+DYNAMIC_POSITIONS = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+"""A model with these cannot share prefixes."""
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
 
 

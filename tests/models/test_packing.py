@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from tiny import causal_model
+from tiny import DYNAMIC_POSITIONS, causal_model
 from torch.testing import assert_close
 
 from rlprm.models import attention, cpu, flex, linears, logprobs, packing
@@ -147,7 +147,7 @@ def test_with_nothing_to_score_every_weight_still_gets_a_gradient_of_zero():
     ("architecture", "settings", "reason"),
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "later ones"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "position"),
+        ("llama", DYNAMIC_POSITIONS, "position"),
         ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, "architecture"),
     ],
 )

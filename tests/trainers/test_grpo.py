@@ -5,7 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 from fixed import ROWS, FixedTrainer, config, share_of_forties
-from tiny import END, byte_tokenizer, causal_model, group, problem, rollout
+from tiny import DYNAMIC_POSITIONS, END, byte_tokenizer, causal_model, group, problem, rollout
 from transformers import TrainerCallback
 
 import rlprm
@@ -151,11 +151,11 @@ def test_each_series_is_logged_apart(policy_folder, tmp_path):
 
 
 def test_a_model_that_cannot_be_packed_trains_and_says_so(tmp_path, caplog):
-    model = causal_model("mistral", sliding_window=4)
+    model = causal_model(**DYNAMIC_POSITIONS)
     with caplog.at_level(logging.WARNING, "rlprm"):
         trainer = rlprm.GRPOTrainer(model, share_of_forties, config(tmp_path), ROWS, processing_class=byte_tokenizer())
     trainer.train()
-    assert "sliding-window" in caplog.text
+    assert "position encoding" in caplog.text
     assert not trainer.shares_prefixes and trainer.state.global_step == 2
 
 

@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from tiny import byte_tokenizer, causal_model, problem
+from tiny import DYNAMIC_POSITIONS, byte_tokenizer, causal_model, problem
 
 from rlprm.models.attention import enable_sharing
 from rlprm.rollout.backend import Sampling, local_backend
@@ -20,7 +20,7 @@ from rlprm.trainers.supervised.warm_start import (
 from rlprm.types import Problem, Query, Reference
 
 
-@pytest.mark.parametrize("settings", [{}, {"sliding_window": 8}], ids=["packed", "fallback"])
+@pytest.mark.parametrize("settings", [{}, DYNAMIC_POSITIONS], ids=["packed", "fallback"])
 def test_the_policy_learns_to_write_the_solution_and_stop(settings):
     model, prompter, steps = causal_model("mistral", **settings), Prompter(byte_tokenizer(), None), StepSettings()
     worked = Problem("p", Query("1 + 2?"), Reference("3", ("1 + 2 = 3",)))
