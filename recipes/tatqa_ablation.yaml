@@ -1,4 +1,4 @@
-# A grounded PRM, or the free signal in a rollout's structure, on real reports? It takes about 7 core-hours.
+# A grounded PRM, or the free signal in a rollout's structure, on real reports? Allow about 8 core-hours.
 #     rlprm ablate recipes/tatqa_ablation.yaml --data.train DEV.json --data.eval TEST.json
 # The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
 launch: 0; import rlprm; rlprm.launch(__file__); r"""
