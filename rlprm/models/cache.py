@@ -175,14 +175,13 @@ class TreeDecoder:
 
     def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
         columns: defaultdict[int, Iterator[int]] = defaultdict(count)
-        places = [(node.token, node.position, node.tree, next(columns[node.tree]), node.slot) for node in nodes]
+        rows = [(node.token, node.position, node.tree, next(columns[node.tree]), node.slot) for node in nodes]
+        places = to_device(rows, self._device)
         if self._recording:
-            hidden = self._recording.run(to_device(places, self._device), visible)
+            hidden = self._recording.run(places, visible)
         else:
             grid = _Grid(slice(min(columns), max(columns) + 1), max(map(next, columns.values())))
-            hidden = _cached_pass(
-                self._model, self._head, self._cache, self._positions, grid, to_device(places, self._device), visible
-            )
+            hidden = _cached_pass(self._model, self._head, self._cache, self._positions, grid, places, visible)
         for node, own in zip(nodes, hidden, strict=True):
             node.hidden = own
 

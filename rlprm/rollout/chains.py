@@ -8,7 +8,7 @@ from typing import Protocol
 from more_itertools import sliced
 from tqdm.auto import tqdm
 
-from rlprm.rollout.backend import Backend, Detour, Request, Sampling, SharedBackend
+from rlprm.rollout.backend import Backend, Detour, Request, Sampling
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.rollout.toolbox import Turn
@@ -121,10 +121,14 @@ class FrozenPolicy:
         rollouts = tuple(rollout for batch in batches for rollout in self._afresh(batch))
         return [replace(start.group, rollouts=own) for start, own in zip(starts, sliced(rollouts, size), strict=True)]
 
+    def forget(self) -> None:
+        """Drops any KV cache that the backend keeps."""
+        if hasattr(self.backend, "forget"):
+            self.backend.forget()
+
     def _afresh(self, starts: Sequence[Start]) -> list[Rollout]:
         """In an earlier batch's cache, every prompt's row would grow as long as those of the few that go on."""
-        if isinstance(self.backend, SharedBackend):
-            self.backend.forget()
+        self.forget()
         return self.chains.complete(self.backend, starts)
 
     def at(self, temperature: float) -> "FrozenPolicy":

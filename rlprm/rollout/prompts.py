@@ -117,7 +117,8 @@ class Prompter:
         if self.tokenizer.chat_template is None or self.template_options.get("enable_thinking"):
             return False
         render = partial(self._apply_template, [{"role": "user", "content": _PROBE}], tokenize=False)
-        return render().rstrip().endswith(THINK_OPEN) or render() != render(enable_thinking=False)
+        usual = render()
+        return usual.rstrip().endswith(THINK_OPEN) or usual != render(enable_thinking=False)
 
     def encode_text(self, text: str) -> tuple[int, ...]:
         """Users' text as part of a completion."""

@@ -35,6 +35,7 @@ _JSON_CALL = re.compile(
     r'(<\|python_tag\|>\s*)?(?P<json>\{\s*("type"\s*:\s*"function"\s*,\s*)?'
     r'"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)")'
 )
+_UNPARSED = Call("", {}).failed("malformed", "the call cannot be parsed")
 _MOST_CALLS_A_TURN = 8
 _MARKUP_TOKENS = 32  # around an output; a generous guess, for refusing prompts that leave no room
 _CHARACTERS_A_TOKEN = 32  # more than any has, so that a huge output is cut before it is tokenised
@@ -174,7 +175,7 @@ class Native(Dialect):
         message = templates.parse_response(self._tokenizer, turn.ids, list(prefix), self.template_options["tools"])
         calls = [_native_call(entry.get("function", entry)) for entry in message.get("tool_calls") or ()]
         if starts and not calls:
-            return [(starts[0], Call("", {}).failed("malformed", "the call cannot be parsed"))]
+            return [(starts[0], _UNPARSED)]
         if len(starts) != len(calls):  # one marker may stand before several calls
             starts = [min(starts, default=said_from)] * len(calls)
         return list(zip(starts, calls, strict=True))
@@ -209,7 +210,7 @@ class BareJson(Native):
                 arguments = call.get("parameters", call.get("arguments", {}))
                 found.append((start.start(), _native_call({"name": str(call["name"]), "arguments": arguments})))
             except (ValueError, RecursionError):
-                return [*found, (start.start(), Call("", {}).failed("malformed", "the call cannot be parsed"))]
+                return [*found, (start.start(), _UNPARSED)]
         return found
 
     def write_call(self, lead: str, call: Call) -> str:

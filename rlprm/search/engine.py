@@ -79,8 +79,8 @@ class Engine:
 
 def _services(policy: FrozenPolicy, scorer: StepScorer | None, first: QuestionState) -> Services:
     """For one batch. The policy's and the scorer's caches last as long as it does."""
-    if hasattr(backend := policy.backend, "forget"):
-        backend.forget()
+    policy.forget()
+    backend = policy.backend
     is_cut_off = first.budget.seconds and not isinstance(backend, EndpointBackend)  # a reply comes whole
     sampler = BranchSampler(_DeadlineBackend(backend, first.deadline) if is_cut_off else backend, policy.chains)
     scoring: Services = {"whole_verdicts": scorer.score, "last_verdicts": last_step_scorer(scorer)} if scorer else {}
