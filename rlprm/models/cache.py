@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ PASS_TOKENS = 1024
 """Tokens that were not sampled, such as a tool's output, are read this many at a time, which bounds their mask."""
 
 _SPARE_ONE_IN = 12
+_LEAST_IN_USE = 0.7  # of the rows that attention reads; below it, moving rows costs less than reading idle ones
 _ALIGNMENT = 8  # a GPU's kernel would pad a copy of any other mask, in every layer
 
 Prefix = tuple[int, ...]
@@ -58,6 +59,7 @@ class TreeDecoder:
         self._capacity = max(self._filled)
         self._children: dict[tuple[_Node, int], _Node] = {}
         self._cache: KVCache = {}
+        self._row_of = list(range(len(prompts)))  # each tree's, in the cache
         self._lanes: list[_Node] = []
         self._visible = torch.empty(0)  # (lanes, capacity)
         self._positions = torch.arange(self._capacity, device=self._device).repeat(len(prompts), 1)  # of each slot
@@ -102,8 +104,9 @@ class TreeDecoder:
         self._recording = None
         if can_record(self._model):
             tips = Counter(self._lanes[lane].tree for lane in lanes)
+            rows = [self._row_of[tree] for tree in tips]
             self._grow(max(self._filled[tree] + steps * count for tree, count in tips.items()))
-            grid = _Grid(slice(min(tips), max(tips) + 1), max(tips.values()))
+            grid = _Grid(slice(min(rows), max(rows) + 1), max(tips.values()))
             forward = partial(_cached_pass, self._model, self._head, self._cache, self._positions, grid)
             self._recording = _Recording(Replay(forward), len(lanes))
 
@@ -111,6 +114,8 @@ class TreeDecoder:
         """Make the lanes anew, each an old lane followed by a token; unnamed old lanes end. Returns their logits."""
         self._lanes = [self._child(self._lanes[lane], token) for lane, token in zip(parents, tokens, strict=True)]
         self._make_room()
+        if not self._recording:
+            self._close_up({lane.tree for lane in self._lanes})
         rows, slots = to_device([parents, [lane.slot for lane in self._lanes]], self._device)
         self._visible = nn.functional.pad(self._visible[rows], (0, self._capacity - self._visible.size(1)))
         self._visible.scatter_(1, slots[:, None], True)
@@ -158,6 +163,18 @@ class TreeDecoder:
             padding = (0, 0, 0, growth)
             self._cache[layer] = nn.functional.pad(keys, padding), nn.functional.pad(values, padding)
 
+    def _close_up(self, growing: set[int]) -> None:
+        """Attention reads one span of rows, so trees that still grow change places with those that have ended."""
+        rows = {self._row_of[tree] for tree in growing}
+        if len(rows) >= _LEAST_IN_USE * (max(rows) + 1 - min(rows)):
+            return
+        first = set(range(len(rows)))
+        moves = dict(zip([*(rows - first), *(first - rows)], [*(first - rows), *(rows - first)], strict=True))
+        sources, targets = to_device([list(moves), list(moves.values())], self._device)
+        for states in chain([self._positions], *self._cache.values()):
+            states.index_copy_(0, targets, states.index_select(0, sources))
+        self._row_of = [moves.get(row, row) for row in self._row_of]
+
     def _visibility(self, nodes: Sequence[_Node]) -> Tensor:
         """(nodes, capacity): the slots of each node's path."""
         visible = np.zeros((len(nodes), self._capacity), dtype=bool)
@@ -175,8 +192,9 @@ class TreeDecoder:
 
     def _compute(self, nodes: Sequence[_Node], visible: Tensor) -> None:
         columns: defaultdict[int, Iterator[int]] = defaultdict(count)
-        rows = [(node.token, node.position, node.tree, next(columns[node.tree]), node.slot) for node in nodes]
-        places = to_device(rows, self._device)
+        rows = [self._row_of[node.tree] for node in nodes]
+        cells = [(n.token, n.position, row, next(columns[row]), n.slot) for n, row in zip(nodes, rows, strict=True)]
+        places = to_device(cells, self._device)
         if self._recording:
             hidden = self._recording.run(places, visible)
         else:

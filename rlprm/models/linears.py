@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from rlprm.models import cpu
+from rlprm.models.attention import ARCHITECTURES
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Layers that read the same input, in the architectures that share prefixes."""
 
 _Adapter = tuple[Tensor, Tensor, float]
 """LoRA's down and up projections, and its scaling."""
@@ -33,9 +38,14 @@ def fast_inference(model: nn.Module) -> Iterator[None]:
     kind = weight.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with ExitStack() as patches:
+        if cpu.packs(weight.device, dtype):
+            for layers in _sibling_layers(model):
+                joint = _JointProduct(_packed_forward(layers, dtype), [layer.out_features for layer in layers])
+                for index, layer in enumerate(layers):
+                    patches.enter_context(replacing_forward(layer, partial(joint.part, index)))
         for layer in _linear_layers(model):
             if cpu.packs(weight.device, dtype):
-                patches.enter_context(replacing_forward(layer, _packed_forward(layer, dtype)))
+                patches.enter_context(replacing_forward(layer, _packed_forward([layer], dtype)))
             elif weight.is_cuda:
                 patches.enter_context(replacing_forward(layer, _cast_forward(layer, dtype)))
         yield
@@ -67,10 +77,22 @@ def _lora_in_place(layer: Any, inputs: Tensor) -> Tensor:
 
 def _linear_layers(module: nn.Module) -> Iterator[nn.Linear | lora.Linear]:
     for child in module.children():
-        if "forward" not in vars(child) and (type(child) is nn.Linear or _is_plain_lora(child)):
-            yield child
-        else:
+        if not _is_linear(child):
             yield from _linear_layers(child)
+        elif "forward" not in vars(child):
+            yield child
+
+
+def _sibling_layers(model: nn.Module) -> Iterator[list[Any]]:
+    is_known = getattr(getattr(model, "config", None), "model_type", None) in ARCHITECTURES
+    for module, names in product(model.modules() if is_known else (), _SIBLINGS):
+        layers = [getattr(module, name, None) for name in names]
+        if all(_is_linear(layer) and "forward" not in vars(layer) for layer in layers):
+            yield layers
+
+
+def _is_linear(layer: Any) -> bool:
+    return type(layer) is nn.Linear or _is_plain_lora(layer)
 
 
 def _is_plain_lora(layer: Any) -> bool:
@@ -97,16 +119,55 @@ def _cast_forward(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     )
 
 
-def _packed_forward(layer: Any, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """LoRA is merged only in float32. In bf16, most of its change to a weight would be lost to rounding."""
-    weight, bias = layer.weight.detach().to(dtype), None if layer.bias is None else layer.bias.to(dtype)
-    adapters = _adapters(layer, dtype)
-    if dtype == torch.float32:
-        for down, up, scaling in adapters:
-            weight = torch.addmm(weight, up, down, alpha=scaling)
-        adapters = []
-    plain = cpu.packed_linear(weight, bias)
-    return partial(_with_adapters, plain, adapters) if adapters else plain
+def _packed_forward(layers: list[Any], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """The layers' outputs side by side. For a few rows, a product's cost is mostly in starting it.
+
+    LoRA is merged only in float32. In bf16, most of its change to a weight would be lost to rounding, so its down
+    projections become further rows of the weight, and its up projections one block-diagonal product.
+    """
+    weights, downs, ups = [layer.weight.detach().to(dtype) for layer in layers], [], []
+    for index, layer in enumerate(layers):
+        own = [weights[index].new_zeros(layer.out_features, 0)]
+        for down, up, scaling in _adapters(layer, dtype):
+            if dtype == torch.float32:
+                weights[index] = torch.addmm(weights[index], up, down, alpha=scaling)
+            else:
+                downs.append(down)
+                own.append(up * scaling)
+        ups.append(torch.cat(own, dim=1))
+    weight, sizes, bias = torch.cat(weights + downs), [sum(map(len, weights)), sum(map(len, downs))], None
+    if any(layer.bias is not None for layer in layers):
+        biases = [weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+        bias = nn.functional.pad(torch.cat(biases).to(dtype), (0, sizes[1]))
+    first = cpu.packed_linear(weight, bias)
+    if not downs:
+        return first
+    second = cpu.packed_linear(torch.block_diag(*ups), None)
+
+    def forward(inputs: Tensor) -> Tensor:
+        outputs, low_rank = first(inputs).split_with_sizes(sizes, -1)
+        return second(low_rank).add_(outputs)
+
+    return forward
+
+
+class _JointProduct:
+    """The first of the layers that is given an input computes all their outputs."""
+
+    def __init__(self, forward: Callable[[Tensor], Tensor], sizes: list[int]) -> None:
+        self._forward, self._sizes = forward, sizes
+        self._inputs: Tensor | None = None
+        self._outputs: dict[int, Tensor] = {}
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or index not in self._outputs:
+            self._inputs, self._outputs = (
+                inputs,
+                dict(enumerate(self._forward(inputs).split_with_sizes(self._sizes, -1))),
+            )
+        output = self._outputs.pop(index)
+        self._inputs = inputs if self._outputs else None  # or a long prompt's activations would be kept in each layer
+        return output
 
 
 def _with_adapters(plain: Callable[[Tensor], Tensor], adapters: list[_Adapter], inputs: Tensor) -> Tensor:

@@ -144,8 +144,7 @@ class Sampler:
 
     def _draw(self, logits: Tensor, rows: list[int]) -> list[tuple[int, float, float]]:
         """For each open request: a token, the entropy of the choice, and the token's probability."""
-        logprobs = logits.log_softmax(-1)
-        probabilities = logprobs.exp()
+        logprobs, probabilities = logits.log_softmax(-1), logits.softmax(-1)
         entropies = -logprobs.mul_(probabilities).nansum(-1)
         if self._filters:
             probabilities = self._filters(None, logits).softmax(-1)
