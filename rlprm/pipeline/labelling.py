@@ -18,12 +18,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from more_itertools import sliced
 from tqdm.auto import tqdm
+from trl.generation import vllm_generation
 
-from rlprm.config.recipe import Recipe, build_tools, grader
+from rlprm.config.recipe import Recipe, build_tools, grader, trainer_arguments
 from rlprm.errors import UserError, writing
 from rlprm.labelling.files import FORMAT, label_line
 from rlprm.labelling.labeller import SAMPLED_TOGETHER, Labeller, LabelSettings
-from rlprm.pipeline.loading import frozen_policy
+from rlprm.pipeline.loading import frozen_policy, vllm_policy
 from rlprm.runs.machine import device_seconds
 from rlprm.runs.storage import cached, fingerprint, is_built, scratch_for, write_text
 from rlprm.runs.workers import in_own_process
@@ -46,6 +47,12 @@ class Labelling:
     settings: LabelSettings
     knowledge: list[Passage]
 
+    @property
+    def uses_vllm(self) -> bool:
+        """If so, `write` needs a process of its own, since an engine never gives its memory back."""
+        samples = self.settings.method != "corruptions"
+        return bool(samples and trainer_arguments(self.recipe).get("use_vllm") and vllm_generation.is_vllm_available())
+
     def cached(self) -> Path:
         """Every rank that calls it takes a share of the work."""
         key = [*self._inputs(), repr(self.problems)]
@@ -58,7 +65,7 @@ class Labelling:
             return sum(map(float, (scratch / _SECONDS).read_text().split()))
 
         if not has_moved():
-            in_own_process(partial(self.write, scratch / LABELS, scratch / _SECONDS, has_moved))
+            in_own_process(partial(self.write, scratch / LABELS, scratch / _SECONDS, has_moved), self.uses_vllm)
         folder = cached("labels", inputs, move)
         with FileLock(_lock_of(scratch / LABELS)):  # once no other process is reading it
             for name in (LABELS, _SECONDS):
@@ -95,7 +102,9 @@ class Labelling:
 
     def _labeller(self) -> Labeller:
         recipe, settings, sampler = self.recipe, self.settings, None
-        if settings.method != "corruptions":
+        if self.uses_vllm:
+            sampler = vllm_policy(recipe, self.policy, build_tools(recipe.tools), self.problems)
+        elif settings.method != "corruptions":
             sampler = frozen_policy(recipe, self.policy, build_tools(recipe.tools))
             # These rollouts share their prompts, so many more fit than in evaluation.
             sampler = replace(sampler, batch_size=max(sampler.batch_size, SAMPLED_TOGETHER))

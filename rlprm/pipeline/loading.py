@@ -23,7 +23,7 @@ from rlprm.rollout.backend import Sampling, frozen_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import ADD_A_TEMPLATE, Prompter
-from rlprm.rollout.remote import EndpointBackend
+from rlprm.rollout.remote import EndpointBackend, frozen_vllm
 from rlprm.runs.folder import ANSWERS, CHECKPOINTS, RunFolder
 from rlprm.tools.base import Tool
 from rlprm.types import Problem
@@ -34,6 +34,7 @@ NO_DATA = "-"
 """As `data.train`, for a policy that is only measured."""
 _COMPLETION_TOKENS, _BATCH = 256, 96
 _THINKING_TOKENS = 1024
+_VLLM_BATCH, _VLLM_SHARE = 1024, 0.5  # the rest of the GPU is for a judge
 
 
 @dataclass(frozen=True)
@@ -148,9 +149,9 @@ def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | 
     return Chains(prompter, Sampling(_completion_tokens(recipe), tuple(sorted(ends)), **filters), recipe.steps, size=1)
 
 
-def frozen_model(recipe: Recipe, weights: str) -> PreTrainedModel:
+def frozen_model(recipe: Recipe, weights: str, devices: Sequence[str] = ()) -> PreTrainedModel:
     """`weights` is the model's name or folder."""
-    placement = Placement(precision="float32" if recipe.trainer.get("bf16") is False else "auto")
+    placement = Placement(device=list(devices), precision="float32" if recipe.trainer.get("bf16") is False else "auto")
     return placement.load(AutoModelForCausalLM, weights, **hub_options(recipe))
 
 
@@ -165,6 +166,22 @@ def frozen_policy(
         return FrozenPolicy(recipe.model, backend, chains, batch_size)
     model = frozen_model(recipe, source) if isinstance(source, str) else source
     return FrozenPolicy(recipe.model, frozen_backend(model), make_chains(recipe, tools, model), batch_size)
+
+
+def vllm_policy(recipe: Recipe, weights: str, tools: Sequence[Tool], problems: Sequence[Problem]) -> FrozenPolicy:
+    """Colocated even if the recipe trains with a server, whose weights only one process can set."""
+    model, given = frozen_model(recipe, weights, ["cpu"]), trainer_arguments(recipe)
+    chains = make_chains(recipe, tools, model)
+    backend = frozen_vllm(
+        model,
+        chains.prompter.tokenizer,
+        chains.sampling,
+        gpu_memory_utilization=given.get("vllm_gpu_memory_utilization", _VLLM_SHARE),
+        max_model_length=given.get("vllm_max_model_length") or check_prompt_lengths(recipe, tools, problems),
+        max_num_seqs=_VLLM_BATCH,
+        trust_remote_code=hub_options(recipe)["trust_remote_code"],
+    )
+    return FrozenPolicy(recipe.model, backend, chains, _VLLM_BATCH)
 
 
 def _completion_tokens(recipe: Recipe) -> int:

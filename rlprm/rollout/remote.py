@@ -7,9 +7,11 @@ from math import nan
 from typing import Any, TypeVar
 from zlib import crc32
 
+from accelerate import Accelerator
 from accelerate.utils import gather_object
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from trl.generation.vllm_client import VLLMClient
+from trl.generation.vllm_generation import VLLMGeneration
 
 from rlprm.client import Client, EndpointSettings
 from rlprm.errors import RunError, UserError
@@ -34,6 +36,16 @@ def vllm_backend(generation: Any) -> Iterator["VllmBackend"]:
     yield backend
     while backend.take_turn([], None) is not None:
         pass
+
+
+def frozen_vllm(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, sampling: Sampling, **options: Any
+) -> "VllmBackend":
+    """An engine in this process, which it then holds for good. `options` are those of TRL's `VLLMGeneration`."""
+    filters = {"top_p": sampling.top_p, "top_k": sampling.top_k, "min_p": sampling.min_p}
+    generation = VLLMGeneration(model, Accelerator(), tokenizer, **filters, **options)
+    generation.sync_weights()  # vLLM has read the base model, without any adapter
+    return VllmBackend(generation)
 
 
 class VllmBackend:

@@ -27,9 +27,9 @@ Train = Callable[[int, Path | None], None]
 """Takes a rank's batch size, and saves in the folder if it is given one."""
 
 
-def in_own_process(work: Callable[[], None], port: int = 0, ranks: int = 1) -> None:
+def in_own_process(work: Callable[[], None], always: bool = False, port: int = 0, ranks: int = 1) -> None:
     """Away from the job's process group and DeepSpeed. The first `ranks` ranks' processes form a group at `port`."""
-    if "LOCAL_RANK" not in os.environ:
+    if not always and "LOCAL_RANK" not in os.environ:
         return work()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _leave_job, (port, ranks)) as process:
         return process.submit(work).result()
@@ -51,7 +51,7 @@ def cached_together(kind: str, inputs: Any, train: Train, batch_size: int, sourc
     def together(folder: Path) -> float:
         nonlocal port
         start, (port,) = perf_counter(), broadcast_object_list([get_free_port()])
-        in_own_process(partial(train, batch_size // ranks, folder), port, ranks)
+        in_own_process(partial(train, batch_size // ranks, folder), port=port, ranks=ranks)
         return (perf_counter() - start) * (ranks - 1)
 
     # The first rank sends a port if it trains, and 0 if there is no need. While another job has the lock, it sends
@@ -68,7 +68,7 @@ def cached_together(kind: str, inputs: Any, train: Train, batch_size: int, sourc
     while (port := broadcast_object_list([None])[0]) is None:
         pass
     if port and distributed.get_rank() < ranks:
-        in_own_process(partial(train, batch_size // ranks, None), port, ranks)
+        in_own_process(partial(train, batch_size // ranks, None), port=port, ranks=ranks)
     return cached(kind, inputs, alone, source=source)
 
 
@@ -78,7 +78,7 @@ def _leave_job(port: int, ranks: int) -> None:
     if ranks > 1:
         os.environ |= {name: launched[name] for name in ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")}
         os.environ |= {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(port)}
-    else:
+    elif "LOCAL_RANK" in launched:
         devices = os.environ.get("CUDA_VISIBLE_DEVICES", launched["LOCAL_RANK"]).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = devices[int(launched["LOCAL_RANK"]) % len(devices)]
     sys.stdout = sys.stderr

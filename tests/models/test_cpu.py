@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from rlprm.models import cpu
 from rlprm.models.cpu import processor_name
+from rlprm.models.linears import fast_inference
 from rlprm.models.loading import Placement
 from rlprm.rollout.backend import frozen_backend, local_backend
 
@@ -47,3 +48,22 @@ def test_an_update_that_bf16_weights_cannot_hold_is_sampled_from(tmp_path, monke
         with local_backend(model) as backend:
             logits = backend.peek([(1, 2)])
     assert logits[0].tolist() == [32 * 2**-10 * (token == 7) for token in range(260)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "up_proj"]])
+def test_layers_that_share_a_product_give_their_own_outputs(monkeypatch, dtype, targets):
+    monkeypatch.setattr(cpu, "has_native_bf16", lambda: True)
+    monkeypatch.setattr(cpu, "_packed", lambda weight: weight)
+    monkeypatch.setattr(cpu, "_linear", torch.nn.functional.linear)
+    model = get_peft_model(causal_model("qwen2").to(dtype), LoraConfig(target_modules=targets, lora_alpha=3))
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    attention, inputs = model.get_decoder().layers[0].self_attn, torch.randn(2, 1, 5, 32).to(dtype)
+    calls = [(layer, rows) for rows in inputs for layer in (attention.v_proj, attention.q_proj, attention.v_proj)]
+    calls += [(attention.k_proj, inputs[0]), (attention.o_proj, inputs[0])]
+    with torch.no_grad():
+        expected = [layer(rows) for layer, rows in calls]
+        with fast_inference(model):
+            found = [layer(rows) for layer, rows in calls]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 if dtype == torch.float32 else 0.1)

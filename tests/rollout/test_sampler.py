@@ -131,3 +131,17 @@ def test_many_completions_of_one_problem_do_not_grow_every_problems_cache():
     first, *_ = policy.sample([problem(f"Question {n}") for n in range(12)], 1, [(n,) for n in range(12)])
     policy.complete([Start(first, (0,))], 48)
     assert {len(keys) for keys, _ in policy.backend._decoder._cache.values()} == {1}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_trees_that_end_give_up_their_place_and_can_still_be_continued(architecture):
+    model, sampling = causal_model(architecture), Sampling(12, ())
+    first = [Request((n, 2, 3), (n,), spent=0 if n in (1, 4) else 10) for n in range(6)]
+    enable_sharing(model)
+    with local_backend(model) as backend:
+        found = backend.extend(first, sampling)
+        assert sorted(backend._decoder._row_of[tree] for tree in (1, 4)) == [0, 1]
+        second = [Request((*request.prefix, *own.ids), (9,)) for request, own in zip(first, found, strict=True)]
+        found += backend.extend(second, sampling)
+    alone = [extend(model, [request], sampling)[0] for request in first + second]
+    assert [each.ids for each in found] == [each.ids for each in alone]

@@ -9,10 +9,14 @@ import pytest
 import torch
 from fixed import Gradients, config
 from peft import LoraConfig
-from tiny import byte_tokenizer, causal_model
+from tiny import byte_tokenizer, causal_model, problem
 from vllm_stand_in import Engine, as_vllm
 
 import rlprm
+from rlprm.labelling.labeller import LabelSettings
+from rlprm.models.loading import LoraSettings, load_policy
+from rlprm.pipeline.labelling import Labelling
+from rlprm.pipeline.loading import load_recipe
 from rlprm.rollout.backend import Request, Sampling
 from rlprm.rollout.remote import vllm_backend
 
@@ -159,3 +163,17 @@ def test_sampling_ahead_takes_the_same_problems_with_trees_and_tools(tmp_path):
 def test_sampling_ahead_is_refused_where_it_would_be_staler_or_idle(tmp_path, mode, settings, reason):
     with pytest.raises(rlprm.UserError, match=reason):
         run(tmp_path, mode, options={"sample_ahead": True}, **settings)
+
+
+def test_labels_are_sampled_by_an_engine_that_has_the_warm_starts_weights(tmp_path, policy_folder):
+    warm = load_policy(policy_folder, LoraSettings(), {})
+    torch.nn.init.ones_(warm.get_decoder().layers[0].mlp.up_proj.lora_B.default.weight)
+    warm.save_pretrained(tmp_path / "warm")
+    fields = {"model": policy_folder, "data": {"train": "-"}, "tools": "calculator", "system_prompt": None}
+    recipe = load_recipe(fields | {"trainer": {"use_vllm": True, "vllm_mode": "server", "bf16": False}}, {}).recipe
+    labelling = Labelling(recipe, str(tmp_path / "warm"), [problem()], LabelSettings(method="outcome", samples=3), [])
+    with as_vllm(engine := Engine(calculating()), "colocate"):
+        labelling.write(tmp_path / "labels.jsonl")
+    assert [each.outcome for each in rlprm.read_labels(tmp_path / "labels.jsonl")] == [True, False, False]
+    merged = warm.merge_and_unload()
+    torch.testing.assert_close(engine.model.state_dict(), merged.state_dict())

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from rlprm.pipeline.loading import check_room_to_think, load_recipe
 from rlprm.pipeline.stages import starting_policy
 from rlprm.runs.ranks import join_ranks, on_main, watching_other_ranks
 from rlprm.runs.storage import publish, staging
+from rlprm.runs.workers import in_own_process
 from rlprm.scorers.saved import write_prm_card
 from rlprm.settings import validate
 from rlprm.trainers.supervised.judge import JudgeTraining, train_judge
@@ -42,7 +44,11 @@ def label(source: str, out: Path, split: str, knowledge: str | None, overrides: 
     if needs_policy and not out.exists():
         check_room_to_think(job.recipe)
     policy = starting_policy(job) if needs_policy else ""
-    Labelling(job.recipe, policy, problems[: settings.problems], settings, passages).write(out)
+    labelling = Labelling(job.recipe, policy, problems[: settings.problems], settings, passages)
+    if labelling.uses_vllm:
+        in_own_process(partial(labelling.write, out), always=True)
+    else:
+        labelling.write(out)
     if int(os.environ.get("RANK", 0)):
         return None
     traces = read_labels(out)
