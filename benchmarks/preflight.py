@@ -31,7 +31,7 @@ from rlprm.runs.folder import METRICS, ROLLOUTS, RunFolder
 
 GPUS = torch.cuda.device_count()
 SHAPE = "Qwen/Qwen2.5-1.5B-Instruct" if GPUS else "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHECKS = ("packing", "decoding", "zero3", "memory", "vllm", "step")
+CHECKS = ("packing", "decoding", "families", "zero3", "labelling", "memory", "vllm", "step")
 REWARD = "def variety(completion_ids, **_):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
 
 
@@ -123,6 +123,23 @@ class Preflight:
         assert recorded <= 2 * eager, report
         return report
 
+    def families(self):
+        """The tests' tiny models, but for Granite, whose chat template is on the hub."""
+        script = "import families, sys; families.check(sys.argv[1], sys.argv[2:])"
+        names = ["llama3", "qwen2.5", "qwen3", "gemma2", "gemma3", "mistral", "phi", "moe"]
+        _run("-c", script, self.folder / "families", *names, CUDA_VISIBLE_DEVICES=_first_gpu())
+        return f"{', '.join(names)} each took an update with steps, trees and a tool"
+
+    def labelling(self):
+        needs(GPUS != 1, "it needs two GPUs")
+        flags = ["fin_grpo", "--model", self.model, "--warm_start", "null", "--method", "outcome", "--problems", 4]
+        flags += ["--samples", 48, "--trainer.max_completion_length", 32 if GPUS else 2]
+        files = [self.folder / f"labels-{ranks}.jsonl" for ranks in (1, 2)]
+        _run("-m", "rlprm", "prm", "label", *flags, "--out", files[0])
+        _run(*_launcher("ddp", 2), "-m", "rlprm", "prm", "label", *flags, "--out", files[1])
+        assert files[0].read_bytes() == files[1].read_bytes(), "two ranks wrote other labels than one"
+        return "two ranks wrote the same labels as one"
+
     def zero3(self):
         """Both draw from the same seeds. Rounding can part them later, so first tokens are compared."""
         needs(find_spec("deepspeed"), "DeepSpeed is not installed")
@@ -168,17 +185,28 @@ class Preflight:
         trainer |= {"learning_rate": 1e-3, "report_to": "none", "save_strategy": "no", "bf16": True}
         recipe = {"model": self.model, "data": {"train": {"source": "finance", "size": 8}}, "trainer": trainer}
         (file := self.folder / "recipe.yaml").write_text(json.dumps(recipe | {"rewards": ["variety.py:variety"]}))
-        launcher = ["--config_file", BUNDLED / "launch" / f"{config}.yaml", "--num_processes", ranks]
-        launcher += ["--gpu_ids", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]] * (
-            config == "single" and GPUS > 1
-        )
         output = self.folder / (name or config)
-        _run("-m", "accelerate.commands.launch", *launcher, "-m", "rlprm", file, "--output_dir", output, *flags)
+        _run(*_launcher(config, ranks), "-m", "rlprm", file, "--output_dir", output, *flags)
         return RunFolder(output)
 
 
-def _run(*arguments):
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+def _first_gpu():
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
+def _launcher(config, ranks):
+    options = ["--config_file", BUNDLED / "launch" / f"{config}.yaml", "--num_processes", ranks]
+    return [
+        "-m",
+        "accelerate.commands.launch",
+        *options,
+        *["--gpu_ids", _first_gpu()] * (config == "single" and GPUS > 1),
+    ]
+
+
+def _run(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 

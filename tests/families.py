@@ -67,13 +67,13 @@ def variety(completion_ids, **_):
     return [sum(ids) % 7 for ids in completion_ids]
 
 
-def train(family, folder):
+def train(family, folder, **settings):
     """Returns the trainer, its rollouts' records and how its weights moved."""
     tokenizer, ranks, records = tokenizer_of(family), join_ranks().num_processes, []
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if family == "moe" else {}
     model = causal_model(FAMILIES[family][0], len(tokenizer), eos_token_id=tokenizer.eos_token_id, **experts)
     start = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    args = config(folder, max_steps=1, max_completion_length=110, gradient_accumulation_steps=2 // ranks)
+    args = config(folder, max_steps=1, max_completion_length=110, gradient_accumulation_steps=2 // ranks, **settings)
     args.chat_template_kwargs, args.ddp_broadcast_buffers = {"enable_thinking": False}, False
     rows = [{"question": question, "answer": "3"} for question in ("1 + 2?", "What is 2 + 1?")]
     options = {"tools": [rlprm.calculator], "tree": rlprm.TreeSettings(chains=2), "processing_class": tokenizer}
@@ -82,7 +82,15 @@ def train(family, folder):
     add = trainer.rollout_log.add
     trainer.rollout_log.add = lambda batch, own, seconds: records.extend(own) or add(batch, own, seconds)
     trainer.train()
-    return trainer, records, torch.nn.utils.parameters_to_vector(model.parameters()).detach() - start
+    return trainer, records, torch.nn.utils.parameters_to_vector(model.parameters()).detach().cpu() - start
+
+
+def check(folder, names):
+    """For launch/gpu_check.sh: on a GPU, in bf16, if there is one."""
+    on_gpu = torch.cuda.is_available()
+    for name in names:
+        *_, moved = train(name, Path(folder, name), use_cpu=not on_gpu, bf16=on_gpu)
+        assert moved.isfinite().all() and moved.norm() > 1e-3, name
 
 
 if __name__ == "__main__":
