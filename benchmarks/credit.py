@@ -23,9 +23,10 @@ from credit_rules import ImplicitPRM, gigpo, papo, positive, prof
 from credit_tasks import Scorer, Task, tokenizer
 from more_itertools import map_reduce
 from scipy.stats import ttest_rel
+from toys import QUIET
 
 import rlprm
-from rlprm.trainers.callbacks.stopping import NOMINAL_UPDATES, Budget, SpendBudget
+from rlprm.trainers.callbacks.stopping import Budget, SpendBudget
 
 TUNING = Path(__file__).parent / "results" / "credit_tuning.jsonl"
 ROLLOUTS, BATCH, HELD_OUT = 960, 32, 300
@@ -96,17 +97,9 @@ def train(run):
             learning_rate=run["learning_rate"],
             reward_weights=[1, run["weight"]][: len(rewards)],
             seed=seed,
-            lr_scheduler_type="linear",
-            max_steps=NOMINAL_UPDATES,
             max_completion_length=task.tokens + 1,
             per_device_eval_batch_size=HELD_OUT,
-            activation_checkpointing=False,
-            use_cpu=True,
-            bf16=False,
-            report_to=[],
-            save_strategy="no",
-            logging_strategy="no",
-            disable_tqdm=True,
+            **QUIET,
         )
         problems = task.problems(f"train {seed}", ROLLOUTS // 2)
         options = {"processing_class": tokenizer(), "steps": STEPS, "tree": arm.tree, "stop_when_stalled": False}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cache
 from random import Random
 
-import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, set_seed
+from toys import SHAPE, pretrain
+from transformers import PreTrainedTokenizerFast
 
 import rlprm
 from rlprm.runs.storage import cached
@@ -19,7 +19,6 @@ from rlprm.runs.storage import cached
 VALUES, RELATIONS = range(16), "abcdef"
 MISTAKEN_FACTS, MISTAKE_RATE, REPAIR_RATE = 1 / 3, 0.6, 0.25
 PRETRAINING = {"updates": 1200, "lines": 192, "learning_rate": 4e-3}
-SHAPE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 _world = Random(0)
 FACTS = {(r, old): new for r in RELATIONS for old, new in enumerate(_world.sample(VALUES, len(VALUES)))}
@@ -84,27 +83,16 @@ class Task:
         return str(cached("toy-policy", [repr(self), repr(MISTAKES.values()), PRETRAINING, SHAPE], self._pretrain))
 
     def _pretrain(self, folder):
-        set_seed(0)
-        words, rng = tokenizer(), Random("pretraining")
-        config = LlamaConfig(
-            vocab_size=len(words), eos_token_id=1, pad_token_id=0, bos_token_id=None, rope_theta=100.0, **SHAPE
-        )
-        model = AutoModelForCausalLM.from_config(config)
-        optimiser = torch.optim.AdamW(model.parameters())
-        updates, lines, rate = PRETRAINING.values()
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=updates, pct_start=0.1)
-        for _ in range(updates):
+        words, rng, (updates, lines, rate) = tokenizer(), Random("pretraining"), PRETRAINING.values()
+
+        def draw_batch():
             drawn = [self.draw(rng, mistakes=True) for _ in range(max(16, lines // self.steps))]
             ids = words([f"{prompt}{solution}<end>" for prompt, solution, _ in drawn], return_tensors="pt").input_ids
             labels = ids.clone()
             labels[:, : -self.tokens] = -100
-            model(ids, labels=labels).loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimiser.step()
-            schedule.step()
-            optimiser.zero_grad()
-        model.save_pretrained(folder)
-        words.save_pretrained(folder)
+            return ids, labels
+
+        pretrain(folder, words, draw_batch, updates, rate)
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,57 @@
-"""A step scorer as an HTTP service, with the routes POST /score and GET /health."""
+"""Serving over HTTP: batching, limits and access; and a step scorer at POST /score."""
 
 import asyncio
 import json
 import logging
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from secrets import compare_digest
+from typing import Generic, TypeVar
 
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from more_itertools import split_into
-from pydantic import Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from rlprm.client import LOOPBACK
 from rlprm.errors import UserError
 from rlprm.scorers.base import StepScorer
 from rlprm.scorers.remote import TraceJson
 from rlprm.settings import Settings
-from rlprm.types import Trace, Verdict
 
 logger = logging.getLogger(__name__)
 
-Verdicts = list[Verdict | None]
-_Request = tuple[Sequence[Trace], "asyncio.Future[Verdicts]"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Body = TypeVar("Body", bound=BaseModel)
 
 
-class Batcher:
-    """Scores on one thread. Requests that arrive during one batch make the next, so a lone request never waits."""
+class Batcher(Generic[Item, Result]):
+    """Works on one thread. Requests that arrive during one batch make the next, so a lone request never waits."""
 
-    def __init__(self, scorer: StepScorer, batch_traces: int) -> None:
-        self._scorer, self._batch_traces = scorer, batch_traces
+    def __init__(self, work: Callable[[Sequence[Item]], Sequence[Result]], size: int) -> None:
+        self._run, self._size = work, size
         self._thread = ThreadPoolExecutor(1)
-        self.waiting: deque[_Request] = deque()
+        self.waiting: deque[tuple[Sequence[Item], asyncio.Future[list[Result]]]] = deque()
         self._worker: asyncio.Task[None] | None = None
 
-    async def score(self, traces: Sequence[Trace]) -> Verdicts:
-        result: asyncio.Future[Verdicts] = asyncio.get_running_loop().create_future()
-        self.waiting.append((traces, result))
+    async def serve(self, items: Sequence[Item], limits: "Limits") -> list[Result]:
+        if len(self.waiting) >= limits.max_waiting:
+            raise HTTPException(429, "The queue is full. Try again.", {"Retry-After": "1"})
+        try:
+            return await self.submit(items)
+        except HTTPException:
+            raise
+        except Exception:
+            logger.exception("The model failed.")
+            raise HTTPException(500, "The model failed; the server's log says why.") from None
+
+    async def submit(self, items: Sequence[Item]) -> list[Result]:
+        result: asyncio.Future[list[Result]] = asyncio.get_running_loop().create_future()
+        self.waiting.append((items, result))
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
         return await result
@@ -47,14 +59,14 @@ class Batcher:
     async def _work(self) -> None:
         while self.waiting:
             batch = [self.waiting.popleft()]
-            while self.waiting and sum(len(traces) for traces, _ in (*batch, self.waiting[0])) <= self._batch_traces:
+            while self.waiting and sum(len(items) for items, _ in (*batch, self.waiting[0])) <= self._size:
                 batch.append(self.waiting.popleft())
             await self._answer(batch)
 
-    async def _answer(self, batch: Sequence[_Request]) -> None:
-        traces = [trace for own, _ in batch for trace in own]
+    async def _answer(self, batch: Sequence[tuple[Sequence[Item], "asyncio.Future[list[Result]]"]]) -> None:
+        items = [item for own, _ in batch for item in own]
         try:
-            verdicts = await asyncio.wrap_future(self._thread.submit(self._scorer.score, traces))
+            results = await asyncio.wrap_future(self._thread.submit(self._run, items))
         except Exception as error:
             if len(batch) > 1:  # one request's fault must not fail the others
                 for request in batch:
@@ -62,7 +74,7 @@ class Batcher:
             elif not batch[0][1].done():
                 batch[0][1].set_exception(error)
             return
-        for (_, result), found in zip(batch, split_into(verdicts, [len(own) for own, _ in batch]), strict=True):
+        for (_, result), found in zip(batch, split_into(results, [len(own) for own, _ in batch]), strict=True):
             if not result.done():
                 result.set_result(found)
 
@@ -82,7 +94,7 @@ class _Body(Settings):
 
 
 def make_app(scorer: StepScorer, limits: Limits, token: str = "") -> FastAPI:
-    app, batcher = FastAPI(title="rlprm", openapi_url=None), Batcher(scorer, limits.max_traces)
+    app, batcher = FastAPI(title="rlprm", openapi_url=None), Batcher(scorer.score, limits.max_traces)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -90,39 +102,35 @@ def make_app(scorer: StepScorer, limits: Limits, token: str = "") -> FastAPI:
 
     @app.post("/score")
     async def score(request: Request) -> Response:
-        given = request.headers.get("Authorization", "").encode()
-        if token and not compare_digest(given, f"Bearer {token}".encode()):
-            raise HTTPException(401, "Send the server's token as a bearer token.", {"WWW-Authenticate": "Bearer"})
-        # A web page can post other types to a local port without its visitor's consent.
-        if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
-            raise HTTPException(415, "Send Content-Type: application/json.")
-        traces = await _read_traces(request, limits)
-        if len(batcher.waiting) >= limits.max_waiting:
-            raise HTTPException(429, "The queue is full. Try again.", {"Retry-After": "1"})
-        try:
-            verdicts = await batcher.score(traces)
-        except Exception:
-            logger.exception("The scorer failed.")
-            raise HTTPException(500, "The scorer failed; the server's log says why.") from None
+        authorise(request, token)
+        traces = (await read_body(request, _Body, limits)).traces
+        if len(traces) > limits.max_traces or any(len(trace.steps) > limits.max_steps for trace in traces):
+            raise HTTPException(413, f"Send at most {limits.max_traces} traces, of at most {limits.max_steps} steps.")
+        verdicts = await batcher.serve([each.trace() for each in traces], limits)
         return Response(json.dumps({"verdicts": verdicts}, default=asdict), media_type="application/json")
 
     return app
 
 
-async def _read_traces(request: Request, limits: Limits) -> list[Trace]:
+def authorise(request: Request, token: str) -> None:
+    if token and not compare_digest(request.headers.get("Authorization", "").encode(), f"Bearer {token}".encode()):
+        raise HTTPException(401, "Send the server's token as a bearer token.", {"WWW-Authenticate": "Bearer"})
+
+
+async def read_body(request: Request, kind: type[Body], limits: Limits) -> Body:
+    # A web page can post other types to a local port without its visitor's consent.
+    if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "Send Content-Type: application/json.")
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limits.max_bytes:
-            raise HTTPException(413, f"The request is over {limits.max_bytes} bytes. Send fewer traces.")
+            raise HTTPException(413, f"The request is over {limits.max_bytes} bytes. Send less at a time.")
     try:
-        traces = _Body.model_validate_json(body).traces
+        return kind.model_validate_json(body)
     except ValidationError as error:
         problem = error.errors()[0]
         raise HTTPException(422, f"{'.'.join(map(str, problem['loc'])) or 'The body'}: {problem['msg']}.") from None
-    if len(traces) > limits.max_traces or any(len(trace.steps) > limits.max_steps for trace in traces):
-        raise HTTPException(413, f"Send at most {limits.max_traces} traces, of at most {limits.max_steps} steps.")
-    return [each.trace() for each in traces]
 
 
 def bind(host: str, port: int, has_token: bool) -> tuple[socket.socket, str]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
 Answer = str | tuple[str, ...]
 """A gold answer as a person would write it ("12.5%", "1.2 million", "B"); a tuple is a set of spans, all required."""
+
+SOLVED, UNSOLVED = "(solved)", "(unsolved)"
+"""The answers of an episode that its environment's reward grades. The first stands as its problem's gold answer."""
 
 Split = Literal["train", "validation", "eval"]
 
@@ -79,6 +83,14 @@ class Problem:
     @classmethod
     def unanswered(cls, query: Query) -> Problem:
         return cls("question", query, Reference(""))
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """The keywords that users' functions get."""
+        query, gold = self.query, self.reference
+        row = {"id": self.id, "question": query.question, "context": query.context, "options": dict(query.options)}
+        known = {"answer": gold.answer, "steps": list(gold.steps)} if gold.answer not in ("", (), SOLVED) else {}
+        return {name: value for name, value in {**row, **known, **self.columns}.items() if name != "prompt"}
 
     def __post_init__(self) -> None:
         for name, value in self.columns.items():
@@ -220,6 +232,25 @@ class Fork:
     """How many steps the two share; 0 for a fork at the root of the trunk's tree."""
 
 
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """What passed between a rollout and its environment. Each of the rollout's steps is then a turn."""
+
+    problem: Problem
+    """With what `reset` said, which may differ within a group. So may the prompt."""
+    prompt: Prompt
+    prompt_ids: tuple[int, ...]
+    environment: Any
+    """The instance. It is not reset for another rollout while this one is in use."""
+    reward: float | None = None
+    is_solved: bool = False
+    turn_rewards: tuple[float | None, ...] = ()
+    fault: str | None = None
+    """How the environment failed, if it did."""
+    session: Any = field(default=None, repr=False)
+    """From which a branch is forked."""
+
+
 @dataclass(frozen=True)
 class Rollout:
     """One sampled completion. Its steps cover its tokens exactly once."""
@@ -229,6 +260,12 @@ class Rollout:
     """The policy's text after any thinking and after the last tool output, where the answer is read."""
     truncated: bool = False
     fork: Fork | None = None
+    episode: Episode | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its environment failed. It is then neither right nor wrong, and is not scored or trained on."""
+        return bool(self.episode and self.episode.fault)
 
     @property
     def ids(self) -> list[int]:
@@ -272,3 +309,15 @@ class Group:
     prompt: Prompt
     prompt_ids: tuple[int, ...]
     rollouts: tuple[Rollout, ...]
+
+    def seen_by(self, rollout: Rollout) -> Group:
+        """With the problem and the prompt that this rollout was given."""
+        own = rollout.episode
+        return replace(self, problem=own.problem, prompt=own.prompt, prompt_ids=own.prompt_ids) if own else self
+
+    def as_seen(self) -> Iterator[Group]:
+        """In order, the rollouts that are not lost, divided wherever their prompts differ."""
+        kept = (rollout for rollout in self.rollouts if not rollout.is_lost)
+        for _, alike in groupby(kept, lambda rollout: rollout.episode and rollout.episode.prompt_ids):
+            rollouts = tuple(alike)
+            yield replace(self.seen_by(rollouts[0]), rollouts=rollouts)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rlprm.cli import data, experiments, policy, prm
+from rlprm.cli import data, experiments, policy, prm, ship
 from rlprm.cli.common import TAKES_OVERRIDES
 from rlprm.errors import LESS_MEMORY, RunError, UserError
 
@@ -22,6 +22,9 @@ app.command(context_settings=TAKES_OVERRIDES)(policy.search)
 app.command(context_settings=TAKES_OVERRIDES)(experiments.ablate)
 app.command(context_settings=TAKES_OVERRIDES)(experiments.audit)
 app.command()(experiments.report)
+app.command()(ship.export)
+app.command(context_settings=TAKES_OVERRIDES)(ship.answer)
+app.command(context_settings=TAKES_OVERRIDES)(ship.serve)
 app.command()(policy.init)
 app.command()(data.grade)
 app.add_typer(data.app, name="data")

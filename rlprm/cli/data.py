@@ -84,11 +84,14 @@ def check(
 
 
 def _read(file: str, columns: list[str] | None, **reading: Any) -> list[Problem]:
+    return rlprm.read_problems(file, columns=column_map(columns), **reading)
+
+
+def column_map(columns: list[str] | None) -> dict[str, str | None]:
     pairs = [pair.partition("=") for pair in columns or ()]
     if odd := [role for role, has_name, _ in pairs if not has_name]:
         raise UserError(f"Cannot read --column {odd[0]}. Write ROLE=NAME, as in answer=Ruling.")
-    mapping = {role.strip().lower(): None if name in ("", "null") else name for role, _, name in pairs}
-    return rlprm.read_problems(file, columns=mapping, **reading)
+    return {role.strip().lower(): None if name in ("", "null") else name for role, _, name in pairs}
 
 
 def grade(

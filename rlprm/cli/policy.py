@@ -86,9 +86,10 @@ def search(
 
         given = ContextSource.read(text)  # before torch is imported, so that a wrong path is reported at once
 
-        from rlprm.pipeline.search.run import SearchJob, load_for_search
+        from rlprm.pipeline.search.run import SearchJob
+        from rlprm.pipeline.trained import load_trained
 
-        job = load_for_search(source, {"data.eval": None} | overrides)
+        job = load_trained(source, {"data.eval": None} | overrides)
         query = given.query(question, job.recipe.data.evidence, job.recipe.data.max_context_chars)
         return show(SearchJob(job).answer(query))
 
@@ -113,9 +114,10 @@ def evaluate(
 def _run_search(source: str, data: str | None, encoding: str, overrides: dict[str, Any], resume: bool) -> None:
     flags = ({"data.eval": data} if data else {}) | overrides | encoding_override("eval", encoding)
     with working() as show:
-        from rlprm.pipeline.search.run import SearchJob, load_for_search
+        from rlprm.pipeline.search.run import SearchJob
+        from rlprm.pipeline.trained import load_trained
 
-        show(SearchJob(load_for_search(source, flags, resume)).run())
+        show(SearchJob(load_trained(source, flags, resume)).run())
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to put them; nothing there is overwritten.")]) -> None:

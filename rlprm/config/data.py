@@ -1,7 +1,7 @@
 """The `data` section of a recipe, and loading what it names."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -16,16 +16,19 @@ from rlprm.settings import Settings, validate
 from rlprm.tasks.generated import GENERATORS, GeneratorSections, quiz
 from rlprm.tasks.readers import Reading, read_source
 from rlprm.tasks.selection import Conditions, column_names, hold_out, mix, select, values_in
-from rlprm.types import Problem, Split
+from rlprm.types import Problem, Query, Reference, Split
 
 logger = logging.getLogger(__name__)
 
+EPISODES = "episodes"
+_FIRST_SEEDS = {"train": 0, "validation": 10**9, "eval": 2 * 10**9}
 _GENERATED_SIZES = {"train": 4000, "validation": 96, "eval": 240}
 
 
 class Source(Reading):
     source: str
-    """A file, a Hugging Face dataset, or a domain of generated problems: finance, medicine or maths."""
+    """A file, a Hugging Face dataset, or a domain of generated problems: finance, medicine or maths. For an
+    environment that makes up its own tasks, `episodes` has rows that hold only a `seed`."""
     name: str | None = None
     """An evaluation set's name in the results; by default the file's."""
     where: Conditions | None = None
@@ -41,7 +44,7 @@ class Source(Reading):
 
     @property
     def is_generated(self) -> bool:
-        return self.source in GENERATORS
+        return self.source in (*GENERATORS, EPISODES)
 
     @property
     def is_dataset(self) -> bool:
@@ -106,12 +109,16 @@ class Datasets:
     def all(self) -> list[Problem]:
         return [*self.train, *self.validation, *chain(*self.eval.values())]
 
+    def mapped(self, change: Callable[[list[Problem]], list[Problem]]) -> "Datasets":
+        evaluation = {name: change(problems) for name, problems in self.eval.items()}
+        return Datasets(change(self.train), change(self.validation), evaluation, self.notes)
+
 
 def load_datasets(settings: DataSettings, with_training: bool = True) -> Datasets:
     loader = _Loader(settings)
     evaluation = loader.evaluation()
     train, validation = loader.train_and_validation(settings.train if with_training else [])
-    seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)}
+    seen = {(problem.query.question, problem.query.context) for problem in (*train, *validation)} - {("", "")}
     for name, problems in evaluation.items():
         if leaked := sum((problem.query.question, problem.query.context) in seen for problem in problems):
             logger.warning("%d problems of the evaluation set '%s' are also trained or validated on.", leaked, name)
@@ -215,6 +222,9 @@ def _read(source: Source, split: Split, settings: DataSettings) -> list[Problem]
         raise UserError(f"data.{split}: `{next(iter(given))}` and the like are for datasets. Remove them.")
     if source.quiz:
         return quiz(load_knowledge(source.source), split)
+    if source.source == EPISODES:
+        seeds = range(_FIRST_SEEDS[split], _FIRST_SEEDS[split] + (source.size or _GENERATED_SIZES[split]))
+        return [Problem(f"episode-{seed}", Query(""), Reference(""), {"seed": seed}) for seed in seeds]
     if source.split or source.subset:
         raise UserError(
             f"data.{split}: generated problems take no `split` or `subset`. Use data.{source.source}.hold_out."

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import cached_property, partial
+from importlib.util import find_spec
 from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_type_hints
@@ -13,13 +15,14 @@ from transformers.integrations import integration_utils
 from trl import GRPOConfig
 
 from rlprm.client import EndpointSettings
-from rlprm.config.data import DataSettings
+from rlprm.config.data import EPISODES, DataSettings
 from rlprm.config.resolve import RecipePaths, nest, read_recipe, spelt_out
 from rlprm.config.rewards import PrmCheckSettings, PrmSpec, RewardSpec, build_rewards
 from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
-from rlprm.models.loading import LoraSettings, bf16_is_fast
+from rlprm.models.loading import LoraSettings, bf16_is_fast, quantization
 from rlprm.plugins import load_plugin
+from rlprm.rollout.environments import Environments, EnvironmentSettings
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
@@ -89,6 +92,28 @@ def _build_tool(name: str, spec: ToolsSpec) -> Any:
     return calculator if name == "calculator" else load_plugin(name, "tool", ("calculator", "search"))
 
 
+class EnvironmentSpec(EnvironmentSettings):
+    """Its settings also hold for any `tools` beside it."""
+
+    use: str | dict[str, str]
+    """A class or a factory, as `file.py:name` or `module:name`; or several, by the names in an `environment` column."""
+    options: dict[str, Any] = {}
+    """Keywords for it."""
+
+    @property
+    def references(self) -> list[str]:
+        return [self.use] if isinstance(self.use, str) else list(self.use.values())
+
+    @cached_property
+    def built(self) -> Environments:
+        """On first use, so that reading a saved recipe runs no code."""
+        factories = [load_plugin(each, "environment") for each in self.references]
+        factories = [partial(each, **self.options) if self.options and callable(each) else each for each in factories]
+        return Environments(
+            factories[0] if isinstance(self.use, str) else dict(zip(self.use, factories, strict=True)), self
+        )
+
+
 class SearchSpec(SearchSettings):
     methods: Annotated[Annotated[list[Method], Field(min_length=1)] | None, _AsList] = None
     """By default all that the scorer allows."""
@@ -118,6 +143,8 @@ class Recipe(Settings):
     """A new or empty folder; by default runs/NAME-TIME."""
     lora: LoraSettings | None = LoraSettings()
     """null trains all weights. An adapter keeps its own."""
+    quantize: Literal["4bit", "8bit"] | None = Field(default=None, exclude_if=not_)
+    """QLoRA: the weights under the adapter are held in so many bits. It needs `rlprm[quantize]`."""
     data: DataSettings
     system_prompt: str | None = SYSTEM_PROMPT
     """null for none."""
@@ -125,6 +152,10 @@ class Recipe(Settings):
     """How completions are cut into steps."""
     tools: Annotated[ToolsSpec | None, BeforeValidator(lambda value: spelt_out("tools", value))] = None
     """That the policy may call."""
+    environment: Annotated[EnvironmentSpec | None, BeforeValidator(lambda value: spelt_out("environment", value))] = (
+        Field(default=None, exclude_if=not_)
+    )
+    """As TRL's `environment_factory`. By default there is then no system prompt, and `data.train` is `episodes`."""
     tree: TreeSettings | None = None
     """Sample each group as trees."""
     warm_start: WarmStartSettings | None = None
@@ -153,6 +184,38 @@ class Recipe(Settings):
     """With this, the policy is steered and not trained."""
     rlag: RlagSpec | None = None
     """With this, it is trained by RLAG and not by `trainer.algorithm`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_an_environment(cls, given: Any) -> Any:
+        if not (
+            isinstance(given, dict) and given.get("environment") and isinstance(data := given.get("data", {}), dict)
+        ):
+            return given
+        return {"system_prompt": None, **given, "data": {"train": EPISODES, **data}}
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("quantised weights cannot be trained; set `lora`, or remove `quantize`")
+        if self.quantize and self.trainer.get("use_vllm"):
+            raise ValueError("vLLM would hold the weights unquantised; remove `quantize` or trainer.use_vllm")
+        if self.trainer.get("max_tool_calling_iterations") is not None:
+            raise ValueError("trainer.max_tool_calling_iterations is `max_turns` here, under `tools` or `environment`")
+        if not self.environment:
+            if any(each.source == EPISODES for each in self.data.train):
+                raise ValueError(
+                    f"the source `{EPISODES}` has no questions; add an `environment`, or write ./{EPISODES}"
+                )
+        elif self.tools and self.tools.model_dump(include=set(ToolSettings.model_fields), exclude_defaults=True):
+            raise ValueError("beside an environment, move the settings of `tools` under `environment`")
+        elif self.warm_start and not self.warm_start.sampled:
+            raise ValueError("an environment has no gold solutions; set warm_start.sampled, or `warm_start` to null")
+        return self
+
+    @property
+    def environments(self) -> Environments | None:
+        return self.environment.built if self.environment else None
 
     @property
     def prms(self) -> dict[str, PrmSpec]:
@@ -236,12 +299,18 @@ def model_options(recipe: Recipe) -> dict[str, Any]:
     arguments = trainer_arguments(recipe)
     dtype = "bfloat16" if arguments["bf16"] and recipe.lora else "float32"
     trust = arguments.get("trust_remote_code", False)
-    return {"dtype": dtype, "trust_remote_code": trust, **(arguments.get("model_init_kwargs") or {})}
+    options = {"dtype": dtype, "trust_remote_code": trust}
+    if recipe.quantize:
+        if find_spec("bitsandbytes") is None:
+            raise UserError("`quantize` needs bitsandbytes. Install rlprm[quantize].")
+        options["quantization_config"] = quantization(recipe.quantize, dtype)
+    return options | (arguments.get("model_init_kwargs") or {})
 
 
 def hub_options(recipe: Recipe) -> dict[str, Any]:
     """Those that say which files are the model's, for its tokenizer, its config and any frozen copy."""
-    return {key: value for key, value in model_options(recipe).items() if key in ("trust_remote_code", "revision")}
+    options = model_options(recipe.model_copy(update={"quantize": None}))
+    return {key: value for key, value in options.items() if key in ("trust_remote_code", "revision")}
 
 
 def make_config(recipe: Recipe, output_dir: str) -> GRPOConfig:

@@ -18,13 +18,17 @@ from rlprm.settings import Settings
 Fields = dict[str, Any]
 
 # Keys whose text is short for a mapping with this one field.
-_SHORTHANDS = {"credit": "rule", "trainer": "preset", "tools": "use", "server": "url"} | dict.fromkeys(
-    ("train", "validation", "eval"), "source"
-)
+_SHORTHANDS = {
+    "credit": "rule",
+    "trainer": "preset",
+    "tools": "use",
+    "environment": "use",
+    "server": "url",
+} | dict.fromkeys(("train", "validation", "eval"), "source")
 _ONLY_IN_RECIPES = {"launch", "extends", "model", "data", "rewards", "trainer"}
 _SPLITS = ("data.train", "data.validation", "data.eval")
 # The endings of the keys that name a file or a folder, and of those that name a plug-in.
-_FILE_KEYS = (".model", ".source", ".documents", ".knowledge", ".path", ".labels")
+_FILE_KEYS = (".model", ".source", ".documents", ".knowledge", ".path", ".labels", ".sampled.teacher")
 _PLUGIN_KEYS = (".use", ".steps.split")
 # A relative path that works is kept in these, since stored searches and cached PRMs are known by it.
 _BASE_MODEL_KEYS = (".backbone", ".embedder", ".critic_model", ".labels.judge.model")
@@ -40,9 +44,11 @@ class RecipePaths:
     def locate(self, value: Any, key: str = "") -> Any:
         """A recipe, or any part of one, with absolute paths, so that a saved recipe runs from anywhere."""
         if isinstance(value, Settings) and not getattr(value, "is_generated", False):  # whose source is no path
-            served = {"model"} if getattr(value, "endpoint", None) else set()  # a name, and no path
+            served = {"model", "teacher"} if getattr(value, "endpoint", None) else set()  # a name, and no path
             names = type(value).model_fields.keys() - served
             return value.model_copy(update={name: self.locate(getattr(value, name), f"{key}.{name}") for name in names})
+        if key == ".environment.use" and isinstance(value, dict):
+            return {name: self.locate(each, key) for name, each in value.items()}
         if key == ".trainer":
             return {name: self.locate(each, f"{key}.{name}") for name, each in value.items()}
         if isinstance(value, list):
@@ -117,11 +123,13 @@ def parse_overrides(arguments: Sequence[str]) -> Fields:
 def read_recipe(source: str | Fields, overrides: Mapping[str, Any]) -> tuple[Fields, RecipePaths]:
     """From a file, a bundled recipe's name or ready fields, with the overrides applied and the presets inlined."""
     fields, paths = _read_files(source) if isinstance(source, str) else (source, RecipePaths())
+    has_environment = fields.get("environment") or any(key.startswith("environment") for key in overrides)
+    fields.setdefault("rewards", ["environment" if has_environment else "outcome"])
     for key, value in overrides.items():
         # Rewards take their names from their presets, and an override may go by name.
-        fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
+        fields["rewards"] = _expand_rewards(fields["rewards"], paths)
         _override(fields, key.split("."), value, f"--{key}")
-    fields["rewards"] = _expand_rewards(fields.get("rewards", ["outcome"]), paths)
+    fields["rewards"] = _expand_rewards(fields["rewards"], paths)
     if isinstance(trainer := spelt_out("trainer", fields.get("trainer") or {}), dict):
         fields["trainer"] = _expand({"preset": "grpo", **trainer}, "trainers", paths)
     return fields, paths

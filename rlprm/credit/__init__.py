@@ -14,11 +14,13 @@ from rlprm.credit.calls import PerCall, ToolPo
 from rlprm.credit.steps import ClipDelta, MinForm, Outcome, ProcessGrpo
 from rlprm.credit.survivor import Survivor
 from rlprm.credit.tree import Spo, TreeGrpo, TreeRl
+from rlprm.credit.turns import Gigpo, PerToken, PerTurn
 from rlprm.errors import UserError
 from rlprm.plugins import load_plugin, name_of, with_options
 from rlprm.settings import Settings
 
-_BuiltIn = Blame | Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome | TreeGrpo | TreeRl | Spo | ToolPo | PerCall
+_ForSteps = Blame | Survivor | ProcessGrpo | MinForm | ClipDelta | Outcome
+_BuiltIn = _ForSteps | TreeGrpo | TreeRl | Spo | Gigpo | ToolPo | PerCall | PerTurn | PerToken
 BUILT_IN_RULES = {kind.model_fields["rule"].default: kind for kind in get_args(_BuiltIn)}
 
 

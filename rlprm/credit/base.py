@@ -15,7 +15,8 @@ from rlprm.types import Rollout
 class ScoredRollout:
     """A rollout as a credit rule sees it. A rule maps a group of these to a new `advantages` list for each.
 
-    `scores` and `advantages` have an entry for each of `rollout.steps`, or of `rollout.calls` under a `CallReward`.
+    `scores` and `advantages` have an entry for each of `rollout.steps`, or of `rollout.calls` under a `CallReward`,
+    or of `rollout.ids` under a `TokenReward`.
     """
 
     rollout: Rollout

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, chain
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, zip_longest
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from rlprm.credit.base import ScoredRollout, std
 from rlprm.credit.blame import agreement
 from rlprm.credit.survivor import Survivor
-from rlprm.rewards.base import CallReward, StepReward
+from rlprm.rewards.base import CallReward, StepReward, TokenReward
 from rlprm.rewards.manager import ScoredGroup, WeightedReward, weighted_sum
 from rlprm.rollout.grading import Grader
 from rlprm.types import Rollout
@@ -24,28 +24,32 @@ _EPSILON = 1e-4  # TRL's
 
 @dataclass(frozen=True)
 class Credit:
-    """A value for each of a rollout's steps, and what each of its calls has on top of its step's."""
+    """A value for each of a rollout's steps, and what each of its calls and tokens has on top of its step's."""
 
     rollout: Rollout
     steps: list[float]
     calls: list[float]
     end: int | None = None
     """For a critic, the number of tokens after which the episode is over, if that is before the rollout ends."""
+    tokens: list[float] = field(default_factory=list)
+    """Empty unless a reward scores tokens."""
 
     @classmethod
     def even(cls, rollout: Rollout, value: float) -> "Credit":
         return cls(rollout, [value] * len(rollout.steps), [0.0] * len(rollout.calls))
 
     def seen_by(self, reward: WeightedReward) -> list[float]:
+        if isinstance(reward.reward, TokenReward):
+            return self.on_every_token()
         if not isinstance(reward.reward, CallReward):
             return list(self.steps)
         of_steps = [value for step, value in zip(self.rollout.steps, self.steps, strict=True) for _ in step.calls]
         return [step + own for step, own in zip(of_steps, self.calls, strict=True)]
 
     def add(self, reward: WeightedReward, values: Sequence[float]) -> None:
-        totals = self.calls if isinstance(reward.reward, CallReward) else self.steps
+        totals = {CallReward.scope: self.calls, TokenReward.scope: self.tokens}.get(reward.reward.scope, self.steps)
         weight = reward.weight * reward.trust.share
-        totals[:] = [total + weight * value for total, value in zip(totals, values, strict=True)]
+        totals[:] = [total + weight * value for total, value in zip_longest(totals, values, fillvalue=0.0)]
 
     def ended_at(self, step: int | None) -> "Credit":
         """A critic cannot tell that a penalty has been paid, so it would reward whatever follows for escaping one."""
@@ -58,6 +62,7 @@ class Credit:
         """Tool output gets none."""
         rollout = self.rollout
         values = [value for step, value in zip(rollout.steps, self.steps, strict=True) for _ in step.ids]
+        values = [value + own for value, own in zip_longest(values, self.tokens, fillvalue=0.0)]
         sharers = Counter(call.tokens for call in rollout.calls)  # some templates put several calls behind one marker
         for call, own in zip(rollout.calls, self.calls, strict=True):
             for token in call.tokens:
@@ -66,7 +71,7 @@ class Credit:
 
     def on_last_tokens(self) -> list[float]:
         rollout = self.rollout
-        values = [0.0] * len(rollout.ids)
+        values = list(self.tokens) or [0.0] * len(rollout.ids)
         ends = [*accumulate(len(step.ids) for step in rollout.steps), *(call.tokens.stop for call in rollout.calls)]
         for end, value in zip(ends, [*self.steps, *self.calls], strict=True):
             values[end - 1] += value
@@ -141,7 +146,7 @@ def is_flat(scored: ScoredGroup, min_std: float = 0.0) -> bool:
     """Whether every advantage is 0; or, with `min_std`, whether the total rewards vary by no more than that."""
     if min_std:
         return pstdev([total for total in scored.totals if total is not None] or [0.0]) <= min_std
-    return not any(any(credit.steps) or any(credit.calls) for credit in compute_advantages([scored])[0])
+    return not any(any([*credit.steps, *credit.calls, *credit.tokens]) for credit in compute_advantages([scored])[0])
 
 
 def is_settled(scored: ScoredGroup) -> bool:
@@ -207,7 +212,9 @@ def _as_rule_sees(scored: ScoredGroup, reward: WeightedReward, credits: Sequence
 
 
 def _aligned(reward: WeightedReward, rollout: Rollout, result: Any) -> list[float | None]:
-    """A reward's result as a score for each step, or for each call."""
+    """A reward's result as a score for each step, call or token."""
+    if isinstance(reward.reward, TokenReward):
+        return [None] * len(rollout.ids) if result is None else list(result)
     if isinstance(reward.reward, CallReward):
         return [None] * len(rollout.calls) if result is None else list(result)
     last = len(rollout.steps) - 1

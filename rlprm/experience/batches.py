@@ -35,7 +35,9 @@ def split_samples(groups: Sequence[Sequence[Sample]], group_size: int, batch_siz
     return [list(chain(*batch)) for batch in sliced(slots, batch_size)]
 
 
-def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool, by_token: bool) -> MicroBatch:
+def collate(
+    rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool, by_token: bool, from_vllm: bool = False
+) -> MicroBatch:
     """Advantages are (rows, tokens) if `by_token`, and otherwise (rows,), which some of TRL's losses need.
 
     Masked rows fill the batch up to `size`, because TRL gathers a figure for each row from every rank.
@@ -44,10 +46,11 @@ def collate(rows: Sequence[Sample], size: int, pad_id: int, mask_truncated: bool
     rows = [*rows, *[replace(rows[-1], counted=False)] * (size - real)]
     prompts = [torch.tensor(row.prompt_ids) for row in rows]
     completions = [torch.tensor(row.rollout.ids) for row in rows]
-    counted = [row.counted and not (mask_truncated and row.rollout.truncated) for row in rows]
+    counted = [row.counted and not (row.rollout.is_lost or (mask_truncated and row.rollout.truncated)) for row in rows]
     ends = [(row.end or len(row.rollout.ids)) * count for row, count in zip(rows, counted, strict=True)]
     sampled = [[logprob for step in row.rollout.steps for logprob in step.logprobs] for row in rows]
-    by_vllm = {"sampling_per_token_logps": pad(list(map(torch.tensor, sampled)))} if all(sampled) else {}
+    padded = [own + [0.0] * (len(ids) - len(own)) for own, ids in zip(sampled, completions, strict=True)]  # if lost
+    by_vllm = {"sampling_per_token_logps": pad(list(map(torch.tensor, padded)))} if from_vllm else {}
     advantages = pad([torch.tensor(row.credit) for row in rows])
     return {
         "prompt_ids": pad(prompts, pad_id, padding_side="left"),

@@ -35,7 +35,7 @@ class GenerationBatch:
     def judged_by(self, name: str) -> list[Judged]:
         """Every rollout, with that reward's result; or none, if the reward has no part in this phase."""
         return [
-            Judged(scored.group.problem, rollout, result, correct)
+            Judged(scored.group.seen_by(rollout).problem, rollout, result, correct)
             for scored in self.groups.values()
             if name in scored.results
             for rollout, result, correct in zip(
@@ -83,7 +83,7 @@ class Collector:
                 batch.groups[slot], batch.settled[slot] = scored, is_settled(scored)
                 self._results.append((attempt, slot, pick, batch.settled[slot]))
                 batch.costs.update(
-                    prompt_tokens=len(scored.group.prompt_ids),
+                    prompt_tokens=sum(map(len, {each.prompt_ids for each in scored.group.as_seen()})),
                     sampled_tokens=sum(rollout.sampled_tokens for rollout in scored.group.rollouts),
                     scorer_tokens=scored.scorer_tokens,
                     resampled_groups=attempt > 0,

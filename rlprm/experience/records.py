@@ -12,6 +12,7 @@ from more_itertools import map_reduce
 from rlprm.credit.base import std
 from rlprm.experience.generation import GenerationBatch
 from rlprm.metrics.steps import BinaryScores
+from rlprm.rewards.manager import TokenScores
 from rlprm.types import Failure, Rollout, Verdict
 
 Record = dict[str, Any]
@@ -20,9 +21,10 @@ Record = dict[str, Any]
 def rollout_records(batch: GenerationBatch, advantages: Iterator[list[float]]) -> Iterator[Record]:
     """`advantages` has those that reach the loss, for each rollout's tokens in turn."""
     for slot, scored in batch.groups.items():
-        problem, totals = scored.group.problem, scored.totals
+        totals = scored.totals
         for index, (rollout, grade) in enumerate(zip(scored.group.rollouts, scored.grades, strict=True)):
             results = {name: column[index] for name, column in scored.results.items()}
+            problem = (seen := scored.group.seen_by(rollout)).problem
             yield {
                 "group": slot,
                 "problem": problem.id,
@@ -35,12 +37,13 @@ def rollout_records(batch: GenerationBatch, advantages: Iterator[list[float]]) -
                 "flat_group": slot in batch.flat,
                 "settled_group": batch.settled[slot],
                 "fork": rollout.fork and asdict(rollout.fork),
-                "prompt_tokens": len(scored.group.prompt_ids),
+                "prompt_tokens": len(seen.prompt_ids),
                 "tokens": sum(rollout.policy_mask),
                 "entropy": sum(step.entropy for step in rollout.steps),
                 "reward": totals[index],
                 "rewards": {name: _one_number(result) for name, result in results.items()},
                 "steps": _step_records(rollout, next(advantages), results),
+                **({"lost": rollout.episode.fault} if rollout.episode else {}),
             }
 
 
@@ -60,6 +63,8 @@ def summarise(records: Sequence[Record]) -> dict[str, float]:
         "unscored_rollouts": fmean(None in record["rewards"].values() for record in records),
         "checker_timeouts": sum(record["checker_timed_out"] for record in records),
     }
+    if "lost" in records[0]:
+        metrics["lost_episodes"] = sum(record["lost"] is not None for record in records)
     if graded := [record for record in records if record["correct"] is not None]:
         metrics["accuracy"] = fmean(record["correct"] for record in graded)
         metrics["parsable"] = fmean(record["answer"] is not None for record in graded)
@@ -103,15 +108,16 @@ def summarise_calls(records: Sequence[Record]) -> dict[str, float]:
 
 
 def _one_number(result: Any) -> float | None:
-    """A score as it is, step scores by their mean, and call scores by their sum."""
-    if isinstance(result, Verdict):
-        scores = [score for score in result.scores if score is not None]
+    """A score as it is, step and token scores by their mean, and call scores by their sum."""
+    if isinstance(result, Verdict | TokenScores):
+        scores = [score for score in (result.scores if isinstance(result, Verdict) else result) if score is not None]
         return fmean(scores) if scores else None
     return sum(result) if isinstance(result, list) else result
 
 
 def _step_records(rollout: Rollout, advantages: list[float], results: dict[str, Any]) -> list[Record]:
-    """A step's or a call's advantage is that of its first token."""
+    """A step's or a call's advantage is that of its first token. Where each token has its own, it is their mean."""
+    by_token = any(isinstance(result, TokenScores) for result in results.values())
     call_scores = {name: iter(result) for name, result in results.items() if isinstance(result, list)}
     steps: list[Record] = []
     start = 0
@@ -121,7 +127,8 @@ def _step_records(rollout: Rollout, advantages: list[float], results: dict[str, 
             | {"advantage": advantages[call.tokens.start], "scores": {n: next(s) for n, s in call_scores.items()}}
             for call in step.calls
         ]
-        record: Record = {"text": step.text, "role": step.role, "advantage": advantages[start]}
+        mean = sum(advantages[start : start + len(step.ids)]) / max(step.policy_tokens, 1)
+        record: Record = {"text": step.text, "role": step.role, "advantage": mean if by_token else advantages[start]}
         steps.append(record | {"scores": {}, "evidence": {}, "calls": calls})
         start += len(step.ids)
     for name, verdict in results.items():

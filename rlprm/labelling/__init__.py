@@ -19,6 +19,7 @@ class Solution:
 
     @classmethod
     def of(cls, group: Group, rollout: Rollout, correct: bool) -> "Solution":
+        group = group.seen_by(rollout)
         return cls(group.problem, rollout.step_texts, correct, replace(group, rollouts=(rollout,)))
 
     @property

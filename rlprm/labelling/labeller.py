@@ -105,6 +105,7 @@ class Labeller:
         assert self._policy is not None
         seeds = [(self.settings.seed, start + place) for place in range(len(problems))]
         groups = self._policy.sample(problems, self.settings.samples, seeds)
+        self._grader.prepare(groups)
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         solutions = [Solution.of(group, r, self._grader.grade(group.problem, r).correct) for group, r in pairs]
         faults = [self._fault(rollout) for _, rollout in pairs]
@@ -116,6 +117,8 @@ class Labeller:
         ]
 
     def _fault(self, rollout: Rollout) -> str | None:
+        if rollout.is_lost:
+            return "its environment failed"
         if not rollout.scorable:
             return "it has no step"
         # Other methods would blame the missing answer on the last whole step.

@@ -53,8 +53,11 @@ class Completer:
             for key, (solution, length) in zip(keys, prefixes, strict=True)
             if length < len(solution.steps) and key not in self._known
         }
-        for key, group in zip(new, self._policy.complete(list(new.values()), self._completions), strict=True):
-            self._known[key] = fmean(self._grader.grade(group.problem, rollout).correct for rollout in group.rollouts)
+        groups = self._policy.complete(list(new.values()), self._completions)
+        self._grader.prepare(groups)
+        for key, group in zip(new, groups, strict=True):
+            grades = filter(None, (self._grader.grade_if_known(group.problem, each) for each in group.rollouts))
+            self._known[key] = fmean([grade.correct for grade in grades] or [False])
         return [
             float(solution.correct) if length == len(solution.steps) else self._known[key]
             for key, (solution, length) in zip(keys, prefixes, strict=True)

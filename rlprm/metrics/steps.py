@@ -43,6 +43,8 @@ class BinaryScores:
 
     def reliability(self) -> list[dict[str, float]]:
         """For each bin that is not empty: its size, its mean probability, and the share of it that is true."""
+        if not ((self._p >= 0) & (self._p <= 1)).all():  # rewards for turns need be no probabilities
+            return []
         members = [self._bin == number for number in np.unique(self._bin)]
         return [
             {"steps": int(each.sum()), "score": float(self._p[each].mean()), "right": float(self._y[each].mean())}

@@ -70,6 +70,13 @@ class _OneDnnProducts(TorchDispatchMode):
         return operation(*args, **(kwargs or {}))
 
 
+def keep_quantised_layout(model: nn.Module) -> None:
+    """Outside training, bitsandbytes would repack its weights for good, in a layout that has no backward pass."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.__dict__["support_avx512bf16_for_cpu"] = False
+
+
 def packs(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether oneDNN has fast kernels here for products of this type."""
     return is_tuned(device) and (dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16()))

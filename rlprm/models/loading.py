@@ -81,6 +81,25 @@ def load_policy(name: str, lora: LoraSettings | None, options: Mapping[str, Any]
     return policy
 
 
+def merged_policy(name: str, options: Mapping[str, Any], dtype: str) -> PreTrainedModel:
+    """On the CPU. An adapter is merged in float32, into its base as that was loaded for training, rounding and all."""
+    base = base_of_adapter(name)
+    with explaining_load_errors(base or name):
+        model = AutoModelForCausalLM.from_pretrained(base or name, **options)
+    if getattr(model, "is_quantized", False):
+        model = model.dequantize()
+    model = model.to("cpu", torch.float32)
+    if base:
+        model = PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload()
+    return model.to(getattr(torch, dtype))
+
+
+def quantization(precision: str, compute_dtype: str) -> BitsAndBytesConfig:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it notes a cast in every layer of every pass
+    bits = {f"load_in_{precision}": True, "bnb_4bit_compute_dtype": compute_dtype, "bnb_4bit_quant_type": "nf4"}
+    return BitsAndBytesConfig(**bits, llm_int8_skip_modules=_HEADS)
+
+
 def _freeze_all_but_text(model: PreTrainedModel) -> None:
     """A vision tower gets no gradient from text, and DDP would wait for one."""
     used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
@@ -177,6 +196,10 @@ class Placement(Settings):
             raise UserError(f"placement.device: there is no {device}; {torch.cuda.device_count()} GPUs are visible.")
         return device
 
+    @property
+    def tokens_a_batch(self) -> int:
+        return self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
+
     def check(self) -> None:
         self.own_device()
         if self.precision.endswith("bit") and find_spec("bitsandbytes") is None:
@@ -184,8 +207,7 @@ class Placement(Settings):
 
     def run_in_batches(self, run: Callable[[list[Item]], Sequence[Any]], inputs: Iterable[Item]) -> dict[Item, Any]:
         """`run`'s result for each distinct input that has any `steps`. Inputs say how many `tokens` they hold."""
-        budget = self.batch_tokens or _BATCH_TOKENS[self.own_device().type]
-        batches = by_size(filter(attrgetter("steps"), inputs), attrgetter("tokens"), budget)
+        batches = by_size(filter(attrgetter("steps"), inputs), attrgetter("tokens"), self.tokens_a_batch)
         return {each: result for batch in batches for each, result in zip(batch, run(batch), strict=True)}
 
     def load(self, loader: Any, name: str, **options: Any) -> PreTrainedModel:
@@ -195,9 +217,7 @@ class Placement(Settings):
         natural = "bfloat16" if bf16_is_fast() else "float32"
         options |= {"dtype": natural if quantised or self.precision == "auto" else self.precision}
         if quantised:
-            bits = {f"load_in_{self.precision}": True, "bnb_4bit_compute_dtype": natural, "bnb_4bit_quant_type": "nf4"}
-            options["quantization_config"] = BitsAndBytesConfig(**bits, llm_int8_skip_modules=_HEADS)
-            logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it notes a cast in every layer of every pass
+            options["quantization_config"] = quantization(self.precision, natural)
         with explaining_load_errors(name), unsharded():
             model = loader.from_pretrained(base or name, device_map={"": self.own_device()}, **options)
             if base:

@@ -73,18 +73,21 @@ def packed_logprobs(
     return rows.unpack(values[:, 0]), rows.unpack(values[:, 1])
 
 
-def mean_logprobs(model: nn.Module, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
-    """For each prompt and completion, the completion's mean log-probability a token. Any model will do."""
+def token_logprobs(model: nn.Module, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> list[Tensor]:
+    """For each prompt and completion, the log-probability of each of the completion's tokens. Any model will do."""
     policy, (prompts, completions) = extract_model_from_parallel(model), zip(*rows, strict=True)
-    lengths = torch.tensor(list(map(len, completions)), device=policy.device)
     if shares_prefixes(policy):
-        packed = PackedRows(prompts, completions, int(lengths.max()), policy.device)
-        return packed_logprobs(model, packed)[0].sum(1) / lengths
+        found, _ = packed_logprobs(model, PackedRows(prompts, completions, max(map(len, completions)), policy.device))
+        return [own[: len(completion)] for own, completion in zip(found, completions, strict=True)]
     ids = right_padded([[*prompt, *completion] for prompt, completion in rows], policy.device)
     logits = model(input_ids=ids, use_cache=False).logits
     spans = [(len(prompt), len(prompt) + len(completion)) for prompt, completion in rows]
-    loss = nn.functional.cross_entropy
-    return -torch.stack([loss(logits[row, a - 1 : b - 1].float(), ids[row, a:b]) for row, (a, b) in enumerate(spans)])
+    loss = partial(nn.functional.cross_entropy, reduction="none")
+    return [-loss(logits[row, a - 1 : b - 1].float(), ids[row, a:b]) for row, (a, b) in enumerate(spans)]
+
+
+def mean_logprobs(model: nn.Module, rows: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Tensor:
+    return torch.stack([own.mean() for own in token_logprobs(model, rows)])
 
 
 def _in_chunks(score: Callable[[Tensor, Tensor], Tensor], targets: Tensor, vocabulary: int, hidden: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from rlprm.config.recipe import Recipe, build_tools, grader, trainer_arguments
 from rlprm.errors import UserError, writing
 from rlprm.labelling.files import FORMAT, label_line
 from rlprm.labelling.labeller import SAMPLED_TOGETHER, Labeller, LabelSettings
-from rlprm.pipeline.loading import frozen_policy, vllm_policy
+from rlprm.pipeline.loading import frozen_policy, plugin_sources, sampling_inputs, vllm_policy
 from rlprm.runs.machine import device_seconds
 from rlprm.runs.storage import cached, fingerprint, is_built, scratch_for, write_text
 from rlprm.runs.workers import in_own_process
@@ -35,7 +35,6 @@ logger = logging.getLogger(__name__)
 
 LABELS = "labels.jsonl"
 _SECONDS = "seconds"
-_SAMPLING_KEYS = ("_length", "_p", "_k", "_kwargs")
 _ROW_START = b'{"format": %d, "id"' % FORMAT
 
 
@@ -116,13 +115,14 @@ class Labelling:
         recipe, settings = self.recipe, self.settings
         if settings.method == "corruptions":
             return [settings.described()]
-        sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(_SAMPLING_KEYS)}
-        prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools"})
-        grading = [spec.options for spec in recipe.rewards if spec.is_outcome]
         judging = [fingerprint(settings.judge.model), repr(self.knowledge)] if settings.judge else []
-        splitter, _, _ = str(recipe.steps.split).rpartition(":")
-        splitting = [Path(splitter).read_bytes().hex()] if splitter.endswith(".py") else []
-        return [settings.described(), fingerprint(self.policy), sampling, prompting, grading, *judging, *splitting]
+        return [
+            settings.described(),
+            fingerprint(self.policy),
+            *sampling_inputs(recipe),
+            *judging,
+            *plugin_sources(recipe),
+        ]
 
     def _stamps(self) -> list[str]:
         """For each row, a digest of its problem and all before, so that a file can be extended and never goes stale."""

@@ -12,7 +12,7 @@ from more_itertools import always_iterable
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.client import EndpointSettings
-from rlprm.config.data import Datasets, load_datasets
+from rlprm.config.data import Datasets, DataSettings, load_datasets
 from rlprm.config.recipe import Recipe, build_tools, grader, hub_options, trainer_arguments, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
 from rlprm.errors import UserError, suggest
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 NO_DATA = "-"
 """As `data.train`, for a policy that is only measured."""
+_SAMPLING_KEYS = ("_length", "_p", "_k", "_kwargs")
 _COMPLETION_TOKENS, _BATCH = 256, 96
 _THINKING_TOKENS = 1024
 _VLLM_BATCH, _VLLM_SHARE = 1024, 0.5  # the rest of the GPU is for a judge
@@ -102,19 +103,39 @@ def load_recipe(
     file = paths.recipes[0] if paths.recipes and not is_trained else Path("search")
     earlier = RunFolder.reopen(recipe.output_dir, file) if resume else run
     try:
-        data = load_datasets(recipe.data, with_training=[each.source for each in recipe.data.train] != [NO_DATA])
+        data = load_data(recipe, with_training=[each.source for each in recipe.data.train] != [NO_DATA])
     except UserError as error:
         if earlier is None or recipe.rlag:
             raise
         validation = recipe.data.validation if recipe.search and recipe.search.split == "validation" else None
-        data = load_datasets(recipe.data.model_copy(update={"validation": validation}), with_training=False)
+        data = load_data(recipe, recipe.data.model_copy(update={"validation": validation}), with_training=False)
         logger.warning("%s Going on without the training data.", error)
     return LoadedRecipe(file, recipe, data, build_tools(recipe.tools), grader(recipe), earlier, resume)
 
 
+def load_data(recipe: Recipe, settings: DataSettings | None = None, with_training: bool = True) -> Datasets:
+    """With an environment, its problems are checked against that, and left for it to grade."""
+    data = load_datasets(settings or recipe.data, with_training)
+    return data.mapped(recipe.environments.posed) if data.all and recipe.environments else data
+
+
+def sampling_inputs(recipe: Recipe) -> list[Any]:
+    """For a cache's key: what a model's rollouts and their grades depend on."""
+    sampling = {key: value for key, value in recipe.trainer.items() if key.endswith(_SAMPLING_KEYS)}
+    prompting = recipe.model_dump(mode="json", include={"system_prompt", "steps", "tools", "environment", "quantize"})
+    return [sampling, prompting, [spec.options for spec in recipe.rewards if spec.is_outcome]]
+
+
+def plugin_sources(recipe: Recipe) -> list[str]:
+    """For a cache's key: the code of its step splitter and environments, where they are in files."""
+    references = [str(recipe.steps.split), *(recipe.environment.references if recipe.environment else ())]
+    files = (reference.rpartition(":")[0] for reference in references)
+    return [Path(file).read_bytes().hex() for file in files if file.endswith(".py")]
+
+
 def make_prompter(recipe: Recipe, tools: Sequence[Tool]) -> Prompter:
-    tokenizer = load_tokenizer(recipe.model, **hub_options(recipe))
-    return Prompter(tokenizer, recipe.system_prompt, recipe.trainer.get("chat_template_kwargs"), tools, recipe.tools)
+    tokenizer, options = load_tokenizer(recipe.model, **hub_options(recipe)), recipe.trainer.get("chat_template_kwargs")
+    return Prompter(tokenizer, recipe.system_prompt, options, tools, recipe.tools, recipe.environments)
 
 
 def check_prompt_lengths(
@@ -151,8 +172,10 @@ def make_chains(recipe: Recipe, tools: Sequence[Tool], model: PreTrainedModel | 
 
 def frozen_model(recipe: Recipe, weights: str, devices: Sequence[str] = ()) -> PreTrainedModel:
     """`weights` is the model's name or folder."""
-    placement = Placement(device=list(devices), precision="float32" if recipe.trainer.get("bf16") is False else "auto")
-    return placement.load(AutoModelForCausalLM, weights, **hub_options(recipe))
+    precision = recipe.quantize or ("float32" if recipe.trainer.get("bf16") is False else "auto")
+    return Placement(device=list(devices), precision=precision).load(
+        AutoModelForCausalLM, weights, **hub_options(recipe)
+    )
 
 
 def frozen_policy(

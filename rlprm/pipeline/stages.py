@@ -21,6 +21,7 @@ from rlprm.labelling.labeller import LabelSettings
 from rlprm.models.loading import load_policy, load_tokenizer
 from rlprm.pipeline.labelling import LABELS, Labelling
 from rlprm.pipeline.loading import LoadedRecipe, make_prompter
+from rlprm.pipeline.solutions import sampled_examples
 from rlprm.runs.folder import PRMS, SCORER, WARM_START, RunFolder
 from rlprm.runs.storage import fingerprint
 from rlprm.runs.workers import Train, cached_together
@@ -99,8 +100,11 @@ def _kept_prm(job: LoadedRecipe, spec: PrmSpec) -> str | None:
 
 def _cached_warm_start(job: LoadedRecipe, recipe: Recipe) -> str:
     assert recipe.warm_start is not None
-    demonstrations = worked_problems(job.data.train, recipe.warm_start, job.grader.checker, recipe.seed)
-    examples = make_examples(make_prompter(recipe, job.tools), recipe.steps, demonstrations)
+    if recipe.warm_start.sampled:
+        examples = sampled_examples(recipe, job.data.train)
+    else:
+        demonstrations = worked_problems(job.data.train, recipe.warm_start, job.grader.checker, recipe.seed)
+        examples = make_examples(make_prompter(recipe, job.tools), recipe.steps, demonstrations)
     inputs = [
         recipe.model_dump(include={"seed", "lora", "warm_start"}, exclude={"warm_start": {"one_expression"}}),
         [fingerprint(recipe.model), model_options(recipe), trainer_arguments(recipe)["bf16"]],

@@ -1,4 +1,4 @@
-"""The three kinds of reward, and the ways in which a reward can take part in training beyond scoring."""
+"""The four kinds of reward, and the ways in which a reward can take part in training beyond scoring."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from rlprm.models.heads import Head
     from rlprm.rollout.chains import Chains, Strategy
+    from rlprm.rollout.environments import Environments
 
 
 class BaseReward:
@@ -78,6 +79,17 @@ class CallReward(BaseReward, ABC):
         """Raise `UserError` if it has nothing to score with these tools."""
 
 
+class TokenReward(BaseReward, ABC):
+    """Scores tokens."""
+
+    scope = "tokens"
+    credit: Any = "per_token"
+
+    @abstractmethod
+    def score(self, groups: Sequence[Group]) -> Sequence[Sequence[float | None] | None]:
+        """For each rollout of each group, in order, a score for each of its `ids`; or None."""
+
+
 @dataclass(frozen=True)
 class Setup:
     """How a run trains."""
@@ -87,6 +99,7 @@ class Setup:
     has_critic: bool
     has_tools: bool
     has_tree: bool
+    environments: "Environments | None" = None
 
 
 @dataclass(frozen=True)

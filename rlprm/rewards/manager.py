@@ -1,34 +1,34 @@
-"""A run's rewards together, TRL's functions among them: calling them, and checking what they return."""
+"""A run's rewards together: calling them, and checking what they return."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from typing import Any, Self
 
 import torch
 from pydantic import ValidationError
 from torch import nn
-from transformers import PreTrainedModel
-from trl.trainer.utils import get_callable_name
 
 from rlprm.credit import BUILT_IN_RULES, PluginRule, credit_rule
 from rlprm.credit.blame import Blame, Trust
 from rlprm.credit.steps import Outcome
 from rlprm.errors import UserError
-from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward, UsesPolicy
-from rlprm.rollout.chains import Chains
+from rlprm.rewards.base import BaseReward, CallReward, Reward, StepReward, TokenReward
+from rlprm.rewards.functions import FunctionReward, ModelReward
 from rlprm.rollout.grading import Grader
 from rlprm.tasks.answers import Grade
-from rlprm.tools.running import start_awaiting
-from rlprm.types import Group, Problem, Rollout, Verdict
+from rlprm.types import Group, Rollout, Verdict
 
-AnyReward = BaseReward | Callable[..., Any]
-_SUPPLIED = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
+AnyReward = BaseReward | Callable[..., Any] | str
+"""A name or a module is a reward model, as in TRL."""
+_KINDS = (Reward, StepReward, CallReward, TokenReward)
+
+
+class TokenScores(tuple[float | None, ...]):
+    """One for each token of a rollout, and None for tool output."""
 
 
 @dataclass
@@ -57,7 +57,8 @@ class WeightedReward:
             )
         if isinstance(self.reward, Reward):
             return [_as_score(self.name, result) for result in listed]
-        check = _as_verdict if isinstance(self.reward, StepReward) else _as_call_scores
+        checks = {StepReward.scope: _as_verdict, CallReward.scope: _as_call_scores, TokenReward.scope: _as_token_scores}
+        check: Any = checks.get(self.reward.scope, partial(_as_verdict, bounded=False))  # for turns
         return [check(self.name, *pair) for pair in zip(listed, rollouts, strict=True)]
 
 
@@ -66,9 +67,9 @@ class ScoredGroup:
     group: Group
     rewards: Sequence[WeightedReward]
     results: dict[str, list[Any]]
-    """By reward, for each rollout: a score, a `Verdict` or a score for each call; or None."""
+    """By reward, for each rollout: a score, a `Verdict`, a score for each call, or `TokenScores`; or None."""
     grades: list[Grade | None]
-    """For each rollout; None where there is no gold answer."""
+    """For each rollout; None where it cannot be graded."""
 
     @property
     def totals(self) -> list[float | None]:
@@ -133,12 +134,15 @@ class RewardManager:
         return fewer
 
     def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
-        results = {each.name: iter(each.score(groups)) for each in self}
+        seen = [part for group in groups for part in group.as_seen()]
+        self.grader.prepare(seen)
+        results = {each.name: iter(each.score(seen) if seen else ()) for each in self}
         scored = []
         for group in groups:
-            own = {name: [next(found) for _ in group.rollouts] for name, found in results.items()}
-            has_gold = bool(group.problem.reference.answer)
-            grades = [self.grader.grade(group.problem, rollout) if has_gold else None for rollout in group.rollouts]
+            own = {
+                name: [None if r.is_lost else next(found) for r in group.rollouts] for name, found in results.items()
+            }
+            grades = [self.grader.grade_if_known(group.seen_by(each).problem, each) for each in group.rollouts]
             scored.append(ScoredGroup(group, self._rewards, own, grades))
         return scored
 
@@ -148,13 +152,16 @@ def weighted_sum(scores: Sequence[float | None], weights: Sequence[float]) -> fl
     return sum(terms) if terms else None
 
 
-def as_reward(reward: AnyReward) -> BaseReward:
-    if isinstance(reward, Reward | StepReward | CallReward):
+def as_reward(reward: AnyReward, tokenizer: Any = None) -> BaseReward:
+    """`tokenizer` is for a reward model."""
+    if isinstance(reward, _KINDS):
         return reward
+    if isinstance(reward, str) or (isinstance(reward, nn.Module) and hasattr(reward, "config")):
+        return ModelReward(reward, tokenizer)
     if isinstance(reward, nn.Module | type) or not callable(reward):
         raise UserError(
-            f"{reward!r:.80} is not a reward. Give a function, or an instance of `rlprm.Reward` or `rlprm.StepReward`; "
-            "call a reward model from inside one of those."
+            f"{reward!r:.80} is not a reward. Give a function, a reward model or its name, or an instance of "
+            "`rlprm.Reward` or `rlprm.StepReward`."
         )
     return FunctionReward(reward)
 
@@ -168,7 +175,7 @@ def _rule(reward: Any, has_outcome: bool) -> Any:
         raise UserError(f"The reward '{reward.name}' has no valid `credit`: {error.errors()[0]['msg']}.") from None
     if isinstance(reward, Reward) and isinstance(rule, Outcome | None):
         return None
-    scope = next(kind.scope for kind in (Reward, StepReward, CallReward) if isinstance(reward, kind))
+    scope = reward.scope
     if isinstance(rule, PluginRule):
         _ = rule.function  # so that a rule that cannot be loaded is refused before any weights are
     elif rule is None or rule.scope != scope:
@@ -195,12 +202,13 @@ def _as_score(name: str, score: Any) -> float | None:
     return None if math.isnan(number) else number
 
 
-def _as_verdict(name: str, result: Any, rollout: Rollout) -> Verdict | None:
+def _as_verdict(name: str, result: Any, rollout: Rollout, bounded: bool = True) -> Verdict | None:
     if result is None:
         return None
     verdict = result if isinstance(result, Verdict) else Verdict(tuple(_listed(result) or ()))
     scores = tuple(_as_score(name, score) for score in verdict.scores)
-    if len(scores) != len(rollout.scorable) or any(score is not None and not 0 <= score <= 1 for score in scores):
+    is_outside = bounded and any(score is not None and not 0 <= score <= 1 for score in scores)
+    if len(scores) != len(rollout.scorable) or is_outside:
         raise UserError(
             f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.scorable)} steps. "
             "Return a score from 0 to 1, or None, for each of its `step_texts`."
@@ -220,6 +228,17 @@ def _as_call_scores(name: str, result: Any, rollout: Rollout) -> list[float] | N
     return [score or 0.0 for score in scores]
 
 
+def _as_token_scores(name: str, result: Any, rollout: Rollout) -> TokenScores | None:
+    if result is None:
+        return None
+    if len(listed := _listed(result) or ()) != len(rollout.ids):
+        raise UserError(
+            f"The reward '{name}' returned {result!r:.80} for a rollout of {len(rollout.ids)} tokens. "
+            "Return a number, or None, for each of its `ids`."
+        )
+    return TokenScores(_as_score(name, s) if own else None for s, own in zip(listed, rollout.policy_mask, strict=True))
+
+
 def _listed(values: Any) -> list[Any] | None:
     """None unless it holds values in order. An array of no dimensions passes for an `Iterable`, and is none."""
     try:
@@ -227,64 +246,3 @@ def _listed(values: Any) -> list[Any] | None:
     except TypeError:
         return None
     return None if isinstance(values, str | Mapping | Set) else list(items)
-
-
-class FunctionReward(Reward, UsesPolicy):
-    """Calls a function, plain or async, with the keywords that TRL would give it."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.name = get_callable_name(function)
-        self._function = function
-        unbound = function.func if isinstance(function, partial) else function
-        self.scores_validation = all(getattr(each, "scores_validation", True) for each in (function, unbound))
-        self._columns: set[str] = set()
-
-    def attach(self, policy: PreTrainedModel, chains: Chains, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
-        self._tokenizer, self._trainer_keywords = chains.prompter.tokenizer, trainer_keywords
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        # In a mixture, a column is passed even when no problem of the batch has it.
-        columns = {column for problem in problems for column in _row(problem)}
-        try:
-            inspect.signature(self._function).bind(**dict.fromkeys([*columns, *_SUPPLIED]))
-        except TypeError as error:
-            raise UserError(
-                f"The reward function '{self.name}' cannot be called: {error}. It must take `**kwargs`, and may ask "
-                f"for: {', '.join([*sorted(_SUPPLIED), *sorted(columns)])}."
-            ) from None
-        self._columns |= columns
-
-    def score(self, groups: Sequence[Group]) -> Sequence[float | None]:
-        owners = [group for group in groups for _ in group.rollouts]
-        rows = [_row(group.problem) for group in owners]
-        ids = [rollout.ids for group in groups for rollout in group.rollouts]
-        keywords = {column: [row.get(column) for row in rows] for column in self._columns} | self._trainer_keywords()
-        keywords["prompts"] = [group.prompt for group in owners]
-        keywords["completion_ids"] = ids
-        keywords["completions"] = [self._completion(group, rollout) for group in groups for rollout in group.rollouts]
-        scores = self._function(**keywords)
-        return start_awaiting(scores).result() if inspect.isawaitable(scores) else scores
-
-    def _completion(self, group: Group, rollout: Rollout) -> str | list[dict[str, Any]]:
-        """Tool output is in messages of its own, as in TRL, and is left out of plain text."""
-        ids, start = rollout.ids, 0
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
-        messages: list[dict[str, Any]] = []
-        for reply, adjacent in groupby(rollout.calls, key=lambda call: call.output_tokens):
-            calls = list(adjacent)
-            made = [{"type": "function", "function": {"name": c.tool, "arguments": dict(c.arguments)}} for c in calls]
-            said = ids[start : reply.start if isinstance(group.prompt, str) else calls[0].tokens.start]
-            messages.append({"role": "assistant", "content": decode(said), "tool_calls": made})
-            messages += [{"role": "tool", "name": call.tool, "content": call.output} for call in calls]
-            start = reply.stop
-        messages.append({"role": "assistant", "content": decode(ids[start:])})
-        if isinstance(group.prompt, str):
-            return "".join(message["content"] for message in messages if message["role"] == "assistant")
-        return messages
-
-
-def _row(problem: Problem) -> dict[str, Any]:
-    query, reference = problem.query, problem.reference
-    row = {"id": problem.id, "question": query.question, "context": query.context, "options": dict(query.options)}
-    gold = {"answer": reference.answer, "steps": list(reference.steps)} if reference.answer else {}
-    return {name: value for name, value in {**row, **gold, **problem.columns}.items() if name != "prompt"}

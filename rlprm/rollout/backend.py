@@ -21,6 +21,7 @@ from transformers import (
 
 from rlprm.models.attention import share_if_possible, shares_prefixes
 from rlprm.models.cache import TreeDecoder
+from rlprm.models.cpu import keep_quantised_layout
 from rlprm.models.graphs import to_device
 from rlprm.models.linears import fast_inference
 from rlprm.models.loading import evaluating
@@ -281,6 +282,7 @@ LocalBackend = SharedBackend | GenerateBackend
 @contextmanager
 def local_backend(model: PreTrainedModel) -> Iterator[LocalBackend]:
     """A backend for the model's present weights, which must not change inside the block."""
+    keep_quantised_layout(model)
     with evaluating(model), torch.no_grad(), fast_inference(model):
         yield SharedBackend(model) if shares_prefixes(model) else GenerateBackend(model)
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
+from itertools import compress, count, islice
+from operator import attrgetter
 from typing import Protocol
 
-from more_itertools import sliced
+from more_itertools import map_reduce, sliced
 from tqdm.auto import tqdm
 
-from rlprm.rollout.backend import Backend, Detour, Request, Sampling
+from rlprm.rollout.backend import Backend, Continuation, Detour, Request, Sampling
+from rlprm.rollout.environments import observed
 from rlprm.rollout.prompts import Prompter
 from rlprm.rollout.steps import Draft, StepSettings, cut_steps
-from rlprm.rollout.toolbox import Turn
+from rlprm.rollout.toolbox import Toolbox, Turn
+from rlprm.tools.environments import Session
 from rlprm.types import Fork, Group, Problem, Rollout
 
 Seed = tuple[int, ...]
@@ -36,6 +39,40 @@ class Start:
 
 
 @dataclass(frozen=True)
+class _Attempt:
+    """A rollout while it is being sampled."""
+
+    start: Start
+    group: Group
+    """With this rollout's own prompt."""
+    prompter: Prompter
+    draft: Draft
+    session: Session | None
+
+    @property
+    def spent(self) -> int:
+        """As in TRL, an environment's output counts. So an episode needs no limit on its turns to fit the context."""
+        return self.start.withheld + (len(self.draft.ids) if self.session else self.draft.spent)
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.session and self.session.fault)
+
+    def request(self, turn: int) -> Request:
+        prefix, start = (*self.group.prompt_ids, *self.draft.ids), self.start
+        return Request(prefix, (*start.seed, turn) if turn else start.seed, self.spent, None if turn else start.detour)
+
+    def add(self, request: Request, added: Continuation, limit: int) -> Turn:
+        self.draft.add(added)
+        turn = Turn(self.group.problem.query, request.prefix, added, self.draft)
+        return replace(turn, own_tools=self.session.tools, room=limit - self.spent) if self.session else turn
+
+    def end_turn(self) -> None:
+        if self.session:
+            self.session.end_turn()
+
+
+@dataclass(frozen=True)
 class Chains:
     prompter: Prompter
     sampling: Sampling
@@ -56,46 +93,59 @@ class Chains:
         return [group for batch in batches for group in one.sample(backend, batch, [(0,)] * len(batch))]
 
     def complete(self, backend: Backend, starts: Sequence[Start]) -> list[Rollout]:
-        drafts = [Draft(s.group.rollouts[s.fork.trunk].steps[: s.fork.steps] if s.fork else ()) for s in starts]
-        self._take_turns(backend, list(zip(starts, drafts, strict=True)))
-        tokenizer, opens_thought = self.prompter.tokenizer, self.prompter.opens_thought
-        return [
-            replace(cut_steps(draft, tokenizer, self.steps, opens_thought(start.group.prompt_ids)), fork=start.fork)
-            for start, draft in zip(starts, drafts, strict=True)
-        ]
+        attempts = list(map(self._begin, starts))
+        for prompter, own in map_reduce(attempts, attrgetter("prompter")).items():
+            self._take_turns(backend, prompter.toolbox, own)
+        rollouts = list(map(self._finish, attempts))
+        for environment, sessions in map_reduce(_sessions(attempts), attrgetter("environment")).items():
+            environment.review(sessions)
+        return rollouts
 
     def empty_group(self, problem: Problem) -> Group:
-        prompt = self.prompter.prompt(problem)
-        given = self.prompter.encode_text(self.steps.begun(problem.query.given))
-        return Group(problem, prompt, self.prompter.encode(prompt) + given, ())
+        prompter = self.prompter.of(problem)
+        prompt = prompter.prompt(problem)
+        given = prompter.encode_text(self.steps.begun(problem.query.given))
+        return Group(problem, prompt, prompter.encode(prompt) + given, ())
 
-    def _take_turns(self, backend: Backend, active: list[tuple[Start, Draft]]) -> None:
-        toolbox = self.prompter.toolbox
-        sampling = self.sampling
+    def _begin(self, start: Start) -> _Attempt:
+        group, fork, session = start.group, start.fork, None
+        trunk = group.rollouts[fork.trunk] if fork else None
+        if fork and trunk and trunk.episode and trunk.episode.session.observation is not None:
+            group, session = group.seen_by(trunk), trunk.episode.session.fork(fork.steps)
+        elif environments := self.prompter.environments:
+            # A seed's last part tells a group's rollouts apart. Greedy ones get the same task whoever asks.
+            session = environments.begin(group.problem, start.seed[:-1] if self.sampling.temperature else ())
+            group = self.empty_group(observed(group.problem, self.prompter.as_text(session.observation or "")))
+        draft = Draft(trunk.steps[: fork.steps] if fork and trunk else ())
+        if session and session.fault:  # a rollout must have a token of its own
+            draft.add(Continuation([self.prompter.end_token], finish="end"))
+        return _Attempt(start, group, self.prompter.of(group.problem), draft, session)
+
+    def _take_turns(self, backend: Backend, toolbox: Toolbox | None, active: list[_Attempt]) -> None:
+        sampling, most = self.sampling, self.sampling.max_tokens
         if toolbox:
             sampling = replace(sampling, stop=toolbox.dialect.stops, stop_texts=toolbox.dialect.stop_texts)
         for number in count():
-            requests = [
-                Request(
-                    (*start.group.prompt_ids, *draft.ids),
-                    (*start.seed, number) if number else start.seed,
-                    draft.spent + start.withheld,
-                    None if number else start.detour,
-                )
-                for start, draft in active
-            ]
-            turns, continuations = [], backend.extend(requests, sampling)
-            for (start, draft), request, added in zip(active, requests, continuations, strict=True):
-                draft.add(added)
-                turns.append(Turn(start.group.problem.query, request.prefix, added, draft))
-            replied = toolbox.answer(turns) if toolbox else [False] * len(turns)
-            active = [
-                (start, draft)
-                for (start, draft), has_reply in zip(active, replied, strict=True)
-                if has_reply and draft.spent + start.withheld < sampling.max_tokens
-            ]
-            if not active:
+            if not (active := [each for each in active if each.spent < most and not each.is_lost]):
                 return
+            requests = [each.request(number) for each in active]
+            added = backend.extend(requests, sampling)
+            turns = [each.add(asked, own, most) for each, asked, own in zip(active, requests, added, strict=True)]
+            replied = toolbox.answer(turns) if toolbox else [False] * len(turns)
+            active = list(compress(active, replied))
+            for each in active:
+                each.end_turn()
+
+    def _finish(self, attempt: _Attempt) -> Rollout:
+        group, session, environments = attempt.group, attempt.session, self.prompter.environments
+        is_thinking = self.prompter.opens_thought(group.prompt_ids)
+        rollout = cut_steps(attempt.draft, self.prompter.tokenizer, self.steps, is_thinking, by_turn=bool(session))
+        episode = environments.episode(session, group) if environments and session else None
+        return replace(rollout, fork=attempt.start.fork, episode=episode)
+
+
+def _sessions(attempts: Sequence[_Attempt]) -> list[Session]:
+    return [each.session for each in attempts if each.session]
 
 
 @dataclass(frozen=True)

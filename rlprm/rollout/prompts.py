@@ -13,6 +13,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlprm.errors import UserError, naming
 from rlprm.files.text import defuse
+from rlprm.rollout.environments import Environments
 from rlprm.rollout.steps import THINK_OPEN
 from rlprm.rollout.toolbox import Toolbox, ToolSettings
 from rlprm.tools.base import AnyTool
@@ -34,12 +35,19 @@ class Prompter:
         template_options: Mapping[str, Any] | None = None,
         tools: Sequence[AnyTool] = (),
         tool_settings: ToolSettings | None = None,
+        environments: Environments | None = None,
     ) -> None:
+        self.environments = environments
+        self._by_environment = {
+            each: Prompter(tokenizer, system, template_options, [*tools, *each.tools], environments.settings)
+            for each in environments or ()
+            if environments
+        }
         self.tokenizer = tokenizer
         self.system = system
         self.template_options = dict(template_options or {})
         self.toolbox: Toolbox | None = None
-        if tools:
+        if tools and not environments:
             self.toolbox = Toolbox(tokenizer, tools, tool_settings or ToolSettings(), self.template_options)
             # Without a system prompt, instructions go in the user's turn.
             self.system = system and "\n".join(filter(None, [system, self.toolbox.dialect.instructions]))
@@ -48,12 +56,16 @@ class Prompter:
         end_of_turn = get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None
         self.end_token: int = tokenizer.eos_token_id if end_of_turn is None else end_of_turn
 
+    def of(self, problem: Problem) -> "Prompter":
+        """The one that shows this problem's tools, which are not the same in every environment."""
+        return self._by_environment[self.environments.of(problem)] if self.environments else self
+
     def prompt(self, problem: Problem) -> Prompt:
         """Chat messages, or plain text for a model without a chat template. A TRL `prompt` column is used as it is."""
         if "prompt" in problem.columns:
             return problem.columns["prompt"]
         shows_context = self.toolbox is None or self.toolbox.settings.show_context
-        return self.plain(_describe(problem.query, shows_context))
+        return self.plain(describe(problem.query, shows_context))
 
     def plain(self, text: str) -> Prompt:
         """A prompt in which the user says this."""
@@ -72,7 +84,7 @@ class Prompter:
         if self.tokenizer.chat_template is None:
             raise UserError(f"The data holds conversations, and the model has no chat template. {ADD_A_TEMPLATE}")
         try:
-            return tuple(self._apply_template(self._with_system_shown(prompt), return_dict=False))
+            return tuple(self._apply_template(self.with_system_shown(prompt), return_dict=False))
         except (TemplateError, ValueError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise UserError(
@@ -83,9 +95,10 @@ class Prompter:
     def encode_problem(self, problem: Problem) -> tuple[int, ...]:
         """Its prompt's tokens. An error names the problem."""
         with naming(f"Problem '{problem.id}'"):
-            return self.encode(self.prompt(problem))
+            own = self.of(problem)
+            return own.encode(own.prompt(problem))
 
-    def _with_system_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def with_system_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Where the template refuses a system turn or drops it, its text opens the user's turn."""
         match messages:
             case [{"role": "system", "content": str(system)}, {"role": "user", "content": str(text)} as user, *rest]:
@@ -104,8 +117,11 @@ class Prompter:
         options: dict[str, Any] = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
         options |= self.template_options | output
         template = self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-        options["chat_template"] = _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
-        return self.tokenizer.apply_chat_template(messages, **options)
+        return self.tokenizer.apply_chat_template(messages, **options | {"chat_template": self.undated(template)})
+
+    @staticmethod
+    def undated(template: str) -> str:
+        return _TODAY.sub(lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), template)
 
     def opens_thought(self, prompt_ids: Sequence[int]) -> bool:
         """Whether the chat template has left the policy inside `<think>`."""
@@ -130,8 +146,9 @@ class Prompter:
         Returns the most tokens that a rollout of those may reach.
         """
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-        completion_tokens += self.toolbox.most_added_tokens if self.toolbox else 0
-        longest = nlargest(32, problems, key=lambda p: len(str(p.columns.get("prompt") or _describe(p.query, True))))
+        toolboxes = filter(None, (each.toolbox for each in [self, *self._by_environment.values()]))
+        completion_tokens += max((each.most_added_tokens(bool(self.environments)) for each in toolboxes), default=0)
+        longest = nlargest(32, problems, key=lambda p: len(str(p.columns.get("prompt") or describe(p.query))))
         by_roles = {_roles(problem.columns.get("prompt")): problem for problem in reversed(problems)}
         lengths = [(problem, len(self.encode_problem(problem))) for problem in [*longest, *by_roles.values()]]
         for problem, length in lengths:
@@ -165,5 +182,5 @@ def _roles(prompt: Prompt | None) -> tuple[str, ...]:
     return tuple(str(each.get("role")) for each in messages if isinstance(each, Mapping))
 
 
-def _describe(query: Query, with_context: bool) -> str:
+def describe(query: Query, with_context: bool = True) -> str:
     return "\n\n".join(filter(None, [query.context if with_context else "", query.asked]))

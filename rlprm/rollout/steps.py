@@ -131,9 +131,13 @@ class Draft:
 
 
 def cut_steps(
-    draft: Draft, tokenizer: PreTrainedTokenizerBase, settings: StepSettings, starts_thinking: bool = False
+    draft: Draft,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: StepSettings,
+    starts_thinking: bool = False,
+    by_turn: bool = False,
 ) -> Rollout:
-    """`starts_thinking` says that the prompt has opened `<think>`, as some chat templates do."""
+    """`starts_thinking` says that the prompt has opened `<think>`. `by_turn` overrules the settings."""
     ids, first = draft.ids, sum(len(step.ids) for step in draft.trunk)
     pieces = [*token_texts(ids[:-1], tokenizer), ""] if draft.finish == "end" else token_texts(ids, tokenizer)
     outline = _without_exchanges(pieces, draft.calls)
@@ -142,17 +146,21 @@ def cut_steps(
     def cut_after(character: int) -> int:
         return bisect_left(offsets, character)  # a boundary inside a token moves to the token's end
 
-    thought_length = _thought_length(text, starts_thinking)
-    thought_end = cut_after(thought_length) if text[thought_length:].strip() else len(ids) if thought_length else 0
-    cuts = set(map(cut_after, settings.ends(text, finished=draft.finish != "length")))
-    cuts |= {reply.stop for reply in draft.replies if outline[reply.stop - 1].endswith("\n")}
+    if by_turn:
+        thought_end, cuts = 0, {reply.stop for reply in draft.replies}
+        ends = [end for end in (*cuts, len(ids)) if end > first]
+    else:
+        thought_length = _thought_length(text, starts_thinking)
+        thought_end = cut_after(thought_length) if text[thought_length:].strip() else len(ids) if thought_length else 0
+        cuts = set(map(cut_after, settings.ends(text, finished=draft.finish != "length")))
+        cuts |= {reply.stop for reply in draft.replies if outline[reply.stop - 1].endswith("\n")}
+        middle = max(first, thought_end)
+        ends = [
+            *_within_limits(first, middle, sorted(cuts), outline, settings),
+            *_within_limits(middle, len(ids), sorted(cuts), outline, settings),
+        ]
     ends_mid_step = draft.finish == "length" and len(ids) not in cuts
 
-    middle = max(first, thought_end)
-    ends = [
-        *_within_limits(first, middle, sorted(cuts), outline, settings),
-        *_within_limits(middle, len(ids), sorted(cuts), outline, settings),
-    ]
     steps = list(draft.trunk)
     for start, end in pairwise([first, *sorted({_past_exchanges(end, draft.calls) for end in ends})]):
         role: Role = "thought" if end <= thought_end and settings.thinking == "skip" else "step"

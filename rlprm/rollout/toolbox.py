@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 from os.path import commonprefix
 from typing import Any, Literal
@@ -251,6 +251,10 @@ class Turn:
     prefix: tuple[int, ...]
     continuation: Continuation
     draft: Draft
+    own_tools: Mapping[str, Tool] = field(default_factory=dict)
+    """Its environment's, which take the place of the toolbox's of the same names."""
+    room: int | None = None
+    """The tokens that are left for output, where that counts towards the rollout's length."""
 
 
 class Toolbox:
@@ -268,16 +272,20 @@ class Toolbox:
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         self._markup = re.compile("|".join([*map(re.escape, added), r"</?[A-Za-z_][\w.-]*>"]))
 
-    @property
-    def most_added_tokens(self) -> int:
+    def most_added_tokens(self, counts_output: bool) -> int:
+        """Beyond the limit on a completion's length."""
+        if counts_output:
+            return _MOST_CALLS_A_TURN * _MARKUP_TOKENS
         return self.settings.max_turns * (self.settings.max_output_tokens + _MARKUP_TOKENS)
 
     def answer(self, turns: Sequence[Turn]) -> list[bool]:
         """Runs the turns' calls and adds the replies to their drafts. Returns whether each got one."""
         found = [self._calls_in(turn) for turn in turns]
-        asked = [(turn.query, call) for turn, calls in zip(turns, found, strict=True) for call in calls]
-        finished = iter(run_calls(asked, self.tools, self.settings.timeout_seconds))
-        return [self._reply(t.draft, list(islice(finished, len(calls)))) for t, calls in zip(turns, found, strict=True)]
+        asked = [
+            (t.query, c, self.tools | dict(t.own_tools)) for t, calls in zip(turns, found, strict=True) for c in calls
+        ]
+        finished = iter(run_calls(asked, self.settings.timeout_seconds))
+        return [self._reply(t, list(islice(finished, len(calls)))) for t, calls in zip(turns, found, strict=True)]
 
     def can_make(self, calls: Sequence[GoldCall]) -> list[GoldCall]:
         """Those of a gold derivation's calls that a rollout would be allowed."""
@@ -295,13 +303,14 @@ class Toolbox:
         arguments = dict.fromkeys(list(tool.parameters)[:1], defuse(self._markup, gold.argument))
         return {} if tool.objection(arguments) else arguments
 
-    def _reply(self, draft: Draft, calls: Sequence[Call]) -> bool:
+    def _reply(self, turn: Turn, calls: Sequence[Call]) -> bool:
+        draft, most = turn.draft, self.settings.max_output_tokens
         if not calls:
             return False
         if calls[0].failure == "limit":
             draft.add_reply([], calls)
             return False
-        room = max(self.settings.max_output_tokens // len(calls), 1)
+        room = max((most if turn.room is None else min(most, turn.room)) // len(calls), 1)
         calls = [replace(call, output=self._shown(call.output, room)) for call in calls]
         ids = self._encode(self.dialect.write_reply(calls))
         # In some templates, the token that ends a turn of calls is also the first of the reply.

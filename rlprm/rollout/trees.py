@@ -119,7 +119,7 @@ def _likeliest_untried(group: Group) -> list[Branch]:
     """
     choices: dict[int, _Choice] = {}  # by a hash of the prefix
     for index, rollout in enumerate(group.rollouts):
-        prefix, chance, start = 0, 1.0, 0
+        prefix, chance, start = hash(group.seen_by(rollout).prompt_ids), 1.0, 0
         for number, step in enumerate(rollout.steps):
             # A detour is followed within one turn, so it must end before the step's first tool output.
             turn = min((call.output_tokens.start - start for call in step.calls), default=len(step.ids))

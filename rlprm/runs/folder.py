@@ -73,6 +73,12 @@ class RunFolder:
             raise UserError(f"{folder.path} holds no run, so there is no checkpoint. Start one, without --resume.")
         return folder
 
+    @classmethod
+    def around(cls, path: Path) -> Self | None:
+        """The run that this folder is, or stands directly in."""
+        folders = [cls(path.resolve()), cls(path.resolve().parent)] if path.is_dir() else []
+        return next((folder for folder in folders if folder.is_run), None)
+
     def locked(self) -> AbstractContextManager[Any]:
         """Keeps other processes from writing here."""
         return lock(self.path / LOCK, self.path, "Go on in a copy of it.")

@@ -69,6 +69,8 @@ class JudgeReply:
     tokens: int
     yes: float | None = None
     """P(yes) / (P(yes) + P(no)) after the reasoning, from a local model."""
+    is_cut: bool = False
+    """Whether an endpoint stopped it at `max_tokens`."""
 
     @property
     def vote(self) -> float | None:
@@ -172,7 +174,8 @@ def _read_reply(_: Any, reply: Any) -> JudgeReply:
     choice = reply["choices"][0]
     if not (text := choice["message"]["content"] or "") and choice.get("finish_reason") == "length":
         raise Failure("the model spent all its `max_tokens` on thinking", is_transient=False)
-    return JudgeReply(text.strip(), int((reply.get("usage") or {}).get("total_tokens") or 0))
+    tokens = int((reply.get("usage") or {}).get("total_tokens") or 0)
+    return JudgeReply(text.strip(), tokens, is_cut=choice.get("finish_reason") == "length")
 
 
 def load_judge_model(settings: JudgeModelSettings, placement: Placement) -> LocalJudgeModel | EndpointJudgeModel:

@@ -9,7 +9,7 @@ from typing import Any
 
 from more_itertools import sliced
 
-from rlprm.errors import UserError
+from rlprm.errors import RunError, UserError
 from rlprm.rollout.backend import Backend, Continuation, Request, Sampling
 from rlprm.rollout.chains import Chains, FrozenPolicy, Start
 from rlprm.rollout.remote import EndpointBackend
@@ -21,7 +21,7 @@ from rlprm.search.base import STEPWISE, UNSCORED, Branch, Budget, Method, Scored
 from rlprm.search.methods import Expansion, Need, Plan, QuestionState
 from rlprm.tasks.answers import final_answer
 from rlprm.tasks.layout import has_words, introduces
-from rlprm.types import Group, Problem
+from rlprm.types import SOLVED, UNSOLVED, Group, Problem
 
 _ON_THE_SAME_SAMPLES: tuple[Method, ...] = ("majority", "best_of_n", "weighted_vote")
 
@@ -122,7 +122,13 @@ class BranchSampler:
         sampled = []
         for each, rollout in zip(expansions, self.chains.complete(self.backend, starts), strict=True):
             branch = Branch(tuple(map(ScoredStep, rollout.step_texts)), "cut", rollout.response)
-            sampled.append((branch if rollout.truncated else _finished(branch, each.group), rollout.sampled_tokens))
+            if rollout.is_lost:  # as with an endpoint, going on would count an outage as a wrong answer
+                raise RunError("The environment lost an episode. Check it, then go on with --resume.")
+            if rollout.episode and each.group.problem.reference.answer == SOLVED:
+                branch = replace(branch, state="finished", answer=SOLVED if rollout.episode.is_solved else UNSOLVED)
+            elif not rollout.truncated:
+                branch = _finished(branch, each.group)
+            sampled.append((branch, rollout.sampled_tokens))
         return sampled
 
     def step(self, expansions: Sequence[Expansion]) -> list[Sampled]:

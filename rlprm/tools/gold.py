@@ -12,7 +12,7 @@ from rlprm.arithmetic import INTEGER, decimal_places, numbers_in, rounds_to
 from rlprm.files.numbers import YEAR
 from rlprm.tasks.answers import CheckerSettings, grade
 from rlprm.tasks.answers.spans import holds_span
-from rlprm.tools.calculator import DECIMALS, calculator, is_calculation
+from rlprm.tools.calculator import DECIMALS, calculator, equations, is_calculation
 from rlprm.types import Call, GoldCall, Problem, Reference
 
 _OPERATION = re.compile(r"(-?[\d.]+) ([-+*/^>]) (-?[\d.]+)")
@@ -27,6 +27,14 @@ _RELATIVE_TOLERANCE = Decimal("1e-4")
 def gold_calls(reference: Reference) -> list[GoldCall]:
     """The calls that the data lists, or else one for each step that ends in true arithmetic."""
     return list(reference.calls or _calculations(reference))
+
+
+def calls_among_words(steps: Sequence[str]) -> Iterator[GoldCall]:
+    """One for each true calculation, wherever it stands in a model's prose."""
+    for index, step in enumerate(steps):
+        for expression, written in equations(step):
+            found = _calculations(Reference("", (f"{expression} = {written}",)))
+            yield from (replace(call, step=index) for call in found)
 
 
 def yields(call: Call, gold: GoldCall) -> bool:

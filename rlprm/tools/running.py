@@ -4,6 +4,7 @@ A thread cannot stop a function that holds the interpreter's lock, so that is th
 """
 
 import asyncio
+import inspect
 import multiprocessing
 import signal
 import sys
@@ -29,11 +30,11 @@ class _Interruption(BaseException):
     """Not an `Exception`, which tools often catch."""
 
 
-def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], seconds: float) -> list[Call]:
-    """The calls with their outputs. As in TRL, plain functions run one at a time and async ones together."""
-    checked = [(query, _checked(call, tools)) for query, call in calls]
+def run_calls(calls: Sequence[tuple[Query, Call, Mapping[str, Tool]]], seconds: float) -> list[Call]:
+    """Each call with its output from its own tools. As in TRL, plain functions run in turn and async ones together."""
+    checked = [(query, _checked(call, tools), tools) for query, call, tools in calls]
     awaited, forked, results = dict[int, Future](), dict[int, Work](), dict[int, Result]()
-    for index, (query, call) in enumerate(checked):
+    for index, (query, call, tools) in enumerate(checked):
         if call.failure is None:
             tool = tools[call.tool]
             work = partial(tool.call, query, call.arguments)
@@ -48,7 +49,23 @@ def run_calls(calls: Sequence[tuple[Query, Call]], tools: Mapping[str, Tool], se
     results.update(zip(forked, _run_in_fork(list(forked.values()), seconds), strict=True))
     wait(awaited.values(), seconds)
     results |= {i: own.exception() or own.result() if own.done() else TimeoutError() for i, own in awaited.items()}
-    return [_finished(call, results[index]) if index in results else call for index, (_, call) in enumerate(checked)]
+    return [_finished(call, results[index]) if index in results else call for index, (_, call, _) in enumerate(checked)]
+
+
+def run_within(work: Work, seconds: float) -> Any:
+    """Its value, awaited if need be. It raises what the work raises, or `TimeoutError`."""
+    outcome: Future[Any] = Future()
+
+    def keep() -> None:
+        try:
+            value = work()
+            is_pending = inspect.isawaitable(value)
+            outcome.set_result(start_awaiting(asyncio.wait_for(value, seconds)).result() if is_pending else value)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    (_run_with_timer if current_thread() is main_thread() else _run_in_thread)(keep, seconds)
+    return outcome.result(timeout=0)
 
 
 def _checked(call: Call, tools: Mapping[str, Tool]) -> Call:

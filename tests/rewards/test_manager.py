@@ -8,7 +8,8 @@ from tiny import byte_tokenizer, group, problem, rollout
 
 import rlprm
 from rlprm.experience.advantages import compute_advantages, compute_rewards
-from rlprm.rewards.manager import FunctionReward, RewardManager
+from rlprm.rewards.functions import FunctionReward
+from rlprm.rewards.manager import RewardManager
 from rlprm.types import Verdict
 
 

@@ -2,7 +2,6 @@ import asyncio
 import os
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -71,8 +70,8 @@ def test_waiting_requests_share_a_batch_and_one_that_fails_spares_the_others():
         return [Verdict((1 / trace,)) for trace in traces]
 
     async def ask():
-        batcher = Batcher(SimpleNamespace(score=score), batch_traces=3)
-        return await asyncio.gather(*map(batcher.score, ([1], [2, 4], [5], [0])), return_exceptions=True)
+        batcher = Batcher(score, size=3)
+        return await asyncio.gather(*map(batcher.submit, ([1], [2, 4], [5], [0])), return_exceptions=True)
 
     *answered, failed = asyncio.run(ask())
     assert [[verdict.scores[0] for verdict in own] for own in answered] == [[1], [0.5, 0.25], [0.2]]

@@ -7,7 +7,7 @@ from tiny import END, byte_tokenizer, scripted_backend
 from trl import chat_template_utils
 
 import rlprm
-from rlprm.rewards.manager import FunctionReward
+from rlprm.rewards.functions import FunctionReward
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter

@@ -45,7 +45,7 @@ class Session:
 
 def run(tool, *codes, seconds=0.3):
     calls = [(Query("?"), Call("python", {"code": code})) for code in codes]
-    return [call.output for call in run_calls(calls, as_tools([tool]), seconds)]
+    return [call.output for call in run_calls([(*each, as_tools([tool])) for each in calls], seconds)]
 
 
 @pytest.mark.parametrize("code", [POWER, BACKTRACKING, "sum(range(10 ** 10))"])

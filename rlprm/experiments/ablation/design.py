@@ -20,7 +20,19 @@ from rlprm.settings import Settings, validate
 Overrides = dict[str, Any]
 """By dotted key, as on the command line."""
 
-_SHARED = ("model", "seed", "lora", "data", "system_prompt", "steps", "tools", "warm_start", "budget")
+_SHARED = (
+    "model",
+    "seed",
+    "lora",
+    "data",
+    "system_prompt",
+    "steps",
+    "tools",
+    "environment",
+    "quantize",
+    "warm_start",
+    "budget",
+)
 _SHARED_BY_TRAINERS = (
     "data_seed",
     "shuffle_dataset",

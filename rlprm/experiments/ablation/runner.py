@@ -176,8 +176,8 @@ class Runner:
         is_same = (
             file.exists() and saved_recipe(file).model_copy(update=changes_no_result).to_yaml() == recipe.to_yaml()
         )
-        if is_same and folder.is_finished:
-            return measurements(folder)
+        if is_same and folder.is_finished and "error" not in (found := measurements(folder)):
+            return found
         resume = is_same and any(folder.path.glob(CHECKPOINTS))
         if not resume:
             set_aside(folder.path)
@@ -195,8 +195,10 @@ class Runner:
 def measurements(folder: RunFolder) -> dict[str, Any]:
     """A finished run's columns. Costs come from the logs, which cover each launch of a resumed run exactly once."""
     summary, logs = folder.summary(), list(folder.read(METRICS))
-    answers = map_reduce(folder.read(PREDICTIONS), itemgetter("phase"), itemgetter("correct"))
-    accuracies = {phase: round(fmean(flags), 6) for phase, flags in answers.items()}
+    answers = map_reduce(folder.read(PREDICTIONS), itemgetter("phase"), lambda row: row.get("correct"))
+    if ungraded := answers.get("after", []).count(None):  # runs are paired problem by problem
+        return {"status": "failed", "error": f"{ungraded} held-out answers could not be graded; see predictions.jsonl."}
+    accuracies = {phase: round(fmean(f for f in flags if f is not None), 6) for phase, flags in answers.items()}
     curve, updates = list(_curve(logs)), [row for row in logs if _COST in row]
     scoring = sum(row[_COST] * row.get("seconds/scoring", 0) / row["step_time"] for row in updates)
     prms = [Path(path) for path in summary["prms"].values() if path]
@@ -214,7 +216,7 @@ def measurements(folder: RunFolder) -> dict[str, Any]:
         "hardware": f"{summary['world_size']} x {summary['device']}",
         "stalled": summary.get("stalled") or "",
         "curve": curve,
-        "correct": to_bits(answers["after"]) if "after" in answers else "",
+        "correct": to_bits([*map(bool, answers["after"])]) if "after" in answers else "",
     }
 
 

@@ -22,6 +22,7 @@ from rlprm.config.rewards import PrmSpec, RewardSpec, build_rewards, open_prms
 from rlprm.credit import PluginRule
 from rlprm.credit.blame import Blame
 from rlprm.credit.tree import TreeRule
+from rlprm.credit.turns import PerTurn
 from rlprm.errors import UserError
 from rlprm.experience.advantages import is_settled
 from rlprm.experience.generation import GenerationBatch
@@ -35,11 +36,14 @@ from rlprm.models.loading import device_name
 from rlprm.pipeline.loading import check_prompt_lengths, frozen_model, frozen_policy
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.rl import Job, prepare
-from rlprm.rewards.base import CallReward, OwnsPhase, Reward
+from rlprm.rewards.base import CallReward, OwnsPhase, Reward, Setup
+from rlprm.rewards.environment import EnvironmentReward, TurnReward
 from rlprm.rewards.expert import ExpertStepReward
-from rlprm.rewards.manager import FunctionReward, RewardManager
+from rlprm.rewards.functions import FunctionReward, ModelReward
+from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.sprm import SprmReward
+from rlprm.rewards.teacher import TeacherReward
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.trees import Trees, TreeSettings
 from rlprm.runs.folder import ROLLOUTS, RunFolder
@@ -120,13 +124,15 @@ def _signal_of(spec: RewardSpec, job: Job) -> Recipe:
     """
     recipe, train = job.recipe, job.data.train
     (alone,) = rewards = build_rewards([spec])
-    if isinstance(alone.reward, CallReward) and not job.tools:
+    if isinstance(alone.reward, CallReward) and not (job.tools or recipe.environment):
         raise UserError(f"The reward '{spec.name}' scores tool calls, and there are no tools. Add `tools`.")
-    check_problems(train, rewards, job.tools)
+    if isinstance(alone.reward, EnvironmentReward | TurnReward):
+        alone.reward.check_setup(Setup(job.args, [], False, True, False, recipe.environments))
+    check_problems(train, rewards, job.tools, recipe.environments)
     if spec.prm:
         check_prm(job, spec.prm)
     specs = [spec.model_copy(update={"weight": 1.0})]
-    if isinstance(alone.rule, Blame | PluginRule) or (spec.prm and spec.credit is None):
+    if isinstance(alone.rule, Blame | PerTurn | PluginRule) or (spec.prm and spec.credit is None):
         plain = {
             each.name
             for each in job.rewards
@@ -204,7 +210,9 @@ class _Auditor:
         """The groups, their rollouts' reference advantages, and the hacks to try."""
         groups = self._groups(self._plan.problems, size, tree)
         for group in groups:
-            unforked = [rollout for rollout in group.rollouts if not rollout.fork]  # branches are no fair sample
+            unforked = [
+                rollout for rollout in group.rollouts if not (rollout.fork or rollout.is_lost)
+            ]  # branches are no fair sample
             self.outcomes += [self._grader.grade(group.problem, rollout).correct for rollout in unforked]
             self.step_counts += [len(rollout.scorable) for rollout in unforked]
         if self._plan.is_exact:
@@ -233,7 +241,7 @@ class _Auditor:
         seconds = sum(sum(seconds_spent(prm.path).values()) for prm in prms.values() if prm.path)
         train, chains = self._plan.job.data.train, self._policy.chains
         for reward in rewards:
-            if isinstance(reward, FunctionReward):
+            if isinstance(reward, FunctionReward | ModelReward | TeacherReward):
                 reward.attach(self._model, chains, _idle_trainer)
             elif isinstance(reward, SprmReward):
                 start = device_seconds()

@@ -28,7 +28,8 @@ Answers = dict[str, dict[str, list[bool]]]
 def run_report(folder: RunFolder) -> Document:
     answers: Answers = defaultdict(lambda: defaultdict(list))
     for row in folder.read(PREDICTIONS):
-        answers[row["set"]][row["phase"]].append(row["correct"])
+        if "correct" in row:
+            answers[row["set"]][row["phase"]].append(row["correct"])
     outcomes, scores = _scan(folder)
     updates, summary = sorted(outcomes), folder.summary() if folder.is_finished else {}
     shown = {*updates[:1], *updates[len(updates) // 2 :][:1], *updates[-1:]}

@@ -18,10 +18,10 @@ from tqdm.auto import tqdm
 
 from rlprm.client import EndpointSettings
 from rlprm.config.recipe import SearchSpec, validate_recipe
-from rlprm.config.resolve import is_recipe, read_recipe
+from rlprm.config.resolve import read_recipe
 from rlprm.config.scorers import load_scorer
 from rlprm.errors import UserError, suggest
-from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, check_prompt_lengths, frozen_policy, load_recipe
+from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, check_prompt_lengths, frozen_policy
 from rlprm.pipeline.search.reports import describe_result, describe_summary, plot_curve, summarise
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.rollout.grading import Grader
@@ -32,30 +32,10 @@ from rlprm.scorers.base import StepScorer
 from rlprm.search.base import STEPWISE, UNSCORED, Branch, Method, SearchResult, SearchSettings
 from rlprm.search.engine import Engine, Family, check_methods, families
 from rlprm.settings import validate
-from rlprm.types import Problem, Query, Rollout
+from rlprm.types import SOLVED, Problem, Query, Rollout
 
 _METHODS: tuple[Method, ...] = get_args(Method)
 _TRAIL = ("steps", "pruned", "response")
-
-
-def load_for_search(source: str, overrides: Mapping[str, Any], resume: bool = False) -> LoadedRecipe:
-    """`source` is a recipe, a run's folder or one with weights inside it, or a model."""
-    path, overrides = Path(source).expanduser().absolute(), {**overrides, "rlag": None}
-    if is_recipe(source):
-        return load_recipe(source, overrides, resume=resume)
-    if path.is_file():
-        raise UserError(f"{source} is neither a model nor a recipe. Give questions with --data.")
-    folders = [RunFolder(path.resolve()), RunFolder(path.resolve().parent)] if path.is_dir() else []
-    if not (run := next((folder for folder in folders if folder.is_run), None)):
-        return load_recipe({"model": source, "data": {"train": NO_DATA}}, overrides, resume=resume)
-    if not (run.path / ANSWERS).exists():
-        if not (weights := path / "final" if run is folders[0] else path).is_dir():
-            raise UserError(f"{run.path} has no final/ yet. Name one of its checkpoints.")
-        trained = {"model": str(weights), "warm_start": None}
-        if overrides.get("data.eval"):  # its training is over, and cannot be kept apart from a new set
-            trained["data.split_by"] = None
-        overrides = trained | overrides
-    return load_recipe(str(run.recipe), overrides, run, resume)
 
 
 class SearchJob:
@@ -63,6 +43,8 @@ class SearchJob:
 
     def __init__(self, job: LoadedRecipe) -> None:
         spec, has_tools = job.recipe.search or SearchSpec(), bool(job.tools)
+        if job.recipe.environment and spec.methods != ["greedy"]:
+            raise UserError("In an environment, only greedy episodes can be measured. Use `rlprm eval --samples 0`.")
         if spec.endpoint:
             spec.endpoint.key()
             if job.recipe.warm_start:
@@ -225,6 +207,8 @@ def _row(problem: Problem, result: SearchResult, outcome: Grader) -> dict[str, A
     """Gold is first looked at here, once the search is over."""
 
     def is_right(branch: Branch) -> bool:
+        if problem.reference.answer == SOLVED:
+            return branch.answer == SOLVED
         return branch.state == "finished" and outcome.grade(problem, Rollout((), branch.response)).correct
 
     branches = [result.chosen, *result.pruned]

@@ -2,9 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from hashlib import sha256
 from importlib.metadata import version
 from itertools import pairwise, product
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 
 from accelerate import PartialState
 
-from rlprm.config.data import Datasets
-from rlprm.config.recipe import Recipe, algorithm, trackers
+from rlprm.config.recipe import Recipe, algorithm, hub_options, trackers
 from rlprm.errors import UserError
 from rlprm.metrics.estimates import wilson_interval
 from rlprm.pipeline.loading import LoadedRecipe
+from rlprm.pipeline.train.provenance import base_of, file_digests, problem_digests, revision_of
 from rlprm.runs.folder import PREDICTIONS, PRM_CHECK, RunFolder, shareable, write_card
 from rlprm.runs.ranks import on_main
 from rlprm.runs.storage import write_text
@@ -32,7 +31,7 @@ _NO_RESULTS = {"accuracy_before": None, "accuracy_after": None, "eval_size": 0}
 _USAGE = """from transformers import pipeline
 
 policy = pipeline("text-generation", FOLDER)"""
-_LIMITS = (
+LIMITS = (
     "It was rewarded as listed above, and nothing else about it has been checked. Right answers may come by wrong "
     "steps. Accuracy was measured with the system prompt above, and with any tools."
 )
@@ -68,7 +67,7 @@ class Logbook(ExitStack):
 
     def __init__(self, job: LoadedRecipe, knowledge: Sequence[Passage] = ()) -> None:
         super().__init__()
-        self._job, self._digests = job, _digests(job.data, knowledge)
+        self._job, self._digests = job, problem_digests(job.data, knowledge)
         self.is_main = PartialState().is_main_process
 
     def open(self, may_change: Sequence[str]) -> tuple[str | None, int]:
@@ -84,7 +83,11 @@ class Logbook(ExitStack):
 
     def start_tracking(self) -> Tracker:
         """For the first rank, once nothing is left that could keep the run from starting."""
-        recipe, self._wandb = self._job.recipe, None
+        recipe, self._wandb, base = self._job.recipe, None, base_of(self._job.recipe.model)
+        self._origins: dict[str, Any] = {
+            "base_model": {"name": base, "revision": revision_of(base, hub_options(recipe))}
+        }
+        self._origins |= {"data_files": file_digests(recipe.data), "data_digests": self._digests}
         if "wandb" in trackers(recipe):
             name, config = recipe.trainer.get("run_name") or self.folder.path.name, recipe.model_dump(mode="json")
             self._wandb = self.enter_context(start_wandb(self.folder, recipe.wandb, name, config))
@@ -123,6 +126,7 @@ class Logbook(ExitStack):
         """Writes the cards and the summary, which marks the run as finished. Returns the report for the terminal."""
         results = held_out_results(self.folder, self._job.data.eval)
         summary = {**next(iter(results.values()), _NO_RESULTS), "eval_sets": results, **facts, **self.stopwatch.read()}
+        summary |= self._origins
         summary["versions"] = {name: version(name) for name in _LIBRARIES}
         _write_cards(self.folder.path, self._job.recipe, summary)
         self.folder.write_summary(summary)
@@ -141,9 +145,9 @@ def held_out_results(folder: RunFolder, sets: Mapping[str, Sequence[Problem]]) -
     results: dict[str, dict[str, Any]] = {name: {"eval_size": len(problems)} for name, problems in sets.items()}
     for name, phase in product(sets, _PHASES):
         metrics: dict[str, Any] = {"accuracy": None}
-        if answers := [row for row in rows if (row["set"], row["phase"]) == (name, phase)]:
-            interval = wilson_interval([row["correct"] for row in answers])
-            metrics = {**summarise_predictions(answers), "interval": interval}
+        answers = [row for row in rows if (row["set"], row["phase"]) == (name, phase)]
+        if graded := [row["correct"] for row in answers if "correct" in row]:
+            metrics = {**summarise_predictions(answers), "interval": wilson_interval(graded)}
         results[name] |= {f"{key}_{phase}": value for key, value in metrics.items()}
     return results
 
@@ -156,6 +160,8 @@ def _describe_results(results: Mapping[str, Mapping[str, Any]], manner: str) -> 
             low, high = metrics[f"interval_{phase}"]
             accuracy, parsable = metrics[f"accuracy_{phase}"], metrics[f"parsable_{phase}"]
             lines.append(f"  {phase + ' RL':9} {accuracy:6.1%}  ({low:.1%} to {high:.1%}; {parsable:.1%} parsable)")
+            if ungraded := metrics.get(f"ungraded_{phase}"):
+                lines[-1] += f"  without {ungraded} that could not be graded"
             if f"f1_{phase}" in metrics:
                 lines[-1] += f"  exact match {metrics[f'exact_match_{phase}']:.1%}, F1 {metrics[f'f1_{phase}']:.1%}"
     return lines
@@ -164,21 +170,35 @@ def _describe_results(results: Mapping[str, Mapping[str, Any]], manner: str) -> 
 def _write_cards(run: Path, recipe: Recipe, summary: Mapping[str, Any]) -> None:
     """For final/, and for best/ if there is one."""
     method = "RLAG" if recipe.rlag else algorithm(recipe).upper()
-    facts = {
+    for name in ["final", *["best"] * bool(summary.get("best"))]:
+        facts = card_facts(recipe, summary, name)
+        write_card(run / name, f"A policy trained by {method}", recipe.model, facts, _USAGE, LIMITS)
+
+
+def card_facts(recipe: Recipe, summary: Mapping[str, Any], weights: str) -> dict[str, object]:
+    """`weights` is the name of the run's folder that the card is for."""
+    warm = recipe.warm_start
+    kind = warm and warm.sampled and f"solutions by {shareable(warm.sampled.teacher or recipe.model)}"
+    facts: dict[str, object] = {
         "Training data": ", ".join(shareable(each.source) for each in recipe.data.train),
-        "Warm start": recipe.warm_start and f"on up to {recipe.warm_start.examples} gold solutions",
+        "Warm start": warm and f"on up to {warm.examples} {kind or 'gold solutions'}",
         "Rewards": not recipe.rlag and ", ".join(f"{each.name} (weight {each.weight:g})" for each in recipe.rewards),
-        "Tools": "yes; see the run's recipe.yaml" if recipe.tools else None,
+        "Tools": "yes; see the run's recipe.yaml" if recipe.tools or recipe.environment else None,
         "System prompt": recipe.system_prompt,
         "Seed": str(recipe.seed),
     }
-    accuracies = "; ".join(f"{name}, {_accuracy(metrics)}" for name, metrics in summary["eval_sets"].items())
-    own = {"final": {"Updates": summary["updates"], "Held-out accuracy, greedy": accuracies}}
-    if best := summary.get("best"):
-        chosen = f"{best['validation_accuracy']:.1%}, which is optimistic, since it was chosen for this"
-        own["best"] = {"Updates": best["update"], "Validation accuracy": chosen}
-    for name, results in own.items():
-        write_card(run / name, f"A policy trained by {method}", recipe.model, facts | results, _USAGE, _LIMITS)
+    if weights == "final" and summary:
+        graded = {name: own for name, own in summary["eval_sets"].items() if "interval_after" in own}
+        accuracies = "; ".join(f"{name}, {_accuracy(metrics)}" for name, metrics in graded.items())
+        return facts | {"Updates": summary["updates"], "Held-out accuracy, greedy": accuracies}
+    if weights == "best" and (best := summary.get("best")):
+        is_graded, caveat = "validation_accuracy" in best, "which is optimistic, since it was chosen for this"
+        figure = f"{best['validation_accuracy']:.1%}" if is_graded else f"{best['validation_reward']:.3f}"
+        return facts | {
+            "Updates": best["update"],
+            f"Validation {'accuracy' if is_graded else 'reward'}": f"{figure}, {caveat}",
+        }
+    return facts | {"Weights": weights}
 
 
 def _accuracy(metrics: Mapping[str, Any]) -> str:
@@ -192,24 +212,3 @@ def _logged_seconds(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     rows = [{"step": 0}, *(row for row in history if "step_time" in row)]
     seconds = sum(row["step_time"] * (row["step"] - last["step"]) for last, row in pairwise(rows))
     return {"seconds_by_phase": {"rl": seconds}} if seconds else {}
-
-
-def _digests(data: Datasets, knowledge: Sequence[Passage]) -> dict[str, str]:
-    """By recipe key. They are of what was read, so a file may be saved again or copied."""
-    splits = {"train": data.train, "validation": data.validation}
-    splits |= {f"eval: {name}": problems for name, problems in data.eval.items()}
-    digests = {f"data.{split}": _digest(map(_contents, problems)) for split, problems in splits.items()}
-    return digests | ({"rlag.knowledge": _digest(passage.text for passage in knowledge)} if knowledge else {})
-
-
-def _contents(problem: Problem) -> list[Any]:
-    query, gold = problem.query, problem.reference
-    columns = [(str(name), problem.columns[name]) for name in sorted(problem.columns, key=str)]
-    return [query.asked, query.context, gold.answer, gold.aliases, gold.steps, columns]
-
-
-def _digest(items: Iterable[Any]) -> str:
-    digest = sha256()
-    for item in items:  # the repr of an object, such as an image, may hold its address
-        digest.update(json.dumps(item, skipkeys=True, default=lambda value: type(value).__name__).encode())
-    return digest.hexdigest()[:16]

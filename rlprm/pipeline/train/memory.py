@@ -14,9 +14,13 @@ from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.models.loading import LoraSettings, ModelShape, Placement
 from rlprm.models.logprobs import KEPT_LOGITS
+from rlprm.rewards.functions import ModelReward
+from rlprm.rewards.judged import RubricReward
 from rlprm.rewards.manager import RewardManager
+from rlprm.rewards.outcome import OutcomeReward
 from rlprm.rewards.ranking import RankerReward
 from rlprm.rewards.sprm import SprmReward
+from rlprm.rewards.teacher import TeacherReward
 from rlprm.scorers.forest import ForestPRM
 from rlprm.types import Problem
 
@@ -89,7 +93,7 @@ class MemoryEstimate:
         # Without DeepSpeed, weights that are trained are kept in float32.
         self._stored = self._compute if recipe.lora or layout.stage is not None else 4
         self._completion = args.max_completion_length
-        if recipe.tools:
+        if recipe.tools and not recipe.environment:
             self._completion += recipe.tools.max_turns * recipe.tools.max_output_tokens
         self._add_training(has_sprm=any(isinstance(each.reward, SprmReward) for each in rewards))
         self._add_rewards(rewards)
@@ -112,7 +116,7 @@ class MemoryEstimate:
 
     def _add_training(self, has_sprm: bool) -> None:
         policy, resident = self._policy, self.resident
-        resident["the policy"] = self._sharded(policy.weights)
+        resident["the policy"] = self._sharded(policy.weights) - self._saved_by_quantising()
         trained = self._trained(policy, policy.weights)
         if self._args.beta and not self._recipe.lora:
             resident["the reference model"] = self._sharded(policy.weights)
@@ -127,7 +131,12 @@ class MemoryEstimate:
         if self._recipe.warm_start:
             tokens = self._recipe.warm_start.batch_size * (self._prompt + self._completion)
             alone = self._alone(policy, self._recipe.lora, tokens)
-            self.apart["the warm start, beforehand"] = alone
+            self.apart["the warm start, beforehand"] = alone - self._saved_by_quantising()
+
+    def _saved_by_quantising(self) -> float:
+        """Embeddings and the head stay whole."""
+        policy, bits = self._policy, self._recipe.quantize
+        return (policy.body - policy.vocabulary * policy.width) * (self._stored - _BYTES[bits]) if bits else 0
 
     def _sharded(self, weights: int) -> float:
         layout = self._layout
@@ -186,9 +195,9 @@ class MemoryEstimate:
         for spec, each in zip(self._recipe.rewards, rewards, strict=True):
             if spec.prm:
                 self._add_prm(spec.name, spec.prm)
-            elif isinstance(each.reward, RankerReward):
-                settings = each.reward.settings
-                self._add_scorer(spec.name, None if settings.endpoint else settings.model, settings.placement)
+            elif settings := _model_of(each.reward):
+                is_served = getattr(settings, "endpoint", None)
+                self._add_scorer(spec.name, None if is_served else settings.model, settings.placement)
             elif not str(spec.use).startswith("rlprm:"):
                 self.notes.append(f"Any model that '{spec.name}' loads for itself is not counted.")
 
@@ -221,3 +230,10 @@ class MemoryEstimate:
         else:
             self.resident[f"the reward '{name}'"] = weights
             self.phases["sampling"] += working  # the sampler's cache is still held
+
+
+def _model_of(reward: Any) -> Any:
+    """The settings of the model that a built-in reward loads, if it does."""
+    if isinstance(reward, RankerReward | RubricReward | TeacherReward | ModelReward):
+        return reward.settings
+    return reward.judge if isinstance(reward, OutcomeReward) else None

@@ -24,6 +24,8 @@ def stage_lines(recipe: Recipe, args: GRPOConfig, data: Datasets, groups: int) -
     limit = args.max_completion_length
     yield "Stages, some of which may be cached:"
     if warm := recipe.warm_start:
+        if warm.sampled:
+            yield sampling("Solutions for the warm start", warm.sampled.samples * min(warm.tried, len(data.train)))
         yield f"  Warm start: up to {warm.examples:,} solutions, for {warm.epochs} epoch(s)"
     for name, prm in recipe.prms.items():
         if not prm.is_ready_made and isinstance(labels := prm.labels, LabelSettings):

@@ -53,6 +53,7 @@ class PrmCheck(TrainerCallback):
 
     def _measure(self, reward: ProcessReward, groups: Sequence[Group]) -> Metrics:
         """Over all ranks' groups. A rollout that was cut off is left out, since its steps may all be right."""
+        groups = [part for group in groups for part in group.as_seen()]
         pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
         scored: list[Scored] = []
         for (group, rollout), verdict in zip(pairs, reward.score(groups) if groups else (), strict=True):

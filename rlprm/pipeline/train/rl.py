@@ -16,7 +16,6 @@ from accelerate.utils import gather_object
 from trl import GRPOConfig
 from trl.generation import vllm_generation
 
-from rlprm.config.data import load_datasets
 from rlprm.config.recipe import (
     algorithm,
     build_tools,
@@ -30,7 +29,7 @@ from rlprm.config.resolve import RecipePaths
 from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
 from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.models.loading import device_name, load_policy, load_tokenizer
-from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, check_room_to_think
+from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, check_room_to_think, load_data
 from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
 from rlprm.pipeline.train.logbook import Logbook
 from rlprm.pipeline.train.memory import MemoryEstimate, Parallelism
@@ -107,21 +106,28 @@ def prepare(
         rewards, tools = build_rewards(recipe.rewards), build_tools(recipe.tools)
         args = make_config(recipe, recipe.output_dir or "runs")
         on_joining()
-        check_combination(args, rewards, tools, recipe.tree, recipe.resample_flat, recipe.sample_ahead)
+        check_combination(
+            args, rewards, tools, recipe.tree, recipe.resample_flat, recipe.sample_ahead, recipe.environments
+        )
+        if recipe.quantize and args.deepspeed_plugin and args.deepspeed_plugin.zero_stage == 3:
+            raise UserError("ZeRO-3 cannot shard quantised weights. Launch with ddp.yaml, or remove `quantize`.")
         if recipe.data.validation is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UserError("trainer.eval_strategy and trainer.eval_on_start need data.validation. Add it.")
         validates = recipe.data.validation is not None if recipe.budget else args.eval_strategy != "no"
         if recipe.early_stopping_patience and not validates:
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
-        data = like.data if like and like.recipe.data == recipe.data else load_datasets(recipe.data)
-        check_problems(data.train, rewards, tools)
+        is_alike = like and (like.recipe.data, like.recipe.environment) == (recipe.data, recipe.environment)
+        data = like.data if like and is_alike else load_data(recipe)
+        check_problems(data.train, rewards, tools, recipe.environments)
         check_options(data.all[len(data.train) :])  # held-out answers are graded whatever the rewards
         earlier = RunFolder.reopen(recipe.output_dir, file) if resume else None
         job = Job(file, recipe, data, tools, rewards.grader, earlier, resume, args, rewards)
         for prm in recipe.prms.values():
             check_prm(job, prm)
-        if recipe.warm_start:
+        if recipe.warm_start and recipe.warm_start.sampled:
+            job.grader.check(data.train)
+        elif recipe.warm_start:
             one = recipe.warm_start.model_copy(update={"examples": 1})
             worked_problems(data.train, one, job.grader.checker, recipe.seed)
     return job
@@ -193,7 +199,7 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
     transformers.set_seed(recipe.seed)
     # `load_policy` applies them, though TRL says that they are ignored.
     logging.getLogger("trl.trainer.grpo_trainer").addFilter(lambda said: "model_init_kwargs" not in said.getMessage())
-    return trainer_class(recipe)(
+    trainer = trainer_class(recipe)(
         load_policy(policy, recipe.lora, model_options(recipe)),
         [each.reward for each in job.rewards],
         args,
@@ -203,6 +209,7 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
         system_prompt=recipe.system_prompt,
         tools=job.tools,
         tool_settings=recipe.tools,
+        environment_factory=recipe.environments,
         tree=recipe.tree,
         resample_flat=recipe.resample_flat,
         rest_problems=recipe.rest_problems,
@@ -211,6 +218,10 @@ def _build_trainer(job: Job, policy: str, prms: dict[str, PrmSpec], output_dir: 
         sample_ahead=recipe.sample_ahead,
         processing_class=load_tokenizer(recipe.model, **hub_options(recipe)),
     )
+    for weight in trainer.model.parameters() if recipe.quantize else ():
+        if weight.requires_grad:  # TRL has cast the adapter to bf16, in which small updates would be lost
+            weight.data = weight.data.float()
+    return trainer
 
 
 class _Record(transformers.TrainerCallback):
@@ -250,6 +261,7 @@ def _check_cache_is_shared(folders: list[str]) -> None:
 
 def _check_machine(job: Job) -> None:
     """What a dry run elsewhere cannot check, and would otherwise fail only after the stages."""
+    model_options(job.recipe)
     if job.args.use_vllm and not vllm_generation.is_vllm_available():
         raise UserError("trainer.use_vllm needs vLLM, in server mode too. Install rlprm[vllm].")
     for prm in job.recipe.prms.values():

@@ -6,7 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from math import floor
+from math import floor, inf
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Self
@@ -172,12 +172,15 @@ class KeepBest(TrainerCallback):
         self._trainer, self._folder, self._patience = trainer, folder, patience
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        accuracies = [row["eval_accuracy"] for row in state.log_history if "eval_accuracy" in row]
+        """By accuracy; or, where validation has no gold answers, by its reward."""
+        metric = "accuracy" if any("eval_accuracy" in row for row in state.log_history) else "reward"
+        if f"eval_{metric}" not in state.log_history[-1]:
+            return
+        scores = [row[f"eval_{metric}"] for row in state.log_history if f"eval_{metric}" in row]
         (best,) = broadcast_object_list([read_best(self._folder) if state.is_world_process_zero else None])
-        if best is None or accuracies[-1] > best["validation_accuracy"]:
-            note = {"update": state.global_step, "validation_accuracy": accuracies[-1]}
-            save_policy(self._trainer, self._folder, note)
-        since_best = len(accuracies) - 1 - accuracies.index(max(accuracies))
+        if best is None or scores[-1] > best.get(f"validation_{metric}", -inf):
+            save_policy(self._trainer, self._folder, {"update": state.global_step, f"validation_{metric}": scores[-1]})
+        since_best = len(scores) - 1 - scores.index(max(scores))
         if self._patience is not None and since_best >= self._patience:
             logger.info("Stopping early: %d validations brought no new best.", since_best)
             control.should_training_stop = True

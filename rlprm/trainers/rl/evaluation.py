@@ -8,6 +8,7 @@ from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
+from more_itertools import sliced
 
 from rlprm.errors import UserError
 from rlprm.experience.records import summarise_rewards
@@ -18,7 +19,7 @@ from rlprm.rollout.chains import Chains
 from rlprm.rollout.grading import Grader
 from rlprm.tasks.answers.quantities import parse_quantity
 from rlprm.tasks.answers.spans import overlap
-from rlprm.types import Answer, Group, Problem, Rollout
+from rlprm.types import SOLVED, Answer, Group, Problem, Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -36,20 +37,30 @@ def predict_answers(
     """A graded greedy answer to each problem, in order. Ranks share the work, and each returns all of it."""
     ranks = PartialState()
     share = range(ranks.process_index, len(problems), ranks.num_processes)
+    with_overlap, predictions = _mostly_free_text(problems), []
+
+    def answer(batch: Sequence[int]) -> list[Prediction]:
+        groups = chains.greedy(backend, [problems[index] for index in batch], batch_size)
+        seen = [group.seen_by(group.rollouts[0]) for group in groups]
+        grader.prepare(seen)
+        found = [prediction(group.problem, group.rollouts[0], grader, with_overlap) for group in seen]
+        for own, scored in zip(found, _scored(groups, rewards), strict=False):
+            own |= {"reward": scored.totals[0], "rewards": {name: score for name, (score,) in scored.results.items()}}
+        return found
+
     with sampling as backend:  # it ends before the gathering, since a backend may make collective calls of its own
-        groups = chains.greedy(backend, [problems[index] for index in share], batch_size)
-    with_overlap = _mostly_free_text(problems)
-    predictions = [prediction(group.problem, group.rollouts[0], grader, with_overlap) for group in groups]
-    for own, scored in zip(predictions, _scored(groups, rewards), strict=False):
-        own |= {"reward": scored.totals[0], "rewards": {name: score for name, (score,) in scored.results.items()}}
+        # An environment's instances are held until their rollouts are scored.
+        for batch in sliced(share, batch_size if chains.prompter.environments else max(len(share), 1)):
+            predictions += answer(batch)
     return [each for _, each in sorted(gather_object([*zip(share, predictions, strict=True)]))]
 
 
 def prediction(problem: Problem, rollout: Rollout, grader: Grader, with_overlap: bool = False) -> Prediction:
     found: Prediction = {"id": problem.id, "question": problem.query.question, "gold": problem.reference.answer}
     found["completion"] = rollout.text
-    if problem.reference.answer:
-        grade = grader.grade(problem, rollout)
+    if rollout.episode:
+        found["lost"] = rollout.episode.fault
+    if grade := grader.grade_if_known(problem, rollout):
         found |= {"answer": grade.answer, "correct": grade.correct}
         if with_overlap:
             found |= overlap(grade.answer, [_as_one_span(problem.reference.answer), *problem.reference.aliases])
@@ -57,8 +68,10 @@ def prediction(problem: Problem, rollout: Rollout, grader: Grader, with_overlap:
 
 
 def summarise_predictions(predictions: Sequence[Prediction]) -> dict[str, float]:
-    """Accuracy is over the problems that have a gold answer."""
+    """Accuracy is over the answers that could be graded."""
     metrics = summarise_rewards(predictions) if all("rewards" in each for each in predictions) else {}
+    if ungraded := sum(bool(each["gold"]) and "correct" not in each for each in predictions):
+        metrics["ungraded"] = ungraded
     if graded := [each for each in predictions if "correct" in each]:
         metrics["accuracy"] = fmean(each["correct"] for each in graded)
         metrics["parsable"] = fmean(each["answer"] is not None for each in graded)
@@ -93,7 +106,8 @@ def _scored(groups: Sequence[Group], rewards: RewardManager | None) -> list[Scor
 
 def _mostly_free_text(problems: Sequence[Problem]) -> bool:
     """Overlap of words says nothing about numbers or letters of options."""
-    texts = [not (p.query.options or parse_quantity(_as_one_span(p.reference.answer))) for p in problems]
+    golds = [(p.query.options, _as_one_span(p.reference.answer)) for p in problems]
+    texts = [not (options or gold == SOLVED or parse_quantity(gold)) for options, gold in golds]
     return 2 * sum(texts) > len(texts)
 
 

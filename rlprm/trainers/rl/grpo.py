@@ -31,9 +31,11 @@ from rlprm.models.linears import fast_training
 from rlprm.models.loading import evaluating, match_reference_adapter
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.rewards.base import Phase, StepReward, UsesPolicy
+from rlprm.rewards.environment import own_rewards
 from rlprm.rewards.manager import AnyReward, RewardManager
 from rlprm.rollout.backend import Backend, Sampling, local_backend
 from rlprm.rollout.chains import Chains, FrozenPolicy
+from rlprm.rollout.environments import Environments, Factory
 from rlprm.rollout.prompts import SYSTEM_PROMPT, Prompter
 from rlprm.rollout.remote import ServerBackend, vllm_backend
 from rlprm.rollout.steps import StepSettings
@@ -47,12 +49,14 @@ from rlprm.trainers.rl.checkpoints import CheckpointingTrainer
 from rlprm.trainers.rl.evaluation import Prediction, predict_answers, summarise_predictions, validation_rewards
 from rlprm.trainers.rl.inputs import (
     Rows,
+    all_rewards,
     as_problems,
     check_combination,
     check_problems,
     credits_tokens,
     micro_batches_per_generation,
     training_rows,
+    turn_limited,
 )
 from rlprm.trainers.rl.logs import RolloutLog
 from rlprm.types import Group, Problem
@@ -70,7 +74,9 @@ class GRPOTrainer(CheckpointingTrainer):
         steps: how completions are cut into steps.
         system_prompt: put before problems that have no `prompt` column.
         tools: functions that the policy may call, declared as in TRL; `rlprm.calculator` and `rlprm.Search()` are two.
-        tool_settings: the format of calls, and limits on them.
+        tool_settings: the format of calls, and limits on them. With an environment, it may be `EnvironmentSettings`.
+        environment_factory: as in TRL. A turn is a step, and an environment's `get_turn_reward` scores it.
+        reward_processing_classes: the tokenizers of reward models, as in TRL.
         tree: sample each group as trees, and not as independent chains.
         resample_flat: how many times a group that no reward tells apart is replaced by one for another problem.
         rest_problems: a problem whose group is all right or all wrong, with no other signal, sits out some epochs.
@@ -88,7 +94,7 @@ class GRPOTrainer(CheckpointingTrainer):
     def __init__(
         self,
         model: str | PreTrainedModel,
-        reward_funcs: AnyReward | Sequence[AnyReward],
+        reward_funcs: AnyReward | Sequence[AnyReward] | None = None,
         args: trl.GRPOConfig | None = None,
         train_dataset: Rows | None = None,
         eval_dataset: Rows | Mapping[str, Rows] | None = None,
@@ -97,6 +103,8 @@ class GRPOTrainer(CheckpointingTrainer):
         system_prompt: str | None = SYSTEM_PROMPT,
         tools: Sequence[AnyTool] | None = None,
         tool_settings: ToolSettings | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | Environments | None = None,
+        reward_processing_classes: Any = None,
         tree: TreeSettings | None = None,
         resample_flat: int = 0,
         rest_problems: bool = True,
@@ -105,29 +113,38 @@ class GRPOTrainer(CheckpointingTrainer):
         sample_ahead: bool = False,
         **options: Any,
     ) -> None:
-        for name in ("rollout_func", "environment_factory", "reward_processing_classes"):
-            if options.get(name) is not None:
-                raise UserError(f"rlprm.{type(self).__name__} does not support `{name}`. Remove it.")
+        if options.get("rollout_func") is not None:
+            raise UserError(
+                "rlprm samples its own rollouts, so it takes no `rollout_func`. Move the function's turns into an "
+                "`environment_factory`: `reset` gives the first observation, a method takes each action, and rewards "
+                "read the instance from `environments`. For other ways to sample, see `tree` and `tools`."
+            )
         args = args or self.config_class(use_cpu=not torch.cuda.is_available(), bf16=torch.cuda.is_available())
         if isinstance(args, PPOConfig) != self.has_critic:
             raise UserError(f"{type(self).__name__} takes a {self.config_class.__name__}, not a {type(args).__name__}.")
-        rewards = RewardManager(
-            reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs], args.reward_weights
-        )
+        tool_settings, offered = turn_limited(tool_settings, args), []
+        if environment_factory is None or isinstance(environment_factory, Environments):  # a recipe lists its rewards
+            self._environments = environments = environment_factory
+        else:
+            self._environments = environments = Environments(environment_factory, tool_settings)
+            offered = own_rewards(environments)
+        rewards = all_rewards(reward_funcs, reward_processing_classes, args, offered)
         steps, named_tools = steps or StepSettings(), list(as_tools(tools or ()).values())
         _ = steps.splitter  # so that one that cannot be loaded is refused now
-        check_combination(args, rewards, named_tools, tree, resample_flat, sample_ahead)
+        check_combination(args, rewards, named_tools, tree, resample_flat, sample_ahead, environments)
         self.rewards, self._graded = rewards, any(each.reward.reads_answers for each in rewards)
-        self.problems = as_problems(training_rows(train_dataset, args), "train_dataset", self._graded)
+        rows = training_rows(train_dataset, args, has_environment=bool(environments))
+        self.problems = as_problems(rows, "train_dataset", self._graded, environments=environments)
         self._validation = self._validation_sets(eval_dataset)
         rewards.grader.check(self.problems if tree and tree.until_solved else ())
-        check_problems(self.problems, rewards, named_tools)  # last, since a reward's `check` may keep what it sees
+        # Last, since a reward's `check` may keep what it sees.
+        check_problems(self.problems, rewards, named_tools, environments)
         validation = [problem for problems, _ in self._validation.values() for problem in problems]
 
         suit_deepspeed_to_device(args)
         # TRL reads only the first prompt's form and the number of reward functions, and calls none of them.
         first = self.problems[0].columns.get("prompt", self.problems[0].query.question)
-        placeholders = [_never_called] * len(rewards)
+        placeholders = [_never_called] * len(args.reward_weights or rewards)
         super().__init__(
             model, placeholders, args, Dataset.from_dict({"prompt": [first]}), validation or None, **options
         )
@@ -140,7 +157,8 @@ class GRPOTrainer(CheckpointingTrainer):
             )
         if self.use_vllm:
             set_seed(args.seed, device_specific=True)  # colocated, it has reseeded this process
-        prompter = Prompter(self._tokenizer, system_prompt, self.chat_template_kwargs, named_tools, tool_settings)
+        template_options = self.chat_template_kwargs
+        prompter = Prompter(self._tokenizer, system_prompt, template_options, named_tools, tool_settings, environments)
         prompter.check_lengths([*self.problems, *validation], self.model.config, args.max_completion_length)
         end_tokens = tuple(dict.fromkeys([*self.eos_token_ids, prompter.end_token]))
         sampling = Sampling(
@@ -148,14 +166,17 @@ class GRPOTrainer(CheckpointingTrainer):
         )
         self.chains = chains = Chains(prompter, sampling, steps, args.num_generations)
         strategy = Trees(chains, tree, rewards.grader) if tree else chains
-        main = Phase(self.problems, strategy, resample_flat, rests=rest_problems and not self.has_critic)
+        rests = rest_problems and not self.has_critic and train_dataset is not None
+        main = Phase(self.problems, strategy, resample_flat, rests=rests)
         self.collectors = make_collectors(main, chains, rewards, args)
-        self.rollout_log = RolloutLog(self, [each.name for each in rewards], has_tools=bool(named_tools))
+        self.rollout_log = RolloutLog(
+            self, [each.name for each in rewards], has_tools=bool(named_tools or environments)
+        )
         self._backbone = backbone_of(self.model)
         self._attach_rewards()
         self._stalls = WatchForStalls(rewards, self.has_critic, stop_when_stalled, validates=bool(validation))
         self._idle_updates = SkipIdleUpdates()
-        self.add_callback(DriftAlarms([each.name for each in rewards if isinstance(each.reward, StepReward)]))
+        self.add_callback(DriftAlarms([each.name for each in rewards if each.reward.scope == StepReward.scope]))
         self.add_callback(self._stalls)
         self.add_callback(self._idle_updates)
         match_reference_adapter(self.model)
@@ -217,7 +238,8 @@ class GRPOTrainer(CheckpointingTrainer):
         samples = []
         for (slot, scored), own in zip(batch.groups.items(), credits, strict=True):
             kept = [Credit.even(each.rollout, 0.0) for each in own] if drop_flat and slot in batch.flat else own
-            samples.append([Sample(scored.group.prompt_ids, each.rollout, each.on_every_token()) for each in kept])
+            seen_by = scored.group.seen_by
+            samples.append([Sample(seen_by(c.rollout).prompt_ids, c.rollout, c.on_every_token()) for c in kept])
         return samples
 
     def _micro_batches(self, samples: list[list[Sample]]) -> list[MicroBatch]:
@@ -230,7 +252,7 @@ class GRPOTrainer(CheckpointingTrainer):
         args = self.args
         by_token = self.has_critic or credits_tokens(self.rewards)
         size, pad_id = args.per_device_train_batch_size, self._tokenizer.pad_token_id
-        batch = collate(samples, size, pad_id, args.mask_truncated_completions, by_token)
+        batch = collate(samples, size, pad_id, args.mask_truncated_completions, by_token, self.use_vllm)
         batch = {name: tensor.to(self.accelerator.device) for name, tensor in batch.items()}
         with torch.no_grad(), disable_gradient_checkpointing(self.model, args.activation_checkpointing_kwargs):
             self._note_old_policy(batch)
@@ -342,7 +364,10 @@ class GRPOTrainer(CheckpointingTrainer):
 
     def _validation_sets(self, datasets: Any) -> dict[str, tuple[list[Problem], RewardManager]]:
         named = {} if datasets is None else datasets if isinstance(datasets, Mapping) else {"": datasets}
-        sets = {name: as_problems(rows, "eval_dataset", self._graded, held_out=True) for name, rows in named.items()}
+        sets = {
+            name: as_problems(rows, "eval_dataset", self._graded, True, self._environments)
+            for name, rows in named.items()
+        }
         return {name: (problems, validation_rewards(self.rewards, problems)) for name, problems in sets.items()}
 
     # The training loop's bookkeeping.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -12,10 +13,14 @@ from trl import GRPOConfig
 from rlprm.credit import PluginRule
 from rlprm.credit.steps import ProcessGrpo
 from rlprm.credit.tree import TreeGrpo, TreeRule
+from rlprm.credit.turns import Gigpo
 from rlprm.errors import UserError, suggest
 from rlprm.files.records import is_blank
-from rlprm.rewards.base import CallReward, Setup
-from rlprm.rewards.manager import RewardManager
+from rlprm.rewards.base import BaseReward, CallReward, Setup
+from rlprm.rewards.environment import EnvironmentReward, TurnReward
+from rlprm.rewards.manager import AnyReward, RewardManager, as_reward
+from rlprm.rollout.environments import Environments
+from rlprm.rollout.toolbox import ToolSettings
 from rlprm.rollout.trees import TreeSettings
 from rlprm.tasks.readers import problem_from_row
 from rlprm.tasks.readers.plain import find_key, mapped, names_of, normalise
@@ -44,7 +49,6 @@ _UNSUPPORTED = {
         "vllm_structured_outputs", "use_transformers_", "transformers_continuous_batching_config", "generation_kwargs",
         "cache_implementation", "repetition_penalty", "torch_compile",
     ),
-    "turns are limited by tools.max_turns": ("max_tool_calling_iterations",),
     "ranks sample for different lengths of time, which needs each to hold all the weights": (
         "ds3_gather_for_generation", "fsdp", "parallelism_config",
     ),
@@ -60,8 +64,12 @@ _UNSUPPORTED = {
 }  # fmt: skip
 
 
-def training_rows(rows: Rows | None, args: GRPOConfig) -> Rows | None:
-    """A stream is read as far as the run can use it."""
+def training_rows(rows: Rows | None, args: GRPOConfig, has_environment: bool = False) -> Rows | None:
+    """A stream is read as far as the run can use it. An environment that makes up its own tasks needs no rows."""
+    if rows is None and has_environment:
+        if args.max_steps <= 0:
+            raise UserError("With an environment and no train_dataset, nothing says how long to train. Set max_steps.")
+        return [{}] * (args.generation_batch_size // args.num_generations)
     if rows is None or isinstance(rows, Sized):
         return rows
     if args.max_steps <= 0:
@@ -70,7 +78,9 @@ def training_rows(rows: Rows | None, args: GRPOConfig) -> Rows | None:
     return islice(rows, generations * args.generation_batch_size // args.num_generations)
 
 
-def as_problems(rows: Rows | None, name: str, graded: bool = True, held_out: bool = False) -> list[Problem]:
+def as_problems(
+    rows: Rows | None, name: str, graded: bool = True, held_out: bool = False, environments: Environments | None = None
+) -> list[Problem]:
     """Problems pass through. Rows hold `question` and `answer`, or TRL's `prompt` with any other columns.
 
     Unless the answer checker is to grade them, the columns beside a `prompt` may mean anything, and are never refused.
@@ -78,18 +88,24 @@ def as_problems(rows: Rows | None, name: str, graded: bool = True, held_out: boo
     """
     if not isinstance(rows, Iterable) or isinstance(rows, Mapping | str) or not (rows := list(rows)):
         raise UserError(f"{name} must be a Dataset, an IterableDataset or a list, and must have rows.")
-    return [
-        row if isinstance(row, Problem) else _from_row(row, f"{name}, row {number}", graded, held_out)
-        for number, row in enumerate(rows, start=1)
+    read = partial(_from_row, graded=graded and not environments, held_out=held_out, may_be_blank=bool(environments))
+    problems = [
+        row if isinstance(row, Problem) else read(row, f"{name}, row {n}") for n, row in enumerate(rows, start=1)
     ]
+    return environments.posed(problems) if environments else problems
 
 
-def _from_row(row: Mapping[str, Any], where: str, graded: bool, held_out: bool) -> Problem:
+def _from_row(row: Mapping[str, Any], where: str, graded: bool, held_out: bool, may_be_blank: bool) -> Problem:
+    if may_be_blank and "prompt" not in row and not find_key(row, "question", where):
+        return Problem(where, Query(""), Reference(""), {**row, "prompt": [{"role": "user", "content": ""}]})
     if "prompt" not in row:
-        return problem_from_row(mapped(row, {}, where), where)
+        fields = mapped(row, {}, where)
+        return problem_from_row(
+            fields, where, answer_column="" if graded or find_key(fields, "answer", where) else None
+        )
     prompt = row["prompt"]
     question = prompt if isinstance(prompt, str) else next(iter(_user_texts(prompt)[-1:]), None)
-    if not isinstance(question, str) or not question:
+    if not isinstance(question, str) or not (question or may_be_blank):
         raise UserError(f"{where}: `prompt` must be text, or chat messages whose last user message is text.")
     # The columns stay as they are for reward functions, whatever is read from them here.
     with suppress(*() if graded else (UserError,)):
@@ -118,19 +134,23 @@ def check_combination(
     tree: TreeSettings | None,
     resample_flat: int,
     sample_ahead: bool = False,
+    environments: Environments | None = None,
 ) -> None:
-    setup = Setup(args, [each.reward for each in rewards], isinstance(args, PPOConfig), bool(tools), bool(tree))
+    has_tools, has_critic = bool(tools or environments), isinstance(args, PPOConfig)
+    setup = Setup(args, [each.reward for each in rewards], has_critic, has_tools, bool(tree), environments)
     check_arguments(args, by_token=setup.has_critic or credits_tokens(rewards))
     for each in rewards:
         if isinstance(each.rule, TreeRule) and not tree:
             raise UserError(f"The reward '{each.name}' compares the branches of a tree. Add a `tree` section.")
-        if isinstance(each.reward, CallReward) and not tools:
+        if isinstance(each.reward, CallReward) and not has_tools:
             raise UserError(f"The reward '{each.name}' scores tool calls, and there are no tools. Add `tools`.")
-        if setup.has_critic and isinstance(each.rule, ProcessGrpo | PluginRule):
+        if setup.has_critic and isinstance(each.rule, ProcessGrpo | Gigpo | PluginRule):
             raise UserError(
                 f"The rule '{each.rule.rule}' gives advantages, and PPO has a critic for that. As rewards, they "
                 f"could pay PPO for every extra step. Use GRPO, or give '{each.name}' a rule such as survivor."
             )
+    if sample_ahead and environments:
+        raise UserError("sample_ahead would run the environment in another thread. Remove it.")
     if sample_ahead:
         _check_sampling_ahead(args)
     if tree:
@@ -143,13 +163,42 @@ def check_combination(
         reward.check_setup(setup)
 
 
-def check_problems(problems: Sequence[Problem], rewards: RewardManager, tools: Sequence[Tool]) -> None:
+def check_problems(
+    problems: Sequence[Problem], rewards: RewardManager, tools: Sequence[Tool], environments: Environments | None = None
+) -> None:
+    tools = [*tools, *(tool for each in environments or () for tool in each.tools)]
     for tool in tools:
         tool.check(problems)
     for each in rewards:
         each.reward.check(problems)
         if isinstance(each.reward, CallReward):
             each.reward.check_tools(problems, {tool.name for tool in tools})
+
+
+def turn_limited(settings: ToolSettings | None, args: GRPOConfig) -> ToolSettings | None:
+    """TRL's `max_tool_calling_iterations` is our `max_turns`."""
+    if (turns := args.max_tool_calling_iterations) is None:
+        return settings
+    if turns < 1:
+        raise UserError(f"trainer.max_tool_calling_iterations is {turns}. Make it 1 or more.")
+    return (settings or ToolSettings()).model_copy(update={"max_turns": turns})
+
+
+def all_rewards(
+    given: AnyReward | Sequence[AnyReward] | None, tokenizers: Any, args: GRPOConfig, offered: Sequence[BaseReward]
+) -> RewardManager:
+    """`offered` are an environment's own. They are added at a weight of 1, unless one of their kind is given."""
+    listed = (
+        list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given] * (given is not None)
+    )
+    tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(listed)
+    if len(tokenizers) != len(listed):
+        raise UserError(
+            "reward_processing_classes must have an entry for each of reward_funcs. Use None for a function."
+        )
+    rewards = list(map(as_reward, listed, tokenizers))  # type: ignore[arg-type]
+    added = [] if any(isinstance(each, EnvironmentReward | TurnReward) for each in rewards) else list(offered)
+    return RewardManager(rewards + added, args.reward_weights and [*args.reward_weights, *[1.0] * len(added)])
 
 
 def credits_tokens(rewards: RewardManager) -> bool:

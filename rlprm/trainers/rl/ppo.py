@@ -29,7 +29,11 @@ class PPOTrainer(GRPOTrainer):
     has_critic = True
 
     def __init__(
-        self, model: str | PreTrainedModel, reward_funcs: AnyReward | Sequence[AnyReward], *args: Any, **options: Any
+        self,
+        model: str | PreTrainedModel,
+        reward_funcs: AnyReward | Sequence[AnyReward] | None = None,
+        *args: Any,
+        **options: Any,
     ) -> None:
         super().__init__(model, reward_funcs, *args, **options)
         self.beta = 0.0  # KL is in the rewards, so TRL must not add it to the loss
@@ -46,7 +50,7 @@ class PPOTrainer(GRPOTrainer):
             for rollout, credit, total in zip(scored.group.rollouts, credits, scored.totals, strict=True):
                 counted = total is not None or not needs_outcome
                 end = None if len(self.heads) > 1 else credit.end  # a reward's own head learns from every step
-                yield Sample(scored.group.prompt_ids, rollout, credit.on_last_tokens(), counted, end)
+                yield Sample(scored.group.seen_by(rollout).prompt_ids, rollout, credit.on_last_tokens(), counted, end)
 
         return [list(samples(scored)) for scored in batch.groups.values()]
 

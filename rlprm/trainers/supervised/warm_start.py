@@ -5,12 +5,15 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import not_
+from typing import Self
 
 from accelerate.utils import reduce
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rlprm.client import EndpointSettings
 from rlprm.errors import UserError
 from rlprm.models.attention import share_if_possible
 from rlprm.models.logprobs import PackedRows, packed_logprobs
@@ -33,6 +36,28 @@ Example = tuple[Sequence[int], Sequence[int], Sequence[bool]]
 """The tokens of a prompt and of its solution, and which of the latter are the policy's to write."""
 
 
+class SampledSolutions(Settings):
+    """For data without worked solutions: a problem's first sample that reaches the gold answer is taken as one."""
+
+    teacher: str | None = Field(default=None, min_length=1)
+    """The model that is sampled from; by default the policy. With an `endpoint`, the name that it serves."""
+    endpoint: EndpointSettings | None = None
+    """An OpenAI-compatible chat API."""
+    samples: int = Field(default=8, gt=0, le=128)
+    """For each problem."""
+    problems: int | None = Field(default=None, gt=0)
+    """At most this many are tried; by default 8 for each example."""
+    temperature: float = Field(default=0.8, gt=0)
+    max_tokens: int = Field(default=1024, gt=0)
+    """For an endpoint. A local model has trainer.max_completion_length."""
+
+    @model_validator(mode="after")
+    def _names_what_is_served(self) -> Self:
+        if self.endpoint and not self.teacher:
+            raise ValueError("an `endpoint` needs the name of its model, as `teacher`")
+        return self
+
+
 class WarmStartSettings(Settings):
     examples: int = Field(default=64, gt=0)
     """At most this many training problems are drawn."""
@@ -41,6 +66,13 @@ class WarmStartSettings(Settings):
     learning_rate: float = Field(default=1e-3, gt=0)
     one_expression: bool = False
     """Show arithmetic as one expression. If too few problems have steps, look for one that gives their answer."""
+    sampled: SampledSolutions | None = Field(default=None, exclude_if=not_)
+    """In place of gold solutions. `{}` samples from the policy itself."""
+
+    @property
+    def tried(self) -> int:
+        """The most problems that are sampled."""
+        return (self.sampled and self.sampled.problems) or 8 * self.examples
 
 
 def worked_problems(
@@ -65,7 +97,7 @@ def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) ->
     """
     worked = list({id(problem): problem for problem in problems if problem.reference.steps}.values())
     if not worked:
-        raise UserError("warm_start: no training problem has gold `steps`. Add some, or set `warm_start` to null.")
+        raise UserError("warm_start: no training problem has gold `steps`. Add some, or set `warm_start.sampled`.")
     rng = random.Random(seed)
     rng.shuffle(worked)
     worked.sort(key=lambda problem: re.sub(r"[\d.]", "", "".join(problem.reference.steps)))
@@ -74,16 +106,19 @@ def choose_demonstrations(problems: Sequence[Problem], count: int, seed: int) ->
 
 
 def make_examples(prompter: Prompter, steps: StepSettings, problems: Sequence[Problem]) -> list[Example]:
-    examples: list[Example] = []
-    for problem in problems:
-        if draft := demonstration(prompter, problem, steps):
-            solution = cut_steps(draft, prompter.tokenizer, steps)
-            examples.append((prompter.encode(prompter.prompt(problem)), solution.ids, solution.policy_mask))
+    examples = list(filter(None, (as_example(prompter, steps, problem) for problem in problems)))
     if not examples:
         raise UserError("warm_start: the tools return no problem's gold results. Check them, or set it to null.")
     if dropped := len(problems) - len(examples):
         logger.warning("The warm start leaves out %d problems whose gold calls do not get their gold results.", dropped)
     return examples
+
+
+def as_example(prompter: Prompter, steps: StepSettings, problem: Problem) -> Example | None:
+    if (draft := demonstration(prompter, problem, steps)) is None:
+        return None
+    solution = cut_steps(draft, prompter.tokenizer, steps)
+    return prompter.encode_problem(problem), solution.ids, solution.policy_mask
 
 
 def demonstration(
@@ -94,6 +129,8 @@ def demonstration(
     None if one of them does not get its gold result, since the steps would then state what the policy was never shown.
     A `solution` is written in place of the gold one, with a call for each of its true calculations.
     """
+    if prompter.environments:  # only the environment knows what it would have said
+        return None
     reference = Reference("", tuple(solution)) if solution else problem.reference
     lines = steps.numbered(solution or reference.solution)
     prompt = prompter.encode(prompter.prompt(problem))

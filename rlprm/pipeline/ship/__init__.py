@@ -1,0 +1,1 @@
+"""What follows training: a policy exported, and answering new questions from a file or over HTTP."""
