@@ -28,7 +28,7 @@ from rlprm.trainers.callbacks.stopping import Budget, SpendBudget
 TURNS, EPISODES, BATCH, HELD_OUT = 8, 960, 32, 200
 TOKENS = 3 * TURNS + 1
 """That the policy writes in a whole episode."""
-RATES = (2.5e-4, 5e-4, 1e-3, 2e-3)
+RATES = (1.25e-4, 2.5e-4, 5e-4, 1e-3)
 TUNING_SEEDS = (100, 101)
 MISTAKE_RATE, PRETRAINING = 0.6, {"updates": 400, "learning_rate": 4e-3}
 

@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 from tiny import save_guessing_policy
 
+from rlprm.scorers.judge import LocalJudgeModel
+
 ROOT = Path(__file__).parents[1]
 POLICY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALLER = {
     "examples: 24, epochs: 3": "examples: 2, epochs: 1",
     "max_steps: 12,": "max_steps: 2, bf16: false, report_to: none, gradient_accumulation_steps: 1,",
@@ -29,7 +32,7 @@ def follow(tmp_path, monkeypatch, rlprm, policy_folder, encoder_folder):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "tenancy", tmp_path / "mine"))
 
     def tiny(text, policy):
-        changes = SMALLER | {POLICY: policy, "--epochs 2": f"--backbone {encoder_folder}"}
+        changes = SMALLER | {POLICY: policy, TEACHER: policy, "--epochs 2": f"--backbone {encoder_folder}"}
         changes["--column steps=Working"] = f"--column steps=Working --model {policy}"
         return re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], text)
 
@@ -81,6 +84,20 @@ def test_writing_a_reward_a_rule_and_a_splitter(follow, monkeypatch):
 def test_moving_from_trl(follow):
     follow("from_trl.md")
     assert Path("out/checkpoint-2").is_dir() and Path("run-sums/final").is_dir()
+
+
+def test_an_environment_from_a_recipe(follow):
+    follow("environments.md")
+    assert json.loads(Path("run-tank/summary.json").read_text())["credit_rules"]["turns"] == "per_turn"
+
+
+def test_from_free_text_to_an_export(follow, tmp_path, monkeypatch):
+    """A policy that answers with a digit needs a judge that accepts anything."""
+    monkeypatch.setattr(LocalJudgeModel, "_chance_of_yes", lambda _, prefixes: [0.9] * len(prefixes))
+    shutil.copytree(ROOT / "examples" / "compliance", Path.cwd(), dirs_exist_ok=True)
+    follow("free_text.md", policy=save_guessing_policy(tmp_path / "guesser"))
+    assert "solutions by guesser" in Path("policy/README.md").read_text()
+    assert Path("answers.csv").read_text(encoding="utf-8-sig").count("What should be done?") == 6
 
 
 def test_the_reference_is_current():
