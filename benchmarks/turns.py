@@ -30,7 +30,7 @@ TOKENS = 3 * TURNS + 1
 """That the policy writes in a whole episode."""
 RATES = (1.25e-4, 2.5e-4, 5e-4, 1e-3)
 TUNING_SEEDS = (100, 101)
-MISTAKE_RATE, PRETRAINING = 0.6, {"updates": 400, "learning_rate": 4e-3}
+MISTAKE_RATE, PRETRAINING = 0.6, {"updates": 400, "learning_rate": 4e-3, "embedding_scale": 25}
 
 _world = Random(0)
 MISTAKES = {

@@ -3,7 +3,7 @@
 # Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-source launch/setup.sh '.[dev,deepspeed]'
+source launch/setup.sh '.[dev,deepspeed,quantize]'
 # The vLLM extra must resolve with the pinned versions. uv reads only metadata, where pip would download gigabytes.
 pip install --quiet uv
 uv pip compile --quiet pyproject.toml --all-extras --constraints constraints.txt > /dev/null

@@ -84,11 +84,11 @@ def save_policy(folder):
     return str(folder)
 
 
-def save_guessing_policy(folder):
+def save_guessing_policy(folder, next_tokens=None):
     """A policy that is sometimes right: it writes any number of lines of "x=y", then answers with a random digit."""
     model, tokenizer = causal_model(), byte_tokenizer()
-    next_tokens = {"\n": ["x", "A:"], "x": ["="], "=": ["y"], "y": ["\n"], "A:": [" "], " ": [*digits]}
-    next_tokens |= {digit: ["<|end|>"] for digit in digits}
+    guessing = {"\n": ["x", "A:"], "x": ["="], "=": ["y"], "y": ["\n"], "A:": [" "], " ": [*digits]}
+    next_tokens = next_tokens or guessing | {digit: ["<|end|>"] for digit in digits}
     with torch.no_grad():
         model.lm_head.weight.zero_()
         # Each token has a dimension of its own, which outweighs all that the layers add.

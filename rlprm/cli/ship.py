@@ -57,7 +57,7 @@ def answer(
         from rlprm.pipeline.trained import load_trained
 
         if out:
-            check_destination(out)
+            check_destination(out := out.expanduser())
         job = load_trained(source, parse_overrides(context.args), with_data=False)
         answerer = Answerer(job, scorer_spec(prm) if prm else None)
         found = answerer.answer(answerer.shortened(problems), samples)

@@ -28,7 +28,7 @@ class PerTurn(AdditiveRule):
     def credit(self, group: Sequence[ScoredRollout]) -> list[list[float]]:
         returns = [
             [None if score is None else value for score, value in zip(own, _returns(own, self.discount), strict=True)]
-            for own in (member.scores for member in group)
+            for own in _with_idle_turns(group)
         ]
         known = [value for value in chain(*returns) if value is not None]
         if len(set(known)) < 2:
@@ -73,6 +73,19 @@ class PerToken(AdditiveRule):
         return [[min(max(score or 0.0, -self.limit), self.limit) for score in member.scores] for member in group]
 
     shaped_rewards = credit
+
+
+def _with_idle_turns(group: Sequence[ScoredRollout]) -> Values:
+    """A turn that makes no move earns 0 where another moved from its state, or giving up would cost nothing."""
+    visits = [list(zip(_states(m.rollout), m.scores, m.rollout.steps, strict=True)) for m in group]
+    played = {state for state, score, _ in chain(*visits) if score is not None}
+    return [
+        [
+            0.0 if score is None and member.is_scored and state in played and step.role != "partial" else score
+            for state, score, step in own
+        ]
+        for member, own in zip(group, visits, strict=True)
+    ]
 
 
 def _returns(rewards: Sequence[float | None], discount: float) -> list[float]:

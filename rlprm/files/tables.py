@@ -30,6 +30,7 @@ WORKBOOK_BYTES = 2_000_000_000  # unpacked
 
 _TOP_ROWS = 50  # in which the delimiter and the header are looked for
 _DELIMITERS, _NO_DELIMITER = ",;\t|", "\x1f"
+_LONE_HEADINGS = ("question", "prompt")  # a file that starts so has one column, whatever its cells hold
 _FORMULA_STARTS = tuple("=+-@\t\r'")
 _KEPT_AS_TEXT = re.compile(r'^="([^"]*)"$')  # how exports keep Excel from turning 007 into 7
 _LITERAL = re.compile(r'"[^"]*"|\\.|\[[^\]]*\]|[_*].')  # the parts of a number format that do not shape its digits
@@ -166,6 +167,8 @@ def _delimiter(text: str) -> str:
         widths = Counter(map(len, islice(filter(None, reader), _TOP_ROWS)))
         return max(((count / widths.total(), width) for width, count in widths.items() if width > 1), default=(0, 0))
 
+    if _stripped(text.lstrip().partition("\n")[0]).strip('"').lower() in _LONE_HEADINGS:
+        return _NO_DELIMITER
     best = max(_DELIMITERS, key=regularity)
     share, width = regularity(best)
     is_one_column = share <= 0.5 and width < 3 and best not in text.lstrip().partition("\n")[0]

@@ -1,6 +1,6 @@
 """Labels for sampled solutions: from completions, a judge (Med-PRM), their consensus (Qwen), or as in Fin-PRM."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
@@ -43,11 +43,13 @@ class Completer:
 
     def __init__(self, policy: FrozenPolicy, grader: Grader, completions: int, seed: int) -> None:
         self._policy, self._grader, self._completions, self._seed = policy, grader, completions, seed
-        self._known: dict[tuple[str, str, tuple[str, ...]], float] = {}
+        self._known: dict[Hashable, float | None] = {}
 
     def __call__(self, prefixes: Sequence[Prefix]) -> list[float]:
-        """A whole solution's value is its outcome."""
-        keys = [(s.problem.query.asked, s.problem.query.context, s.steps[:length]) for s, length in prefixes]
+        """A whole solution's value is its outcome. So is a prefix's, if none of its completions can be graded."""
+        keys = [
+            (s.problem.query.asked, s.problem.query.context, s.steps[:length], *_hidden(s)) for s, length in prefixes
+        ]
         new = {
             key: self._start(solution, length, (self._seed, crc32(ascii(key).encode())))
             for key, (solution, length) in zip(keys, prefixes, strict=True)
@@ -56,10 +58,10 @@ class Completer:
         groups = self._policy.complete(list(new.values()), self._completions)
         self._grader.prepare(groups)
         for key, group in zip(new, groups, strict=True):
-            grades = filter(None, (self._grader.grade_if_known(group.problem, each) for each in group.rollouts))
-            self._known[key] = fmean([grade.correct for grade in grades] or [False])
+            grades = [*filter(None, (self._grader.grade_if_known(group.problem, each) for each in group.rollouts))]
+            self._known[key] = fmean(grade.correct for grade in grades) if grades else None
         return [
-            float(solution.correct) if length == len(solution.steps) else self._known[key]
+            float(solution.correct) if length == len(solution.steps) or (value := self._known[key]) is None else value
             for key, (solution, length) in zip(keys, prefixes, strict=True)
         ]
 
@@ -69,6 +71,12 @@ class Completer:
             return Start(group, seed, Fork(0, group.rollouts[0].scorable[length - 1] + 1 if length else 0))
         query = replace(solution.problem.query, given=solution.steps[:length])
         return Start(self._policy.chains.empty_group(replace(solution.problem, query=query)), seed)
+
+
+def _hidden(solution: Solution) -> tuple[str, ...]:
+    """What tells apart episodes that read alike, such as two games with different secrets."""
+    episode = solution.sampled and solution.sampled.rollouts[0].episode
+    return (ascii(episode.session.seed),) if episode else ()
 
 
 def monte_carlo_labels(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,9 @@ def load_recipe(
 def load_data(recipe: Recipe, settings: DataSettings | None = None, with_training: bool = True) -> Datasets:
     """With an environment, its problems are checked against that, and left for it to grade."""
     data = load_datasets(settings or recipe.data, with_training)
-    return data.mapped(recipe.environments.posed) if data.all and recipe.environments else data
+    if not (data.all and recipe.environments):
+        return data
+    return data.mapped(partial(recipe.environments.posed, by_gold=any(each.is_outcome for each in recipe.rewards)))
 
 
 def sampling_inputs(recipe: Recipe) -> list[Any]:

@@ -13,7 +13,7 @@ from more_itertools import sliced, unique_everseen
 from tqdm.auto import tqdm
 
 from rlprm.config.recipe import Recipe, build_tools, grader
-from rlprm.errors import UserError
+from rlprm.errors import RunError, UserError
 from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.pipeline.loading import frozen_policy, make_prompter, plugin_sources, sampling_inputs
 from rlprm.rollout.grading import Grader
@@ -92,12 +92,22 @@ def _asked(recipe: Recipe, settings: SampledSolutions, problems: Sequence[Proble
     )
     model, instructions = load_judge_model(served, Placement()), recipe.system_prompt or SYSTEM_PROMPT
     for batch in sliced(problems, _PROBLEMS_AT_ONCE):
-        prompts = [f"{instructions}\n\n{describe(problem.query)}" for problem in batch]
+        prompts = [_as_one_message(problem, instructions) for problem in batch]
         replies = model.generate([(prompt, vote) for prompt in prompts for vote in range(settings.samples)])
+        if not all(map(any, sliced(replies, settings.samples))):  # they would be cached as unsolved
+            raise RunError(
+                "The teacher's endpoint left a problem unanswered. Check it, and `max_tokens`; then run again."
+            )
         texts = [
             [after_thinking(r.text) for r in own if r and not r.is_cut] for own in sliced(replies, settings.samples)
         ]
         yield [Group(each, "", (), tuple(map(_written, own))) for each, own in zip(batch, texts, strict=True)]
+
+
+def _as_one_message(problem: Problem, instructions: str) -> str:
+    if isinstance(own := problem.columns.get("prompt"), list):
+        return "\n\n".join([instructions, *(f"{each['role']}: {each['content']}" for each in own)])
+    return f"{instructions}\n\n{describe(problem.query)}"
 
 
 def _written(text: str) -> Rollout:

@@ -50,7 +50,7 @@ def ready_prm(
     """The spec itself if it names a scorer. Otherwise one that names the trained PRM, with its own knowledge base."""
     if spec.is_ready_made:
         return spec
-    if (folder := _kept_prm(job, spec)) is None and job.earlier:
+    if (folder := kept_prm(job, spec)) is None and job.earlier:
         logger.warning("%s holds no such PRM, so the scores may differ from any that it had.", job.earlier.path)
     folder = folder or _cached_prm(job, spec, policy)
     folder = keep_in.keep(PRMS + name, folder) if keep_in else folder
@@ -59,7 +59,7 @@ def ready_prm(
 
 def check_prm(job: LoadedRecipe, spec: PrmSpec) -> None:
     """That `ready_prm` can work, as far as that is known before any weights load."""
-    if not spec.is_ready_made and _kept_prm(job, spec):
+    if not spec.is_ready_made and kept_prm(job, spec):
         return
     spec.check()
     if spec.is_ready_made:
@@ -87,7 +87,7 @@ def _kept_warm_start(job: LoadedRecipe) -> str | None:
     return job.earlier.stages().get(WARM_START) if is_alike else None
 
 
-def _kept_prm(job: LoadedRecipe, spec: PrmSpec) -> str | None:
+def kept_prm(job: LoadedRecipe, spec: PrmSpec) -> str | None:
     """The earlier run's that was trained with these settings."""
     if not job.earlier:
         return None

@@ -1,5 +1,6 @@
 """Finding a policy's weights and settings, whether it is named as a recipe, a run, an export or a model."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,12 @@ from rlprm.config.scorers import ScorerSpec
 from rlprm.errors import UserError
 from rlprm.files.yaml import read_yaml
 from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, load_recipe
+from rlprm.pipeline.stages import check_prm, kept_prm, ready_prm
 from rlprm.runs.folder import ANSWERS, RunFolder
 from rlprm.scorers import sprm
+from rlprm.scorers.saved import SETTINGS_FILE
+
+logger = logging.getLogger(__name__)
 
 EXPORTED = "rlprm.yaml"
 """The recipe in an export."""
@@ -33,6 +38,8 @@ def load_trained(
         if not (weights := path / "final" if run.path == path.resolve() else path).is_dir():
             raise UserError(f"{run.path} has no final/ yet. Name one of its checkpoints.")
         trained: dict[str, Any] = {"model": str(weights), "warm_start": None}
+        if run.is_finished and not with_data and "system_prompt" in (summary := run.summary()):
+            trained["system_prompt"] = summary["system_prompt"]  # which its rows may have had in place of the recipe's
         if overrides.get("data.eval"):  # its training is over, and cannot be kept apart from a new set
             trained["data.split_by"] = None
         if not with_data:
@@ -55,6 +62,15 @@ def _in_export(settings: Path) -> dict[str, str]:
     return found
 
 
-def own_scorer(weights: str) -> ScorerSpec | None:
-    """The policy's SPRM head, if it has one."""
-    return ScorerSpec(path=weights) if Path(weights, sprm.FILE).is_file() else None
+def scorer_of(job: LoadedRecipe, weights: str) -> ScorerSpec | None:
+    """The recipe's PRM, as training last refreshed it; or else the policy's SPRM head, if it has one."""
+    if (spec := job.recipe.scorer) is None:
+        return ScorerSpec(path=weights) if Path(weights, sprm.FILE).is_file() else None
+    refreshed = Path(weights, "rewards", next(iter(job.recipe.prms), ""))
+    if spec.upkeep and (refreshed / SETTINGS_FILE).is_file():
+        return ScorerSpec(path=str(refreshed), placement=spec.placement)
+    if job.earlier and not (spec.is_ready_made or kept_prm(job, spec)):
+        logger.warning("%s holds no copy of its PRM, and the cache has none.", job.earlier.path)
+        return None
+    check_prm(job, spec)
+    return ready_prm(job, spec, weights)

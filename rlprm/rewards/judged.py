@@ -18,7 +18,7 @@ from rlprm.scorers.judge import CUE, NO, YES, JudgeModelSettings, load_judge_mod
 from rlprm.settings import Settings
 from rlprm.tasks.answers.extraction import after_thinking
 from rlprm.tasks.readers.plain import normalise
-from rlprm.types import Group, Problem, Query
+from rlprm.types import Group, Problem, Query, Rollout
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class RubricReward(Reward):
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         asked = [
-            (group.problem.query, after_thinking("\n".join(rollout.step_texts)), self._criteria(group.problem))
+            (group.problem.query, _said(rollout), self._criteria(group.problem))
             for group in groups
             for rollout in group.rollouts
         ]
@@ -126,6 +126,14 @@ class RubricReward(Reward):
 
 
 _CRITERIA = TypeAdapter(Criteria)
+
+
+def _said(rollout: Rollout) -> str:
+    """Without its thinking, which each of an episode's turns may have. Calls are written as prose."""
+    if not rollout.calls:
+        return rollout.response.strip()
+    turns = rollout.step_texts if rollout.episode else ["\n".join(rollout.step_texts)]
+    return "\n".join(map(after_thinking, turns))
 
 
 def _case(query: Query, response: str, criterion: Criterion) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from rlprm.rewards.base import Reward
@@ -42,8 +43,16 @@ class OutcomeReward(Grader, Reward):
         self.name, self.credit = "outcome", credit
         self._truncated, self._unparsable = truncated, unparsable
         self.judge = None if judge is None else YesNoSettings.model_validate(judge)
-        self._judge = self.judge and YesNoJudge(self.judge)
         self._verdicts: dict[_Case, bool | None] = {}
+
+    @cached_property
+    def _judge(self) -> YesNoJudge | None:
+        """On first use, so that a command that grades nothing needs no key."""
+        return self.judge and YesNoJudge(self.judge)
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        super().check(problems)
+        _ = self._judge
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
         return [self._score(group.problem, rollout) for group in groups for rollout in group.rollouts]

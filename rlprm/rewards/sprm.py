@@ -69,11 +69,12 @@ class HeadTraining(Learner):
 
     def observe(self, batch: Sequence[Judged], generation: int) -> list[dict[str, list[float]]]:
         """Classes are balanced over every rank."""
-        ranks = gather_object([[(each.verdict.scores, each.correct) for each in batch]])
+        ranks = gather_object([[(each.verdict.scores if each.verdict else (), each.correct) for each in batch]])
         first = sum(map(len, ranks[: PartialState().process_index]))
         targets = []
         for each, weights in zip(batch, step_weights([*chain(*ranks)], self._balance)[first:], strict=False):
-            at_ends, tokens = dict(zip(last_tokens(each.rollout), weights, strict=True)), range(len(each.rollout.ids))
+            ends = last_tokens(each.rollout) if each.verdict else []  # a lost episode has none
+            at_ends, tokens = dict(zip(ends, weights, strict=True)), range(len(each.rollout.ids))
             by_token = [at_ends.get(token, 0.0) for token in tokens]
             targets.append({"head_weights": by_token, "head_targets": [float(each.correct) for _ in tokens]})
         return targets

@@ -1,5 +1,6 @@
 """Sampling groups of independent rollouts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, count, islice
@@ -16,6 +17,8 @@ from rlprm.rollout.steps import Draft, StepSettings, cut_steps
 from rlprm.rollout.toolbox import Toolbox, Turn
 from rlprm.tools.environments import Session
 from rlprm.types import Fork, Group, Problem, Rollout
+
+logger = logging.getLogger(__name__)
 
 Seed = tuple[int, ...]
 
@@ -69,7 +72,7 @@ class _Attempt:
 
     def end_turn(self) -> None:
         if self.session:
-            self.session.end_turn()
+            self.session.end_turn(self.draft.calls)
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,8 @@ class Chains:
         for prompter, own in map_reduce(attempts, attrgetter("prompter")).items():
             self._take_turns(backend, prompter.toolbox, own)
         rollouts = list(map(self._finish, attempts))
-        for environment, sessions in map_reduce(_sessions(attempts), attrgetter("environment")).items():
-            environment.review(sessions)
+        if faults := [each.episode.fault for each in rollouts if each.episode and each.is_lost]:
+            logger.warning("The environment lost %d of %d episodes: %s.", len(faults), len(rollouts), faults[0])
         return rollouts
 
     def empty_group(self, problem: Problem) -> Group:
@@ -144,10 +147,6 @@ class Chains:
         return replace(rollout, fork=attempt.start.fork, episode=episode)
 
 
-def _sessions(attempts: Sequence[_Attempt]) -> list[Session]:
-    return [each.session for each in attempts if each.session]
-
-
 @dataclass(frozen=True)
 class FrozenPolicy:
     """A policy that is sampled from and never trained."""
@@ -177,9 +176,13 @@ class FrozenPolicy:
             self.backend.forget()
 
     def _afresh(self, starts: Sequence[Start]) -> list[Rollout]:
-        """In an earlier batch's cache, every prompt's row would grow as long as those of the few that go on."""
+        """In an earlier batch's cache, every prompt's row would grow as long as those of the few that go on.
+
+        An environment's instances are let go, for the next batch to use.
+        """
         self.forget()
-        return self.chains.complete(self.backend, starts)
+        rollouts = self.chains.complete(self.backend, starts)
+        return [replace(r, episode=replace(r.episode, environment=None)) if r.episode else r for r in rollouts]
 
     def at(self, temperature: float) -> "FrozenPolicy":
         sampling = replace(self.chains.sampling, temperature=temperature)

@@ -59,16 +59,14 @@ class Environments:
             raise UserError(f"Problem '{problem.id}' must name an environment in its `{_ROUTE}` column. {advice}")
         return self._by_name[name]
 
-    def posed(self, problems: Sequence[Problem]) -> list[Problem]:
-        """Checked, and where there is no gold answer, left for the environment's reward to grade."""
+    def posed(self, problems: Sequence[Problem], by_gold: bool = False) -> list[Problem]:
+        """Checked, and left for `get_reward` to grade, unless answers are to be graded `by_gold` and they have one."""
         for problem in problems:
             environment = self.of(problem)
             with naming(f"Problem '{problem.id}'"):
                 environment.check(self._row(problem))
         return [
-            each
-            if each.reference.answer or REWARD not in self.of(each).methods
-            else replace(each, reference=_BY_REWARD)
+            each if (by_gold and each.reference.answer) or REWARD not in self.of(each).methods else _by_reward(each)
             for each in problems
         ]
 
@@ -86,11 +84,14 @@ class Environments:
 
     def _row(self, problem: Problem) -> dict[str, Any]:
         """A row of TRL's reaches `reset` as it is."""
-        row = problem.columns if "prompt" in problem.columns else problem.row
+        row = problem.columns if "prompt" in problem.columns or not problem.query.question else problem.row
         return {name: value for name, value in row.items() if name != _ROUTE or None in self._by_name}
 
 
-_BY_REWARD = Reference(SOLVED)
+def _by_reward(problem: Problem) -> Problem:
+    """Any gold answer becomes a column like another, for `reset` and reward functions to read."""
+    gold = {} if "prompt" in problem.columns else {key: problem.row[key] for key in {"answer"} & problem.row.keys()}
+    return replace(problem, reference=Reference(SOLVED), columns={**gold, **problem.columns})
 
 
 def observed(problem: Problem, observation: str) -> Problem:

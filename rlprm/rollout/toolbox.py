@@ -29,6 +29,7 @@ Found = tuple[int, Call]
 """A call that is yet to run, and the character at which it starts in its turn."""
 
 _ASK = [{"role": "user", "content": "?"}]
+_OWN_TAGS = ("result", "think", "answer")
 _STAND_IN = "stand_in_tool"
 _CLAUSE_START = re.compile(r".*[\n=:]\s*|\s*", re.DOTALL)
 _JSON_CALL = re.compile(
@@ -270,7 +271,9 @@ class Toolbox:
         self.dialect = self._choose_dialect(template_options)
         # Runs of spaces are added tokens in some vocabularies, and are harmless.
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
-        self._markup = re.compile("|".join([*map(re.escape, added), r"</?[A-Za-z_][\w.-]*>"]))
+        # Other tags are left alone, since a page's or a program's may have to be quoted back.
+        tags = {*_OWN_TAGS, *self.tools, *re.findall(r"</([A-Za-z_][\w.-]*)>", str(tokenizer.chat_template))}
+        self._markup = re.compile("|".join([*map(re.escape, added), *(f"</?{re.escape(tag)}>" for tag in tags)]))
 
     def most_added_tokens(self, counts_output: bool) -> int:
         """Beyond the limit on a completion's length."""

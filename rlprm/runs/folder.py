@@ -197,7 +197,9 @@ def write_card(folder: Path, title: str, base: str, facts: Mapping[str, object],
     sections = [
         f"---\n{dump_yaml(metadata | ({'base_model': base} if shareable(base) == base and '/' in base else {}))}---",
         f"# {title}",
-        "\n".join(f"- {name}: {markdown_literal(str(value))}" for name, value in rows.items() if value),
+        "\n".join(
+            f"- {markdown_literal(name)}: {markdown_literal(str(value))}" for name, value in rows.items() if value
+        ),
         f"## Use\n\n```python\n{usage}\n```",
         f"## Limits\n\n{limits}",
     ]

@@ -1,7 +1,6 @@
 """Environments as TRL defines them: `reset` begins an episode, public methods are tools, and `get_reward` scores it."""
 
 import inspect
-import logging
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,19 +13,16 @@ from zlib import crc32
 
 import numpy as np
 
-from rlprm.errors import RunError, UserError
+from rlprm.errors import UserError
 from rlprm.plugins import name_of
 from rlprm.tools.base import Tool
 from rlprm.tools.running import run_within
-from rlprm.types import Query
-
-logger = logging.getLogger(__name__)
+from rlprm.types import Call, Query
 
 REWARD, TURN_REWARD = "get_reward", "get_turn_reward"
 _RESERVED = ("reset", REWARD, TURN_REWARD)
 _REFUSALS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, AssertionError)
 """What a bad move or argument raises. The policy is shown these, as in TRL. Any other error is the environment's."""
-_PATIENCE = 3  # batches in a row that lose every episode
 
 Forking = Literal["replay", "copy"]
 
@@ -76,7 +72,6 @@ class Environment:
             raise UserError(f"The environment '{self.name}' has no `reset`. Add `def reset(self, **row)`.")
         self.tools = [Method(first, name) for name in self.methods if name not in _RESERVED]
         self._reset = inspect.signature(first.reset)
-        self._lost_batches: int | None = None  # until one has not been
 
     def check(self, row: Mapping[str, Any]) -> None:
         try:
@@ -86,17 +81,6 @@ class Environment:
                 f"{self.name}.reset cannot be called: {error}. It must take `**kwargs`, and may ask for: "
                 f"{', '.join(row)}."
             ) from None
-
-    def review(self, sessions: Sequence["Session"]) -> None:
-        """A batch's lost episodes are reported. If it is all that ever happens, the run stops."""
-        if not (faults := [each.fault for each in sessions if each.fault]) or len(faults) < len(sessions):
-            self._lost_batches = 0
-        elif self._lost_batches is None or self._lost_batches + 1 >= _PATIENCE:
-            raise RunError(f"Every episode of {self.name} fails: {faults[0]}. Mend it, then run or resume.")
-        else:
-            self._lost_batches += 1
-        if faults:
-            logger.warning("%s lost %d of %d episodes: %s.", self.name, len(faults), len(sessions), faults[0])
 
 
 @dataclass
@@ -116,7 +100,7 @@ class Session:
     """One episode, on an instance of its own. After a `fault`, nothing more is asked of that instance."""
 
     def __init__(self, environment: Environment, row: Mapping[str, Any], seed: object) -> None:
-        self.environment, self._row, self._seed = environment, row, seed
+        self.environment, self._row, self.seed = environment, row, seed
         self.instance: Any = None
         self.fault: str | None = None
         self.observation: str | None = None
@@ -124,6 +108,7 @@ class Session:
         self._turns: list[_Turn] = []
         self._turn = _Turn()
         self._as_reset: Any = None
+        self._is_copy = False
 
     def begin(self) -> Self:
         environment = self.environment
@@ -139,12 +124,12 @@ class Session:
 
     def fork(self, turns: int) -> "Session":
         """Another episode, which has taken the first of this one's turns."""
-        branch = Session(self.environment, self._row, self._seed)
+        branch = Session(self.environment, self._row, self.seed)
         if self._as_reset is None:
             branch.begin()
         else:
             branch.instance, branch._as_reset = self._copied(self._as_reset), self._as_reset
-            branch.observation = self.observation
+            branch.observation, branch._is_copy = self.observation, True
         for turn in self._turns[:turns]:
             for move in () if branch.fault else turn.moves:
                 with suppress(*_REFUSALS):
@@ -154,7 +139,7 @@ class Session:
         if not branch.fault and self.observation is not None and said != expected:
             raise UserError(
                 f"{self.environment.name} answered the same moves in another way, so its episodes cannot be forked. "
-                "Seed it from its row or from `random`; set `fork: copy` if `copy.deepcopy` copies all its state; or "
+                "Seed it from its row; set `fork: copy` if `copy.deepcopy` copies all its state; or "
                 "do without trees and Monte-Carlo labels."
             )
         return branch
@@ -167,7 +152,12 @@ class Session:
     def turn_rewards(self) -> tuple[float | None, ...]:
         return tuple(turn.reward for turn in self._turns)
 
-    def end_turn(self) -> None:
+    def end_turn(self, calls: Sequence[Call] = ()) -> None:
+        """A call that timed out in a thread of its own is still running, and could not say so itself."""
+        if late := {call.tool for call in calls if call.failure == "timeout"} & {
+            t.name for t in self.environment.tools
+        }:
+            self.fault = self.fault or f"{min(late)}: it did not return"
         self._turn.reward = self._reward(TURN_REWARD) if self._turn.moves else None
         self._turns.append(self._turn)
         self._turn = _Turn()
@@ -177,7 +167,7 @@ class Session:
 
     def release(self) -> None:
         """Once nothing can read the instance any more."""
-        if not self.fault and (self._as_reset is None or not self.environment.idle):
+        if not (self.fault or self._is_copy):
             self.environment.idle.append(self.instance)
 
     @contextmanager
@@ -198,7 +188,7 @@ class Session:
     def seeded(self) -> Iterator[None]:
         """So that a group's rollouts draw the same task, and a replay draws what its trunk drew."""
         states = random.getstate(), np.random.get_state()
-        seed = crc32(ascii([self._seed, len(self._turns), len(self._turn.moves)]).encode())
+        seed = crc32(ascii([self.seed, len(self._turns), len(self._turn.moves)]).encode())
         random.seed(seed)
         np.random.seed(seed)
         try:

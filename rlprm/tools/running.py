@@ -65,7 +65,10 @@ def run_within(work: Work, seconds: float) -> Any:
             outcome.set_exception(error)
 
     (_run_with_timer if current_thread() is main_thread() else _run_in_thread)(keep, seconds)
-    return outcome.result(timeout=0)
+    try:
+        return outcome.result(timeout=0)
+    finally:
+        outcome = Future()  # or an error's traceback would form a cycle, and keep all its callers' variables alive
 
 
 def _checked(call: Call, tools: Mapping[str, Tool]) -> Call:

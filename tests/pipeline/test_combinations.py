@@ -28,7 +28,10 @@ def cells():
 
 
 def test_the_table_has_every_preset():
-    assert {reward for reward, _, _ in cells()} == {path.stem for path in (BUNDLED / "rewards").glob("*.yaml")}
+    of_environments = {"environment", "turns"}
+    assert {reward for reward, _, _ in cells()} | of_environments == {
+        path.stem for path in (BUNDLED / "rewards").glob("*.yaml")
+    }
 
 
 @pytest.mark.parametrize(("reward", "setup", "cell"), cells())
@@ -37,6 +40,9 @@ def test_each_cell(recipe, rlprm, encoder_folder, policy_folder, reward, setup, 
         "grounded_prm": {"prm": {"training": {"backbone": encoder_folder, "traces": 16}}},
         "report_prm": {"prm": {"labels": {"method": "corruptions"}}},
         "judge": {"prm": {"judge": {"model": policy_folder, "max_tokens": 2}}},
+        "rubric": {"options": {"model": policy_folder, "max_tokens": 2, "criteria": ["Is brief"]}},
+        "teacher": {"options": {"model": policy_folder}},
+        "reward_model": {"options": {"model": policy_folder}},
         "ranker": {"options": {"model": policy_folder, "max_tokens": 2}},
     }
     flags = ["--rewards", json.dumps([{"preset": reward, **tiny.get(reward, {})}]), *SETUPS[setup].split()]

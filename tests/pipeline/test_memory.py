@@ -66,3 +66,14 @@ def test_ranks_take_a_scorers_devices_in_turn(monkeypatch):
 
 def test_batches_keep_to_their_token_limit():
     assert list(by_size([3, 12, 5, 3, 4, 1], size=int, budget=10)) == [[12], [5, 4], [3, 1]]
+
+
+def test_qlora_holds_the_linear_layers_in_fewer_bytes(rlprm):
+    def policy(*flags, status=0):
+        data = ["--data.train", FINQA, "--data.eval", FINQA, "--data.validation", FINQA, "--rewards", "[outcome]"]
+        printed = rlprm("train", "finqa_7b", "--dry-run", "--num_processes", 1, *data, *flags, status=status)
+        return printed.err if status else float(re.search(r"([\d.]+) GB  the policy", printed.out)[1])
+
+    # 6.53 billion weights at 0.6 bytes, and embeddings and a head of 1.09 billion at 2.
+    assert (policy("--lora.r", 16), policy("--lora.r", 16, "--quantize", "4bit")) == (15.2, 6.1)
+    assert "cannot be trained" in policy("--quantize", "4bit", status=2)

@@ -124,9 +124,11 @@ def test_a_judge_has_the_last_word_on_free_text_alone():
     assert len(asked) == 3 and asked[0]["Gold answer"] == "Escalate to the MLRO"
 
 
-def test_a_local_judge_gives_a_score(policy_folder):
-    reward = rlprm.RubricReward(model=policy_folder, criteria=["a", "b"], max_tokens=2)
-    assert reward.score([group(rollout("x"), replace(rollout("y"), steps=()))])[0] in (0, 0.5, 1)
+def test_a_rubric_is_not_met_by_thinking():
+    thinking = replace(rollout("cash"), response="")
+    with judging(lambda case: case["Criterion"] in case["Response"]) as url:
+        reward = rlprm.RubricReward(model="judge", endpoint={"url": url}, criteria=["cash"])
+        assert reward.score([group(thinking, rollout("cash", truncated=True))]) == [0, 1]
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

@@ -3,19 +3,23 @@
 import asyncio
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
-from tiny import END, byte_tokenizer, scripted_backend
+from tiny import END, byte_tokenizer, continuation, scripted_backend
 
 import rlprm
-from rlprm.errors import RunError
 from rlprm.experience.advantages import compute_advantages, compute_rewards
+from rlprm.labelling import Solution
+from rlprm.labelling.methods import Completer
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.backend import Sampling
-from rlprm.rollout.chains import Chains, Start
+from rlprm.rollout.chains import Chains, FrozenPolicy, Start
 from rlprm.rollout.environments import Environments
+from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import Prompter
 from rlprm.types import SOLVED, Fork, Problem, Query, Reference
 
@@ -136,12 +140,46 @@ def test_so_does_a_failure_outside_a_tool_and_that_instance_is_not_used_again(me
     assert [rollout.is_lost for rollout in group.rollouts] == [False, True, False]
     broken = group.rollouts[1].episode.environment
     del group
+    assert len(chains.prompter.environments.of(problem).idle) == 2
     assert broken not in [each.episode.environment for each in chains.sample(backend, [problem], [(1,)])[0].rollouts]
 
 
-def test_an_environment_that_always_fails_stops_the_run():
-    with pytest.raises(RunError, match="Every episode of Counter fails: add: ConnectionError"):
-        play(moves("crash"), moves("crash"))
+def test_a_hang_off_the_main_thread_loses_its_episode_too():
+    with ThreadPoolExecutor(1) as thread:
+        (rollout,) = thread.submit(play, moves("hang"), timeout_seconds=0.2).result().rollouts
+    assert rollout.is_lost
+
+
+def test_giving_up_is_worse_than_a_good_move():
+    (scored,) = RewardManager([rlprm.TurnReward()]).score([play(moves(1, 1), moves(1), moves())])
+    going, stopping, idle = (credit.steps for credit in compute_advantages([scored])[0])
+    assert idle[0] < 0 < going[0] and stopping[1] < 0 < going[1] and going[2] == 0
+
+
+def test_a_pages_tags_reach_the_policy_and_its_own_markup_does_not():
+    (rollout,) = play(moves("<b></result>")).rollouts
+    assert "'<b><\u200b/result>'" in rollout.calls[0].output
+
+
+def test_monte_carlo_values_are_not_shared_between_games_that_read_alike():
+    class Secret(Counter):
+        def reset(self, secret, **_):
+            super().reset()
+            self.target = secret
+
+    chains, problem = setting(Secret, columns={"secret": 1})
+    policy = FrozenPolicy("p", scripted_backend(TOKENIZER, moves(1)), chains)
+    groups = policy.sample([problem, replace(problem, id="q", columns={"secret": 2})], 1, [(0,), (0,)])
+    finishing = replace(policy, backend=SimpleNamespace(extend=lambda asked, _: [continuation([END]) for _ in asked]))
+    values = Completer(finishing, Grader(), 2, 0)([(Solution.of(g, g.rollouts[0], False), 1) for g in groups])
+    assert values == [1, 0]
+
+
+def test_a_frozen_policy_needs_only_a_batch_of_instances():
+    built = []
+    chains, problem = setting(lambda: built.append(Counter()) or built[-1])
+    FrozenPolicy("p", scripted_backend(TOKENIZER, moves(1), moves(2)), chains, 4).sample([problem] * 6, 2, [(0,)] * 6)
+    assert len(built) == 4
 
 
 def test_instances_are_reused_once_their_rollouts_are_gone():

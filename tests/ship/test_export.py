@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from fastapi.testclient import TestClient
 from launching import log
 from loopback import stand_in
 from tiny import byte_tokenizer, save_guessing_policy
+from transformers.utils.hub import cached_file
 
-from rlprm.pipeline.ship.answers import Answerer
+from rlprm.pipeline.ship.answers import Answerer, write_answers
 from rlprm.pipeline.ship.chat import make_chat_app
+from rlprm.pipeline.train import provenance
 from rlprm.pipeline.trained import load_trained
 from rlprm.serving import Limits
 
@@ -68,7 +71,11 @@ def test_an_export_stands_alone_and_answers_as_its_run_did(run, rlprm, tmp_path,
     assert "accuracy" in rlprm("eval", moved, "--data", "held_out.jsonl", "--samples", 0).out.lower()
 
 
-def test_what_would_lose_or_mix_up_work_is_refused(run, rlprm):
+def test_what_would_lose_or_mix_up_work_is_refused(run, rlprm, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "is in use" in rlprm("export", run, "--out=~/base", status=2).err
+    rlprm("eval", run, "--samples", 0, "--output_dir", "measured")
+    assert "is no run" in rlprm("export", "measured", "--out", "export", status=2).err
     assert "is no run" in rlprm("export", "base", "--out", "export", status=2).err
     assert "is in use" in rlprm("export", run, "--out", "base", status=2).err
     assert "exists already" in rlprm("answer", run, "new.csv", "--out", "new.csv", status=2).err
@@ -104,6 +111,44 @@ def test_answers_have_step_scores_and_evidence_and_stay_text_in_a_spreadsheet(gu
     assert (first["question"], first["context"], second["question"]) == ("'=1+2", "Cash | 5", 'Why "so"?')
     assert re.match(r"1\. .* \[0\.\d\d\]", first["steps"]) and "[xy] x=y" in first["evidence"]
     assert first["answer"].isdigit() and 0 < float(first["lowest_score"]) < 1
+
+
+def test_a_run_on_its_own_prompts_with_all_weights_a_calculator_and_an_sprm_head(rlprm, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(
+        "import rlprm\nclass Strict(rlprm.OutcomeReward):\n    def __init__(self, bonus): super().__init__()"
+    )
+    prompt = [{"role": "system", "content": 'Say "```" never.'}, {"role": "user", "content": "Why?"}]
+    Path("rows.jsonl").write_text(json.dumps({"prompt": prompt, "answer": 1}))
+    chain = {"\n": ["-"], "-": ["2"], "2": ["/"], "/": ["7"], "7": ["="]}
+    fields = {"model": save_guessing_policy(tmp_path / "divider", chain), "lora": None, "data": {"train": "rows.jsonl"}}
+    fields |= {"tools": {"use": "calculator", "format": "equations", "max_turns": 2}}
+    fields["rewards"] = [{"use": "mine.py:Strict", "options": {"bonus": 1}}, "sprm"]
+    fields["trainer"] = {"max_steps": 1, "max_completion_length": 24, "bf16": False, "report_to": "none"}
+    Path("own.yaml").write_text(json.dumps(fields))
+    rlprm("train", "own.yaml", "--output_dir", "run")
+    rlprm("export", "run", "--out", "export")
+    assert 'Say "```" never.' in Path("export/rlprm.yaml").read_text()
+    assert snippet_answers("export", ["Why?"])[0].startswith("-2/7= -0.28571\n" * 2)
+    Path("new.csv").write_text("Question\nIs it A; B; or C?\nIn 2019, 2020, and 2021, what?\n")
+    answers = list(map(json.loads, rlprm("answer", "export", "new.csv").out.splitlines()))
+    assert [each["question"] for each in answers] == ["Is it A; B; or C?", "In 2019, 2020, and 2021, what?"]
+    assert answers[0]["steps"][0]["text"] == "-2/7 = -0.28571" and 0 < answers[0]["lowest_score"] < 1
+
+
+def test_a_hub_models_revision_is_its_commit(tmp_path, monkeypatch):
+    (repository := tmp_path / "models--owner--name" / "refs").mkdir(parents=True)
+    (repository / "main").write_text(commit := "5" * 40)
+    (snapshot := repository.parent / "snapshots" / commit).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    monkeypatch.setattr(provenance, "cached_file", partial(cached_file, cache_dir=tmp_path, local_files_only=True))
+    assert provenance.revision_of("owner/name") == commit
+
+
+def test_a_negative_answer_is_a_number_in_a_spreadsheet(tmp_path):
+    row = {"id": "a", "question": "-1?", "answer": "-12.5", "lowest_score": None, "steps": [], "context": ""}
+    write_answers([row | {"cut_off": False}], tmp_path / "out.csv")
+    assert "a,'-1?,-12.5," in (tmp_path / "out.csv").read_text()
 
 
 def test_the_chat_endpoint(guesser):
@@ -168,6 +213,7 @@ def test_a_warm_start_that_finds_no_solution_says_so(monkeypatch, rlprm, tmp_pat
     assert "Name a stronger `teacher`" in warm_start_examples(monkeypatch, rlprm, tmp_path, {}, *flags, status=2)
 
 
+@pytest.mark.slow
 def test_qlora_trains_and_exports_the_weights_that_it_trained_on(recipe, rlprm):
     pytest.importorskip("bitsandbytes")
     Path("held_out.jsonl").write_text('{"question": "Why?", "answer": 1}\n{"question": "How so?", "answer": 1}\n')

@@ -10,6 +10,7 @@ from launching import log, summary
 from tiny import byte_tokenizer, causal_model
 
 import rlprm
+from rlprm.errors import RunError
 from rlprm.files.yaml import dump_yaml
 from rlprm.rollout.backend import Continuation, SharedBackend
 from rlprm.tasks.ledger import ACCOUNTS, CLOSED, Ledger
@@ -77,11 +78,28 @@ def test_lost_episodes_are_counted_and_left_out(tmp_path, kind):
             return super().reset(seed)
 
     rows = [{"seed": seed} for seed in range(2)]
-    trainer = trainer_of(tmp_path, factory=lambda: Flaky(2), kind=kind, rows=rows, eval_dataset=rows)
+    trainer = trainer_of(
+        tmp_path, [rlprm.SprmReward()], factory=lambda: Flaky(2), kind=kind, rows=rows, eval_dataset=rows
+    )
     train(trainer)
     row, measured = trainer.state.log_history[0], trainer.evaluate()
     assert row["lost_episodes"] == 4 and row["accuracy"] == row["rewards/Flaky/mean"] > 0
     assert (measured["eval_accuracy"], measured["eval_ungraded"]) == (1, 1)
+    with pytest.raises(RunError, match="loses every episode: reset: OSError: no route"):
+        trainer_of(tmp_path, factory=Flaky, kind=kind, rows=rows[1:]).train()
+
+
+def test_a_rows_columns_are_the_environments_and_no_gold_answer(tmp_path):
+    class Exact(Ledger):
+        def reset(self, instruction, target):
+            return super().reset(target)
+
+    rows = [{"instruction": "Go", "target": 3}]
+    trainer = trainer_of(tmp_path, factory=lambda: Exact(1), rows=rows, eval_dataset=rows)
+    assert trainer.evaluate()["eval_accuracy"] == 1
+    assert "<post>account</post>" in TOKENIZER.decode(trainer.sample(trainer.problems, 1)[0].prompt_ids)
+    rows = [{"prompt": "Go", "answer": "3"}, {"question": "Go", "answer": "3"}]
+    assert trainer_of(tmp_path, rows=rows, eval_dataset=rows).evaluate()["eval_accuracy"] == 1
 
 
 def test_rollout_func_is_refused_with_the_way_to_do_the_same(tmp_path):

@@ -1,8 +1,10 @@
 """Answering questions that have no gold answers, with each step's score and evidence."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from rlprm.files.tables import table_text
 from rlprm.knowledge.contexts import with_excerpts
 from rlprm.models.loading import load_config
 from rlprm.pipeline.loading import LoadedRecipe, frozen_policy
-from rlprm.pipeline.stages import check_prm, ready_prm, starting_policy
-from rlprm.pipeline.trained import own_scorer
+from rlprm.pipeline.stages import starting_policy
+from rlprm.pipeline.trained import scorer_of
 from rlprm.search.base import Method, ScoredStep, SearchResult, SearchSettings
 from rlprm.search.engine import Engine
 from rlprm.types import Problem
@@ -33,10 +35,8 @@ class Answerer:
             raise UserError(
                 "This policy acts in an environment, and answers no questions. Measure it with `rlprm eval`."
             )
-        if own := None if scorer else recipe.scorer:
-            check_prm(job, own)
         weights = starting_policy(job)
-        scorer = scorer or (ready_prm(job, own, weights) if own else own_scorer(weights))
+        scorer = scorer or scorer_of(job, weights)
         self._engine = Engine(frozen_policy(recipe, weights, job.tools), scorer.open() if scorer else None, recipe.seed)
         self._config = load_config(weights, recipe.trainer.get("trust_remote_code", False))
         self.chains = self._engine.policy.chains
@@ -111,4 +111,6 @@ def _cells(answer: Answer) -> list[Any]:
     ]
     evidence = [f"{n}. [{each['id']}] {each['text']}" for n, step in numbered for each in step["evidence"]]
     cells = answer | {"steps": "\n".join(steps), "evidence": "\n".join(evidence)}
+    if re.fullmatch(r"-\d+(\.\d+)?", cells["answer"] or ""):  # as text, it would be taken for a formula
+        cells["answer"] = Decimal(cells["answer"])
     return [cells[column] for column in _COLUMNS]

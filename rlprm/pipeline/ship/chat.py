@@ -94,7 +94,9 @@ def make_chat_app(answerer: Answerer, name: str, limits: Limits, token: str = ""
 
 
 def _answer_all(answerer: Answerer, asked: Sequence[_Asked]) -> list[Answer]:
-    """Requests that sample alike share a batch. All use of the tokenizer is on this one thread."""
+    """Greedy requests share a batch, as do any with the same seed and settings.
+
+    All use of the tokenizer is on this one thread."""
     found: dict[int, Answer] = {}
     for options, places in map_reduce(range(len(asked)), lambda place: asked[place].options).items():
         problems = [_problem(answerer, asked[place].body, dict(options).get("max_tokens")) for place in places]

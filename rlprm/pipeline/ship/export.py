@@ -14,15 +14,15 @@ from rlprm.errors import UserError, writing
 from rlprm.files.yaml import dump_yaml
 from rlprm.knowledge.base import load_knowledge
 from rlprm.models.loading import base_of_adapter, merged_policy
-from rlprm.pipeline.loading import NO_DATA, LoadedRecipe, make_chains
+from rlprm.pipeline.loading import NO_DATA, make_chains
 from rlprm.pipeline.ship.card import write_export_card
-from rlprm.pipeline.stages import check_prm, ready_prm
 from rlprm.pipeline.train.provenance import base_of, revision_of
-from rlprm.pipeline.trained import EXPORTED, load_trained, own_scorer
+from rlprm.pipeline.trained import EXPORTED, load_trained, scorer_of
 from rlprm.rollout.chains import Chains
-from rlprm.runs.folder import RunFolder
+from rlprm.runs.folder import ANSWERS, RunFolder
 from rlprm.runs.storage import staged
 from rlprm.scorers import sprm
+from rlprm.tasks.answers import CheckerSettings
 
 _PROMPTING = {"seed", "system_prompt", "steps", "tools", "environment"}
 _SAMPLING = (
@@ -34,35 +34,30 @@ _SAMPLING = (
     "chat_template_kwargs",
     "trust_remote_code",
 )
+_OF_TRAINING = ("recent.jsonl", "upkeep.json", "checkpoint-*", "rewards", "*.pt", "*.pth", "training_args.bin")
+_OF_AN_ADAPTER = ("adapter_*", "README.md")
 _READING = {"evidence", "max_context_chars"}
 
 
 def export(source: str, out: Path, dtype: str = "float32") -> str:
     """`source` is a finished run, or a folder of weights in one. Returns the report for the terminal."""
-    if out.is_file() or (out.is_dir() and any(out.iterdir())):
+    place, run = out.expanduser().resolve(), RunFolder.around(Path(source).expanduser())
+    if place == Path.cwd() or place.is_file() or (place.is_dir() and any(place.iterdir())):
         raise UserError(f"{out} is in use. Choose another --out.")
-    if RunFolder.around(Path(source).expanduser()) is None:
-        raise UserError(f"{source} is no run. Name a run's folder, or its final/, best/ or a checkpoint.")
+    if run is None or (run.path / ANSWERS).exists():
+        raise UserError(f"{source} is no run of training. Name one's folder, or its final/, best/ or a checkpoint.")
     job = load_trained(source, {}, with_data=False)
-    assert job.earlier is not None
-    recipe, summary = job.recipe, job.earlier.summary() if job.earlier.is_finished else {}
-    scorer = _scorer(job)
+    recipe, summary = job.recipe, run.summary() if run.is_finished else {}
+    scorer = scorer_of(job, recipe.model)
     model = merged_policy(recipe.model, _pinned(recipe, summary.get("base_model")), dtype)
     chains = make_chains(recipe, job.tools, model)
-    with writing(out, "Choose another --out."), staged(out.expanduser().resolve()) as folder:
+    with writing(out, "Choose another --out."), staged(place) as folder:
         _save_policy(model, chains, folder)
         settings = _Bundle(folder, is_exact=dtype == "float32").settings(recipe, scorer)
         (folder / EXPORTED).write_text(dump_yaml(settings), encoding="utf-8")
-        write_export_card(folder, job.earlier, Path(recipe.model).name, chains, has_prm=scorer is not None)
+        write_export_card(folder, run, Path(recipe.model).name, chains, has_prm=scorer is not None)
     lines = [f"Exported to {out}. Next: rlprm answer {out} questions.csv --out answers.csv"]
     return "\n".join(lines + ["The run has no PRM, so steps get scores only with --prm."] * (scorer is None))
-
-
-def _scorer(job: LoadedRecipe) -> ScorerSpec | None:
-    if spec := job.recipe.scorer:
-        check_prm(job, spec)
-        return ready_prm(job, spec, job.recipe.model)
-    return own_scorer(job.recipe.model)
 
 
 def _pinned(recipe: Recipe, recorded: dict[str, Any] | None) -> dict[str, Any]:
@@ -72,7 +67,7 @@ def _pinned(recipe: Recipe, recorded: dict[str, Any] | None) -> dict[str, Any]:
         return options
     if not Path(base := base_of(recipe.model)).is_dir():
         return options | {"revision": recorded["revision"]}
-    if revision_of(base, {}) != recorded["revision"]:
+    if revision_of(base) != recorded["revision"]:
         raise UserError(f"The weights in {base} have changed since the run began. Restore them.")
     return options
 
@@ -111,7 +106,9 @@ class _Bundle:
                 self._plugin(use) if isinstance(use, str) else {k: self._plugin(v) for k, v in use.items()}
             )
         checkers = [spec.options for spec in recipe.rewards if spec.is_outcome][:1] or [{}]
-        checker = {key: value for key, value in checkers[0].items() if key != "judge"}
+        checker = {key: value for key, value in checkers[0].items() if key in CheckerSettings.model_fields}
+        if (judge := checkers[0].get("judge")) and not Path(judge["model"]).exists():
+            checker["judge"] = judge
         fields["rewards"] = [{"name": "outcome", "use": "rlprm:OutcomeReward", "options": checker}]
         if scorer:
             fields["rewards"].append({"name": "prm", "prm": self._scorer(scorer, recipe.model)})
@@ -130,7 +127,14 @@ class _Bundle:
         return fields | ({} if is_own else {"knowledge": self._knowledge(spec.knowledge, "prm_knowledge.jsonl")})
 
     def _model(self, name: str) -> str:
-        return shutil.copytree(name, self._folder / "prm").name if Path(name).is_dir() else name
+        """A judge's or an SPRM's adapter is merged, since it names its base by a path."""
+        if not Path(name).is_dir():
+            return name
+        is_adapter, copy = base_of_adapter(name), self._folder / "prm"
+        shutil.copytree(name, copy, ignore=shutil.ignore_patterns(*_OF_TRAINING, *_OF_AN_ADAPTER * bool(is_adapter)))
+        if is_adapter:
+            merged_policy(name, {}, "float32").save_pretrained(copy)
+        return copy.name
 
     def _knowledge(self, source: str | None, name: str) -> str | None:
         if source:

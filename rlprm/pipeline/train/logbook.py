@@ -12,11 +12,11 @@ from typing import Any
 
 from accelerate import PartialState
 
-from rlprm.config.recipe import Recipe, algorithm, hub_options, trackers
+from rlprm.config.recipe import Recipe, algorithm, trackers
 from rlprm.errors import UserError
 from rlprm.metrics.estimates import wilson_interval
 from rlprm.pipeline.loading import LoadedRecipe
-from rlprm.pipeline.train.provenance import base_of, file_digests, problem_digests, revision_of
+from rlprm.pipeline.train.provenance import origins, problem_digests
 from rlprm.runs.folder import PREDICTIONS, PRM_CHECK, RunFolder, shareable, write_card
 from rlprm.runs.ranks import on_main
 from rlprm.runs.storage import write_text
@@ -68,6 +68,7 @@ class Logbook(ExitStack):
     def __init__(self, job: LoadedRecipe, knowledge: Sequence[Passage] = ()) -> None:
         super().__init__()
         self._job, self._digests = job, problem_digests(job.data, knowledge)
+        self._origins: dict[str, Any] = {}
         self.is_main = PartialState().is_main_process
 
     def open(self, may_change: Sequence[str]) -> tuple[str | None, int]:
@@ -83,11 +84,8 @@ class Logbook(ExitStack):
 
     def start_tracking(self) -> Tracker:
         """For the first rank, once nothing is left that could keep the run from starting."""
-        recipe, self._wandb, base = self._job.recipe, None, base_of(self._job.recipe.model)
-        self._origins: dict[str, Any] = {
-            "base_model": {"name": base, "revision": revision_of(base, hub_options(recipe))}
-        }
-        self._origins |= {"data_files": file_digests(recipe.data), "data_digests": self._digests}
+        recipe, self._wandb = self._job.recipe, None
+        self._origins = self._origins or origins(recipe, self._job.data)
         if "wandb" in trackers(recipe):
             name, config = recipe.trainer.get("run_name") or self.folder.path.name, recipe.model_dump(mode="json")
             self._wandb = self.enter_context(start_wandb(self.folder, recipe.wandb, name, config))
@@ -95,7 +93,7 @@ class Logbook(ExitStack):
 
     def handover(self) -> dict[str, Any]:
         """For `stateful_callbacks` in a checkpoint's trainer_state.json: its data, and the time that it took."""
-        return {_KEPT_AS: {"digests": self._digests, **self.stopwatch.read()}}
+        return {_KEPT_AS: {"digests": self._digests, "origins": self._origins, **self.stopwatch.read()}}
 
     def _take_over(self, checkpoint: Path) -> dict[str, Any]:
         """Refuses a checkpoint that was made with other data."""
@@ -106,6 +104,7 @@ class Logbook(ExitStack):
                 f"The contents or the order of `{changed[0]}` have changed since {checkpoint} was saved. "
                 "Restore its files, or start a new run, without --resume."
             )
+        self._origins = earlier.get("origins", {})
         return earlier or _logged_seconds(state.get("log_history", []))
 
     def evaluate(self, phase: str, update: int, answer: Callable[[list[Problem]], list[Any]]) -> None:
@@ -126,7 +125,7 @@ class Logbook(ExitStack):
         """Writes the cards and the summary, which marks the run as finished. Returns the report for the terminal."""
         results = held_out_results(self.folder, self._job.data.eval)
         summary = {**next(iter(results.values()), _NO_RESULTS), "eval_sets": results, **facts, **self.stopwatch.read()}
-        summary |= self._origins
+        summary |= self._origins | {"data_digests": self._digests}
         summary["versions"] = {name: version(name) for name in _LIBRARIES}
         _write_cards(self.folder.path, self._job.recipe, summary)
         self.folder.write_summary(summary)
@@ -184,7 +183,7 @@ def card_facts(recipe: Recipe, summary: Mapping[str, Any], weights: str) -> dict
         "Warm start": warm and f"on up to {warm.examples} {kind or 'gold solutions'}",
         "Rewards": not recipe.rlag and ", ".join(f"{each.name} (weight {each.weight:g})" for each in recipe.rewards),
         "Tools": "yes; see the run's recipe.yaml" if recipe.tools or recipe.environment else None,
-        "System prompt": recipe.system_prompt,
+        "System prompt": summary.get("system_prompt", recipe.system_prompt),
         "Seed": str(recipe.seed),
     }
     if weights == "final" and summary:

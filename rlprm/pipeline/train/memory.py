@@ -132,6 +132,8 @@ class MemoryEstimate:
             tokens = self._recipe.warm_start.batch_size * (self._prompt + self._completion)
             alone = self._alone(policy, self._recipe.lora, tokens)
             self.apart["the warm start, beforehand"] = alone - self._saved_by_quantising()
+            if (sampled := self._recipe.warm_start.sampled) and sampled.teacher and not sampled.endpoint:
+                self.apart["its teacher, beforehand"] = ModelShape.of(sampled.teacher).weights * self._compute
 
     def _saved_by_quantising(self) -> float:
         """Embeddings and the head stay whole."""

@@ -117,7 +117,7 @@ def prepare(
         if recipe.early_stopping_patience and not validates:
             raise UserError("early_stopping_patience needs validation. Set data.validation and trainer.eval_steps.")
 
-        is_alike = like and (like.recipe.data, like.recipe.environment) == (recipe.data, recipe.environment)
+        is_alike = like and like.recipe.data == recipe.data and not (like.recipe.environment or recipe.environment)
         data = like.data if like and is_alike else load_data(recipe)
         check_problems(data.train, rewards, tools, recipe.environments)
         check_options(data.all[len(data.train) :])  # held-out answers are graded whatever the rewards

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from transformers import TrainerCallback
 
+from rlprm.errors import StoppedError
 from rlprm.experience.records import Record
 from rlprm.rewards.manager import RewardManager
 from rlprm.rollout.grading import Grader
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 WINDOW = {"rounds": 8, "groups": 160, "rollouts": 800}
 """The least of each that is judged. A policy with 5% of its answers right is then safe, in groups of any size."""
 NEARLY_ALL = 0.98
+_MOST_LOST_BATCHES = 3
 DRIFT_ROWS = 8
 """Logged rows that are averaged, and the pause between alarms."""
 _ACCURACY_FALL, _REWARD_RISE, _STEP_GROWTH, _AUROC_FALL = 0.05, 0.01, 1.5, 0.15
@@ -44,14 +46,18 @@ class WatchForStalls(TrainerCallback):
     def __init__(self, rewards: RewardManager, has_critic: bool, stops: bool, validates: bool) -> None:
         self._other_rewards = [each.name for each in rewards if not isinstance(each.reward, Grader)]
         self._has_critic, self._stops, self._validates = has_critic, stops, validates
+        self._lost_batches = 0  # in a row
         self.reason: str | None = None
         """Why training was stopped, if it was."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.reason = None
+        self.reason, self._lost_batches = None, 0
 
     def on_rollouts(self, args: Any, state: Any, records: Sequence[Record]) -> None:
-        kept = _kept(state)
+        kept, faults = _kept(state), [record.get("lost") for record in records]
+        self._lost_batches = self._lost_batches + 1 if all(faults) else 0
+        if self._lost_batches and (self._lost_batches == _MOST_LOST_BATCHES or not state.global_step):
+            raise StoppedError(f"The environment loses every episode: {faults[0]}. Mend it, then run or resume.")
         tally = Counter(rounds=1, rollouts=len(records))
         tally.update(kind for record in records if (kind := _fault(record)))
         for group in (list(own) for _, own in groupby(records, itemgetter("group"))):

@@ -72,7 +72,7 @@ class GRPOTrainer(CheckpointingTrainer):
 
     Args:
         steps: how completions are cut into steps.
-        system_prompt: put before problems that have no `prompt` column.
+        system_prompt: put before problems that have no `prompt` column. With an environment, none by default.
         tools: functions that the policy may call, declared as in TRL; `rlprm.calculator` and `rlprm.Search()` are two.
         tool_settings: the format of calls, and limits on them. With an environment, it may be `EnvironmentSettings`.
         environment_factory: as in TRL. A turn is a step, and an environment's `get_turn_reward` scores it.
@@ -128,6 +128,7 @@ class GRPOTrainer(CheckpointingTrainer):
         else:
             self._environments = environments = Environments(environment_factory, tool_settings)
             offered = own_rewards(environments)
+            system_prompt = None if system_prompt == SYSTEM_PROMPT else system_prompt
         rewards = all_rewards(reward_funcs, reward_processing_classes, args, offered)
         steps, named_tools = steps or StepSettings(), list(as_tools(tools or ()).values())
         _ = steps.splitter  # so that one that cannot be loaded is refused now

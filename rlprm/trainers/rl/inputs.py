@@ -88,16 +88,18 @@ def as_problems(
     """
     if not isinstance(rows, Iterable) or isinstance(rows, Mapping | str) or not (rows := list(rows)):
         raise UserError(f"{name} must be a Dataset, an IterableDataset or a list, and must have rows.")
-    read = partial(_from_row, graded=graded and not environments, held_out=held_out, may_be_blank=bool(environments))
+    read = partial(
+        _from_row, graded=graded and not environments, held_out=held_out or graded, may_be_blank=bool(environments)
+    )
     problems = [
         row if isinstance(row, Problem) else read(row, f"{name}, row {n}") for n, row in enumerate(rows, start=1)
     ]
-    return environments.posed(problems) if environments else problems
+    return environments.posed(problems, by_gold=graded) if environments else problems
 
 
 def _from_row(row: Mapping[str, Any], where: str, graded: bool, held_out: bool, may_be_blank: bool) -> Problem:
-    if may_be_blank and "prompt" not in row and not find_key(row, "question", where):
-        return Problem(where, Query(""), Reference(""), {**row, "prompt": [{"role": "user", "content": ""}]})
+    if may_be_blank and "prompt" not in row and "question" not in row:
+        return Problem(where, Query(""), Reference(""), row)
     if "prompt" not in row:
         fields = mapped(row, {}, where)
         return problem_from_row(
