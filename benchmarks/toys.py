@@ -24,17 +24,13 @@ def phrase_tokenizer(phrases):
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>")
 
 
-def pretrain(folder, words, draw_batch, updates, learning_rate, embedding_scale=1):
-    """Saves a new model. `draw_batch()` gives token ids and their labels.
-
-    Large embeddings keep apart the tokens that pretraining treats alike, so that RL can change one and not the others.
-    """
+def pretrain(folder, words, draw_batch, updates, learning_rate):
+    """Saves a new model. `draw_batch()` gives token ids and their labels."""
     set_seed(0)
     config = LlamaConfig(
         vocab_size=len(words), eos_token_id=1, pad_token_id=0, bos_token_id=None, rope_theta=100.0, **SHAPE
     )
     model = AutoModelForCausalLM.from_config(config)
-    model.get_input_embeddings().weight.data *= embedding_scale
     optimiser = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, learning_rate, total_steps=updates, pct_start=0.1)
     for _ in range(updates):

@@ -1,4 +1,4 @@
-"""Does credit for each turn pay? It trains toy policies in the bundled ledger environment, of 8 turns, to see.
+"""Does credit for each turn pay? It trains toy policies in the bundled ledger environment, of 16 turns, to see.
 
 The policy learns from episodes in which a third of the entries are more often posted wrongly than rightly. Every arm
 gets the same sampled tokens, and the learning rate that did best on other seeds and other episodes.
@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import tempfile
+from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
@@ -25,12 +26,12 @@ from rlprm.runs.storage import cached
 from rlprm.tasks.ledger import ACCOUNTS, CLOSED, ENTRIES, TASK, Ledger
 from rlprm.trainers.callbacks.stopping import Budget, SpendBudget
 
-TURNS, EPISODES, BATCH, HELD_OUT = 8, 960, 32, 200
+TURNS, EPISODES, BATCH, HELD_OUT = 16, 960, 32, 200
 TOKENS = 3 * TURNS + 1
 """That the policy writes in a whole episode."""
-RATES = (1.25e-4, 2.5e-4, 5e-4, 1e-3)
-TUNING_SEEDS = (100, 101)
-MISTAKE_RATE, PRETRAINING = 0.6, {"updates": 400, "learning_rate": 4e-3, "embedding_scale": 25}
+RATES = (5e-4, 1e-3, 2e-3)  # at 4e-3, both arms collapse
+TUNING_SEEDS = (100, 101, 102)
+MISTAKE_RATE, PRETRAINING = 0.6, {"updates": 400, "learning_rate": 4e-3}
 
 _world = Random(0)
 MISTAKES = {
@@ -47,7 +48,6 @@ ARMS = {
     "outcome": lambda: [rlprm.EnvironmentReward()],
     "turns": lambda: [rlprm.EnvironmentReward(), rlprm.TurnReward()],
     "summed": lambda: [rlprm.EnvironmentReward(), share_right],  # the same information, without its place
-    "gigpo": lambda: [rlprm.EnvironmentReward(credit="gigpo")],
 }
 
 
@@ -68,10 +68,10 @@ def policy():
     words, rng = tokenizer(), Random("pretraining")
 
     def draw_batch():
-        ids = words([demonstration(rng) for _ in range(24)], return_tensors="pt").input_ids
+        ids = words([demonstration(rng) for _ in range(192 // TURNS)], return_tensors="pt").input_ids
         return ids, ids.masked_fill(ids >= words.convert_tokens_to_ids(next(iter(ACCOUNTS))), -100)
 
-    inputs = [MISTAKES, MISTAKE_RATE, PRETRAINING, SHAPE]
+    inputs = [TURNS, MISTAKES, MISTAKE_RATE, PRETRAINING, SHAPE]
     return str(cached("toy-bookkeeper", inputs, lambda folder: pretrain(folder, words, draw_batch, **PRETRAINING)))
 
 
@@ -85,7 +85,11 @@ def train(run):
         sizes = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": HELD_OUT}
         sizes |= {"num_generations": 8, "max_completion_length": TOKENS + 3 * TURNS + 1}
         args = rlprm.GRPOConfig(folder, learning_rate=run["learning_rate"], seed=run["seed"], **sizes | QUIET)
-        options = {"environment_factory": Ledger, "processing_class": tokenizer(), "stop_when_stalled": False}
+        options = {
+            "environment_factory": partial(Ledger, TURNS),
+            "processing_class": tokenizer(),
+            "stop_when_stalled": False,
+        }
         episodes = rows(f"train {run['seed']}", EPISODES // 2), rows(run["split"], HELD_OUT)
         trainer = rlprm.GRPOTrainer(policy(), ARMS[run["arm"]](), args, *episodes, **options)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -112,7 +116,7 @@ def carry_out(runs, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="+", choices=[*ARMS][1:], default=[*ARMS][1:])
-    parser.add_argument("--seeds", type=int, default=6, help="how many, from 0")
+    parser.add_argument("--seeds", type=int, default=5, help="how many, from 0")
     parser.add_argument("--results", type=Path, help="a JSON Lines file that records runs, and lets them resume")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     options, keys = parser.parse_args(), ("arm", "learning_rate", "seed", "split")

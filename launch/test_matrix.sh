@@ -5,6 +5,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/setup.sh '.[dev,deepspeed,quantize]'
 # The vLLM extra must resolve with the pinned versions. uv reads only metadata, where pip would download gigabytes.
-pip install --quiet uv
+pip install --quiet --constraint constraints.txt uv openenv
 uv pip compile --quiet pyproject.toml --all-extras --constraints constraints.txt > /dev/null
 CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 RLPRM_MATRIX=1 pytest -m slow "$@"

@@ -24,5 +24,5 @@ ablation:
     outcome: {rewards: [*outcome]}
     untried_trees: {rewards: [*outcome], tree: &tree {choose: untried, until_solved: true}}
     grounded_prm: {}
-    both: {tree: *tree}
+    both: {tree: *tree, tuned_as: untried_trees}   # so that the two differ by the PRM alone
 # """

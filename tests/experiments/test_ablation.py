@@ -119,6 +119,14 @@ def test_tuning_wandb_and_going_on_from_the_results_alone(study, rlprm, launches
     assert "from other settings" in rlprm(*command, "--trainer.temperature", 0.5, status=2).err
 
 
+def test_an_arm_can_take_anothers_tuning(study, rlprm, launches):
+    command = ["ablate", study, "--ablation.tuning", json.dumps({"grid": {"trainer.learning_rate": [0.1, 0.2]}})]
+    rlprm(*command, "--ablation.arms.flaky.tuned_as", "plain", "--arm", "flaky")
+    assert [row.arm for row in RESULTS.trials.rows()] == ["plain", "plain"]
+    assert [(row.arm, row.tuned) for row in RESULTS.rows()] == [("flaky", {"trainer.learning_rate": 0.1})]
+    assert "trials of its own" in rlprm(*command, "--ablation.arms.flaky.tuned_as", "flaky", status=2).err
+
+
 def test_a_budget_in_tokens_ends_the_run_and_steers_the_learning_rate(recipe, rlprm):
     flags = "--rewards [mine.py:variety] --budget.tokens 250 --budget.validations 2 --trainer.lr_scheduler_type linear"
     rlprm("train", recipe, *flags.split(), "--output_dir", "out")

@@ -75,6 +75,8 @@ class Arm(Settings):
 
     model_config = ConfigDict(extra="allow")
     seeds: Seeds | None = None
+    tuned_as: str | None = None
+    """Another arm, whose best trial it takes in place of trials of its own."""
 
 
 class Tuning(Settings):
@@ -106,7 +108,11 @@ class AblationSettings(Settings):
         arms = self.expanded()
         if len(arms) < 2:
             raise ValueError("there is nothing to compare; give two or more `arms`, or a `grid`")
-        for name in filter(None, [self.baseline, *(self.primary or ())]):
+        if (lenders := [arm.tuned_as for arm in self.arms.values() if arm.tuned_as]) and (self.grid or not self.tuning):
+            raise ValueError("`tuned_as` needs `tuning`, and no `grid`")
+        if any(name in self.arms and self.arms[name].tuned_as for name in lenders):
+            raise ValueError("`tuned_as` must name an arm that has trials of its own")
+        for name in filter(None, [self.baseline, *(self.primary or ()), *lenders]):
             if name not in arms:
                 raise ValueError(f"there is no arm '{name}'. {suggest(name, arms)}")
         if self.primary and len(set(self.primary)) < 2:
@@ -163,8 +169,11 @@ class Design:
         self.tuning_points = _points(self.settings.tuning.grid) if self.settings.tuning else []
 
     def trials(self, arm: str) -> list[Run]:
-        tuning = self.settings.tuning
+        tuning, arm = self.settings.tuning, self.settings.arms.get(arm, Arm()).tuned_as or arm
         return [Run(arm, tuning.seed, place) for place in range(len(self.tuning_points))] if tuning else []
+
+    def own_trials(self, arm: str) -> list[Run]:
+        return [trial for trial in self.trials(arm) if trial.arm == arm]
 
     def schedule(self) -> Iterator[Run]:
         """The primary arms first, and seed by seed, so that a study that is cut short has whole pairs."""
@@ -184,7 +193,12 @@ class Design:
         """Of all that the arm's results depend on, with paths as they are written, so that it holds on any machine."""
         fields = {key: value for key, value in self.fields(arm).items() if key not in self.ignored}
         tuning = self.settings.tuning and self.settings.tuning.model_dump()
-        return sha256(json.dumps([fields, tuning], sort_keys=True, default=str).encode()).hexdigest()[:10]
+        lender = self.settings.arms.get(arm, Arm()).tuned_as
+        return sha256(
+            json.dumps(
+                [fields, tuning, *map(self.digest, [lender] if lender else [])], sort_keys=True, default=str
+            ).encode()
+        ).hexdigest()[:10]
 
     def recipe(self, run: Run, tuned: Overrides) -> Recipe:
         """Only the baseline's runs evaluate the warm start, since all the arms of a seed share it."""

@@ -59,7 +59,7 @@ class Study:
             seeds, rewards = outline.seeds[arm], " + ".join(spec.name for spec in job.recipe.rewards)
             lines.append(
                 f"  {arm}: {rewards}{', in trees' * bool(job.recipe.tree)}; seeds {', '.join(map(str, seeds))}; "
-                f"{len(self.design.trials(arm))} tuning trials; {finished.count(arm)} finished"
+                f"{len(self.design.own_trials(arm))} tuning trials; {finished.count(arm)} finished"
             )
         return "\n".join(lines)
 
@@ -207,7 +207,7 @@ def _running_seconds(study: Study, row: RunResult, summary: dict[str, Any]) -> f
     answers = (1 + measures_start) * study.outline.problems
     answers += (job.recipe.budget.validations + measures_start) * validation
     share = design.settings.tuning.share if design.settings.tuning else 0
-    trials = len(design.trials(row.arm)) * (share * training + validation * answering)
+    trials = len(design.own_trials(row.arm)) * (share * training + validation * answering)
     checking = devices * summary["seconds_by_phase"].get("prm_check", 0)
     return len(design.arms[row.arm][0]) * (training + checking + answers * answering) + trials
 
