@@ -48,7 +48,7 @@ class OutcomeReward(Grader, Reward):
     @cached_property
     def _judge(self) -> YesNoJudge | None:
         """On first use, so that a command that grades nothing needs no key."""
-        return self.judge and YesNoJudge(self.judge)
+        return YesNoJudge(self.judge) if self.judge else None
 
     def check(self, problems: Sequence[Problem]) -> None:
         super().check(problems)
