@@ -1,8 +1,7 @@
-"""The typed recipe, and what is made from it: tools, the grader, and the trainer's config."""
+"""The typed recipe, and what is made from it: the grader and the trainer's config."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from functools import cached_property, partial
 from importlib.util import find_spec
 from operator import not_
 from pathlib import Path
@@ -18,11 +17,11 @@ from rlprm.client import EndpointSettings
 from rlprm.config.data import EPISODES, DataSettings
 from rlprm.config.resolve import RecipePaths, nest, read_recipe, spelt_out
 from rlprm.config.rewards import PrmCheckSettings, PrmSpec, RewardSpec, build_rewards
+from rlprm.config.tools import AsList, EnvironmentSpec, ToolsSpec
 from rlprm.errors import UserError, suggest
 from rlprm.files.yaml import dump_yaml
 from rlprm.models.loading import LoraSettings, bf16_is_fast, quantization
-from rlprm.plugins import load_plugin
-from rlprm.rollout.environments import Environments, EnvironmentSettings
+from rlprm.rollout.environments import Environments
 from rlprm.rollout.grading import Grader
 from rlprm.rollout.prompts import SYSTEM_PROMPT
 from rlprm.rollout.steps import StepSettings
@@ -33,8 +32,6 @@ from rlprm.runs.ranks import start_deepspeed_on_cpu
 from rlprm.runs.tracking import WandbSettings
 from rlprm.search.base import Method, SearchSettings
 from rlprm.settings import Settings, validate
-from rlprm.tools.base import Search, Tool, as_tools
-from rlprm.tools.calculator import calculator
 from rlprm.trainers.callbacks.stopping import Budget
 from rlprm.trainers.rl.grpo import GRPOTrainer
 from rlprm.trainers.rl.ppo import PPOTrainer
@@ -61,63 +58,12 @@ _AT_LEAST_ONE = (
     "num_generations",
     "steps_per_generation",
 )
-_AsList = BeforeValidator(lambda value: value if isinstance(value, list | tuple | None) else [value])
-
-
-class SearchToolSpec(Settings):
-    knowledge: str | None = None
-    """A knowledge base. Without one, each problem's own context is searched."""
-    results: int = Field(default=2, gt=0)
-
-
-class ToolsSpec(ToolSettings):
-    use: Annotated[list[str], _AsList, Field(min_length=1)]
-    """calculator, search, or a function as `file.py:name` or `module:name`."""
-    search: SearchToolSpec = SearchToolSpec()
-
-    @model_validator(mode="after")
-    def _search_is_used(self) -> Self:
-        if self.search != SearchToolSpec() and "search" not in self.use:
-            raise ValueError("`search` has settings but is not in `use`")
-        return self
-
-
-def build_tools(spec: ToolsSpec | None) -> list[Tool]:
-    return list(as_tools([_build_tool(name, spec) for name in spec.use]).values()) if spec else []
-
-
-def _build_tool(name: str, spec: ToolsSpec) -> Any:
-    if name == "search":
-        return Search(spec.search.knowledge, spec.search.results)
-    return calculator if name == "calculator" else load_plugin(name, "tool", ("calculator", "search"))
-
-
-class EnvironmentSpec(EnvironmentSettings):
-    """Its settings also hold for any `tools` beside it."""
-
-    use: str | dict[str, str]
-    """A class or a factory, as `file.py:name` or `module:name`; or several, by the names in an `environment` column."""
-    options: dict[str, Any] = {}
-    """Keywords for it."""
-
-    @property
-    def references(self) -> list[str]:
-        return [self.use] if isinstance(self.use, str) else list(self.use.values())
-
-    @cached_property
-    def built(self) -> Environments:
-        """On first use, so that reading a saved recipe runs no code."""
-        factories = [load_plugin(each, "environment") for each in self.references]
-        factories = [partial(each, **self.options) if self.options and callable(each) else each for each in factories]
-        return Environments(
-            factories[0] if isinstance(self.use, str) else dict(zip(self.use, factories, strict=True)), self
-        )
 
 
 class SearchSpec(SearchSettings):
-    methods: Annotated[Annotated[list[Method], Field(min_length=1)] | None, _AsList] = None
+    methods: Annotated[Annotated[list[Method], Field(min_length=1)] | None, AsList] = None
     """By default all that the scorer allows."""
-    curve: Annotated[list[Annotated[int, Field(gt=0, le=1024)]], _AsList] = []
+    curve: Annotated[list[Annotated[int, Field(gt=0, le=1024)]], AsList] = []
     """Further values of `n` at which the methods run, for the curve of accuracy against compute."""
     split: Literal["train", "validation", "eval"] = "eval"
     scorer: PrmSpec | None = None

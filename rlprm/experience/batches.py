@@ -49,7 +49,8 @@ def collate(
     counted = [row.counted and not (row.rollout.is_lost or (mask_truncated and row.rollout.truncated)) for row in rows]
     ends = [(row.end or len(row.rollout.ids)) * count for row, count in zip(rows, counted, strict=True)]
     sampled = [[logprob for step in row.rollout.steps for logprob in step.logprobs] for row in rows]
-    padded = [own + [0.0] * (len(ids) - len(own)) for own, ids in zip(sampled, completions, strict=True)]  # if lost
+    # An episode that was lost as it began has sampled nothing.
+    padded = [own + [0.0] * (len(ids) - len(own)) for own, ids in zip(sampled, completions, strict=True)]
     by_vllm = {"sampling_per_token_logps": pad(list(map(torch.tensor, padded)))} if from_vllm else {}
     advantages = pad([torch.tensor(row.credit) for row in rows])
     return {

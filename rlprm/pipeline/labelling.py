@@ -20,7 +20,8 @@ from more_itertools import sliced
 from tqdm.auto import tqdm
 from trl.generation import vllm_generation
 
-from rlprm.config.recipe import Recipe, build_tools, grader, trainer_arguments
+from rlprm.config.recipe import Recipe, grader, trainer_arguments
+from rlprm.config.tools import build_tools
 from rlprm.errors import UserError, writing
 from rlprm.labelling.files import FORMAT, label_line
 from rlprm.labelling.labeller import SAMPLED_TOGETHER, Labeller, LabelSettings

@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlprm.client import EndpointSettings
 from rlprm.config.data import Datasets, DataSettings, load_datasets
-from rlprm.config.recipe import Recipe, build_tools, grader, hub_options, trainer_arguments, validate_recipe
+from rlprm.config.recipe import Recipe, grader, hub_options, trainer_arguments, validate_recipe
 from rlprm.config.resolve import Fields, read_recipe
+from rlprm.config.tools import build_tools
 from rlprm.errors import UserError, suggest
 from rlprm.files.text import printable
 from rlprm.models.loading import Placement, load_config, load_tokenizer

@@ -12,7 +12,8 @@ from pathlib import Path
 from more_itertools import sliced, unique_everseen
 from tqdm.auto import tqdm
 
-from rlprm.config.recipe import Recipe, build_tools, grader
+from rlprm.config.recipe import Recipe, grader
+from rlprm.config.tools import build_tools
 from rlprm.errors import RunError, UserError
 from rlprm.models.loading import Placement, load_tokenizer
 from rlprm.pipeline.loading import frozen_policy, make_prompter, plugin_sources, sampling_inputs

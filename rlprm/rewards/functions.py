@@ -34,7 +34,7 @@ class FunctionReward(Reward, UsesPolicy):
         unbound = function.func if isinstance(function, partial) else function
         self.scores_validation = all(getattr(each, "scores_validation", True) for each in (function, unbound))
         self._columns: set[str] = set()
-        self._supplied = _SUPPLIED | {"environments"}
+        self._supplied = _SUPPLIED | {"environments"}  # until it is known whether there are any
 
     def attach(self, policy: PreTrainedModel, chains: Chains, trainer_keywords: Callable[[], dict[str, Any]]) -> None:
         self._tokenizer, self._trainer_keywords = chains.prompter.tokenizer, trainer_keywords

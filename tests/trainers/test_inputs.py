@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import END, byte_tokenizer, causal_model, rollout
 
 import rlprm
-from rlprm.trainers.rl.inputs import as_problems
+from rlprm.trainers.rl.datasets import as_problems
 
 CHAT = [{"role": "user", "content": "Which city? A. Porto B. Lisbon"}]
 CITIES = ["Porto", "Lisbon"]

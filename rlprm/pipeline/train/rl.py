@@ -16,17 +16,10 @@ from accelerate.utils import gather_object
 from trl import GRPOConfig
 from trl.generation import vllm_generation
 
-from rlprm.config.recipe import (
-    algorithm,
-    build_tools,
-    hub_options,
-    make_config,
-    model_options,
-    trainer_class,
-    validate_recipe,
-)
+from rlprm.config.recipe import algorithm, hub_options, make_config, model_options, trainer_class, validate_recipe
 from rlprm.config.resolve import RecipePaths
 from rlprm.config.rewards import PrmSpec, build_rewards, open_prms
+from rlprm.config.tools import build_tools
 from rlprm.errors import LESS_MEMORY, UserError, naming
 from rlprm.models.loading import device_name, load_policy, load_tokenizer
 from rlprm.pipeline.loading import LoadedRecipe, check_prompt_lengths, check_room_to_think, load_data

@@ -46,16 +46,14 @@ from rlprm.tools.base import AnyTool, as_tools
 from rlprm.trainers.callbacks.alarms import DriftAlarms, SkipIdleUpdates, WatchForStalls
 from rlprm.trainers.ppo_config import PPOConfig
 from rlprm.trainers.rl.checkpoints import CheckpointingTrainer
+from rlprm.trainers.rl.datasets import Rows, as_problems, training_rows
 from rlprm.trainers.rl.evaluation import Prediction, predict_answers, summarise_predictions, validation_rewards
 from rlprm.trainers.rl.inputs import (
-    Rows,
     all_rewards,
-    as_problems,
     check_combination,
     check_problems,
     credits_tokens,
     micro_batches_per_generation,
-    training_rows,
     turn_limited,
 )
 from rlprm.trainers.rl.logs import RolloutLog
