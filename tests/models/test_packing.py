@@ -208,7 +208,8 @@ def test_masks_grow_with_the_group_and_not_with_its_square():
 @pytest.mark.parametrize("as_on_a_gpu", [False, True])
 def test_merging_lora_for_sampling_keeps_outputs_and_weights(monkeypatch, use_dora, as_on_a_gpu):
     if as_on_a_gpu:
-        monkeypatch.setattr(linears, "_packed_forward", linears._cast_forward)
+        monkeypatch.setattr(linears, "_SIBLINGS", ())
+        monkeypatch.setattr(linears, "_packed_forward", lambda layers, dtype: linears._cast_forward(*layers, dtype))
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False, use_dora=use_dora)
     model, ids = get_peft_model(causal_model("qwen2"), config).eval(), torch.tensor([[1, 2, 3]])
     weights = {name: weight.clone() for name, weight in model.state_dict().items()}
