@@ -1,5 +1,5 @@
 # A specialised PRM, or the free signal in a rollout's structure? `rlprm ablate recipes/fin_ablation.yaml`
-# It takes about 10 hours of one CPU core. docs/results.md has the results.
+# It takes about 10 hours of one CPU core.
 # The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
 launch: 0; import rlprm; rlprm.launch(__file__); r"""
 extends: fin_grpo

@@ -1,4 +1,4 @@
-# A grounded PRM, or the free signal in a rollout's structure, on real reports? Allow about 8 core-hours.
+# A grounded PRM, or the free signal in a rollout's structure, on real reports? Allow about 4 core-hours with native bf16, and 8 without.
 #     rlprm ablate recipes/tatqa_ablation.yaml --data.train DEV.json --data.eval TEST.json
 # The next line and the last make this file a Python script too, for `accelerate launch`. Edit between them.
 launch: 0; import rlprm; rlprm.launch(__file__); r"""
@@ -24,5 +24,5 @@ ablation:
     outcome: {rewards: [*outcome]}
     untried_trees: {rewards: [*outcome], tree: &tree {choose: untried, until_solved: true}}
     grounded_prm: {}
-    both: {tree: *tree, tuned_as: untried_trees}   # so that the two differ by the PRM alone
+    both: {tree: *tree, tuned_as: untried_trees, seeds: [0, 1, 2]}   # so that the two differ by the PRM alone
 # """

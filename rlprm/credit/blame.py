@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import sqrt
 from statistics import fmean
 from typing import Literal, Self
 
 import numpy as np
 
+from rlprm.credit.base import ScoredRollout
 from rlprm.credit.steps import ScoredSteps, StepRule
 from rlprm.credit.survivor import Survivor
 
@@ -25,6 +27,22 @@ class Blame(StepRule):
     rule: Literal["blame"] = "blame"
     adaptive: bool = True
     """false always trusts the PRM fully."""
+
+    def credit(self, group: Sequence[ScoredRollout]) -> list[list[float]]:
+        """In a tree, the penalties are centred, over the group's tokens.
+
+        A mean below 0 is harmless only if every token is drawn from the policy. Where branches are steered, it pushes
+        down all that the policy is likely to write, until it writes nonsense.
+        """
+        penalties = super().credit(group)
+        if not any(member.rollout.fork for member in group):
+            return penalties
+        tokens = [[step.policy_tokens * member.is_scored for step in member.rollout.steps] for member in group]
+        weights = [*chain(*tokens)]
+        mean = fmean([*chain(*penalties)], weights) if any(weights) else 0.0
+        return [
+            [value - mean * member.is_scored for value in own] for member, own in zip(group, penalties, strict=True)
+        ]
 
     def advantages(self, group: Sequence[ScoredSteps]) -> list[list[float]]:
         penalty = penalty_for(fmean(len(own.scores) for own in group))

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 from types import SimpleNamespace
 
@@ -6,7 +7,7 @@ from fixed import FixedTrainer, config
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from tiny import END, byte_tokenizer
+from tiny import END, byte_tokenizer, rollout
 
 import rlprm
 from rlprm.credit import credit_rule
@@ -24,6 +25,16 @@ def test_a_low_score_costs_more_in_longer_solutions(steps, penalty):
     rest = [0.9] * (steps - 2)
     (own,) = Blame().advantages([member([0, 0.25, *rest], "a")])
     assert own == [-penalty, -penalty / 2, *[0] * len(rest)]
+
+
+def test_in_a_tree_the_penalties_are_centred():
+    def credit(fork):
+        first, second = rollout("a", "b"), replace(rollout("c", "d"), fork=fork)
+        scored = [rlprm.ScoredRollout(own, [score, 1], [0, 0], False) for own, score in [(first, 0), (second, 1)]]
+        return Blame().credit([*scored, rlprm.ScoredRollout(first, [None, None], [0, 0], is_scored=False)])
+
+    assert credit(None) == [[-0.5, 0], [0, 0], [0, 0]]
+    assert credit(rlprm.Fork(0, 0)) == [[-0.375, 0.125], [0.125, 0.125], [0, 0]]
 
 
 def test_a_step_that_a_right_rollout_has_is_never_blamed():

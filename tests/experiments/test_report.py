@@ -58,7 +58,7 @@ PAYBACK = "Against tree_siblings, grounded_prm breaks even after 4 run(s) to the
 def uneven_report(folder, *seeds, **outline):
     """Each of LEADS on its seeds. Seeds 2 and 3 begin 30 points higher, and the baseline gains 10 on any."""
     results = results_of(folder, dict.fromkeys(LEADS, (0.5, {})), seeds=dict(zip(LEADS, seeds, strict=True)), **outline)
-    shutil.copytree(Path(__file__).parents[2] / "benchmarks/results/fin_ablation_audit", results.audit)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/ablation_audit", results.audit)
     for row in results.rows():
         start = 0.3 if row.seed in HARD else 0.6
         end = start + 0.1 + LEADS[row.arm]
