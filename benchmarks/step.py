@@ -93,7 +93,7 @@ def measure(name, shape, options):
         turns["stock"] = Contestant(stock_entry(entry, best)), True
     ours = Contestant(entry)
     turns["ours"] = ours, True
-    if not (torch.cuda.is_available() or options.ours_only):
+    if options.sharing_alone:
         ours.step(cpu_kernels=False)
         turns["sharing_only"] = ours, False
 
@@ -144,6 +144,7 @@ def main():
         help="TRL gets the fastest of these",
     )
     parser.add_argument("--ours-only", action="store_true", help="for workloads that TRL would take too long on")
+    parser.add_argument("--sharing-alone", action="store_true", help="also time rlprm without its tuning for CPUs")
     options = parser.parse_args()
     results = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # for the workers, whose libraries print notices
