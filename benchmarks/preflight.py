@@ -1,4 +1,4 @@
-"""The checks of launch/gpu_check.sh, in bf16 on random weights of a real shape. It exits with 1 if one fails."""
+"""The checks of launch/gpu_check.sh, on random weights of a real shape. It exits with 1 if one fails."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from rlprm.config.resolve import read_recipe
 from rlprm.files.text import BUNDLED
 from rlprm.models import attention, cache, graphs, packing
-from rlprm.models.loading import config_of
+from rlprm.models.loading import bf16_is_fast, config_of
 from rlprm.models.logprobs import PackedRows, packed_logprobs
 from rlprm.pipeline.train.memory import Parallelism
 from rlprm.pipeline.train.rl import prepare
@@ -182,7 +182,7 @@ class Preflight:
     def _train(self, config, ranks, *flags, name=None):
         (self.folder / "variety.py").write_text(REWARD)
         trainer = {"max_steps": 2, "gradient_accumulation_steps": 2, "max_completion_length": 256 if GPUS else 4}
-        trainer |= {"learning_rate": 1e-3, "report_to": "none", "save_strategy": "no", "bf16": True}
+        trainer |= {"learning_rate": 1e-3, "report_to": "none", "save_strategy": "no", "bf16": bf16_is_fast()}
         recipe = {"model": self.model, "data": {"train": {"source": "finance", "size": 8}}, "trainer": trainer}
         (file := self.folder / "recipe.yaml").write_text(json.dumps(recipe | {"rewards": ["variety.py:variety"]}))
         output = self.folder / (name or config)
