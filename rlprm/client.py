@@ -81,6 +81,10 @@ class Failure(Exception):
     first_pause: float = 0.25
 
 
+class _ExtrasRefused(Exception):
+    pass
+
+
 def _is_transient(outcome: object) -> bool:
     return isinstance(outcome, Failure) and outcome.is_transient
 
@@ -91,8 +95,9 @@ def _pause(state: Any) -> float:
 
 
 class Client:
-    def __init__(self, settings: ServiceSettings) -> None:
-        self._settings, self._key = settings, settings.key()
+    def __init__(self, settings: ServiceSettings, extras: Mapping[str, Any] | None = None) -> None:
+        """`extras` are fields that a request can do without. They are sent until a server's error names one."""
+        self._settings, self._key, self._extras = settings, settings.key(), dict(extras or {})
         authorization = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._http = httpx.Client(
             headers={"Content-Type": "application/json"} | authorization,
@@ -136,7 +141,10 @@ class Client:
         renamed = {key: other for key, other in stand_ins.items() if key in self._refused}
         sent = {name: value for key, value in body.items() if (name := renamed.get(key, key))}
         try:
-            reply = self._exchange(path, sent)
+            reply = self._exchange(path, sent, self._extras)
+        except _ExtrasRefused:
+            self._extras = {}
+            return self._attempt(path, body, read, stand_ins)
         except Failure as failure:
             named = {key for key in stand_ins if key in sent and key in failure.reason}
             if failure.is_transient or not (named and _REFUSES_A_FIELD.search(failure.reason)):
@@ -148,11 +156,11 @@ class Client:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise Failure(f"its reply is not as expected ({self._harmless(repr(error))})") from None
 
-    def _exchange(self, path: str, body: Any) -> bytes:
+    def _exchange(self, path: str, body: Any, extras: Mapping[str, Any]) -> bytes:
         url, deadline = self._settings.url, time.monotonic() + self._settings.deadline_seconds
         reply = bytearray()
         try:
-            with self._http.stream("POST", url + path, content=json.dumps(body)) as response:
+            with self._http.stream("POST", url + path, content=json.dumps({**extras, **body})) as response:
                 for chunk in response.iter_bytes():  # httpx times each read, so a trickle could last for ever
                     reply += chunk
                     if time.monotonic() > deadline or len(reply) > _LONGEST_REPLY:
@@ -161,6 +169,8 @@ class Client:
             raise Failure(f"{type(error).__name__} ({self._harmless(str(error))})") from None
         if (status := response.status_code) == 200:
             return bytes(reply)
+        if any(field.encode() in reply.lower() for field in extras):  # servers differ in status and in wording
+            raise _ExtrasRefused
         reason = f"HTTP {status} ({self._harmless(reply.decode(errors='replace'))})"
         if status in (401, 403):
             raise UserError(f"{url} refused access, with HTTP {status}. Check the token that `key_env` names.")

@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
+from math import exp
 from operator import not_
 from statistics import fmean
 from typing import Any
 from zlib import crc32
 
-from more_itertools import sliced
+from more_itertools import last, sliced
 from pydantic import Field
 from transformers import AutoModelForCausalLM
 
@@ -33,15 +34,17 @@ logger = logging.getLogger(__name__)
 CUE, YES, NO = "Verdict:", " yes", " no"
 IS_IT_RIGHT = "Is the step right, given the evidence and the earlier steps?"
 
+_MEANINGS = {"yes": True, "correct": True, "positive": True, "no": False, "incorrect": False, "negative": False}
 _VERDICT = re.compile(
     r"(?:^(?:[^\w\n]|_)*(?:final )?verdict[\W_]*|\\boxed\{(?:\\text\{)?)"
-    r"(yes|no|correct|incorrect|positive|negative)\b(?! (?:or|errors?|mistakes?|issues?)\b)",
+    rf"({'|'.join(_MEANINGS)})\b(?! (?:or|errors?|mistakes?|issues?)\b)",
     re.IGNORECASE | re.MULTILINE,
 )
 _LIKELY_CONTROLS = re.compile(r"<\|[^<>]{1,40}\|>|<\uff5c[^<>]{1,40}>|</?\w{1,20}>|\[/?INST\]")
 _LOCAL_BATCH = 48
 _CUE_TOKENS = 12
 _FOR_REASONING_MODELS = {"max_tokens": "max_completion_tokens", "temperature": None}
+_WITH_LOGPROBS = {"logprobs": True, "top_logprobs": 5}  # some servers allow no more
 
 
 class JudgeModelSettings(Settings):
@@ -68,7 +71,7 @@ class JudgeReply:
     text: str
     tokens: int
     yes: float | None = None
-    """P(yes) / (P(yes) + P(no)) after the reasoning, from a local model."""
+    """P(yes) / (P(yes) + P(no)) after the reasoning, from a local model or a server's log-probabilities."""
     is_cut: bool = False
     """Whether an endpoint stopped it at `max_tokens`."""
 
@@ -145,7 +148,8 @@ class EndpointJudgeModel:
     """One request for each vote, since some servers ignore `n`."""
 
     def __init__(self, settings: JudgeModelSettings, endpoint: EndpointSettings) -> None:
-        self._client, self._temperature, self._has_checked = Client(endpoint), settings.sampling_temperature, False
+        self._clients = {False: Client(endpoint), True: Client(endpoint, _WITH_LOGPROBS)}
+        self._temperature, self._has_checked = settings.sampling_temperature, False
         self._fields = {"model": settings.model, "max_tokens": settings.max_tokens, "temperature": self._temperature}
         self._fields |= settings.model_dump(include={"chat_template_kwargs"}) | endpoint.extra_body
 
@@ -155,7 +159,7 @@ class EndpointJudgeModel:
             | self._fields
             for prompt, vote in asks
         ]
-        replies = self._client.post_all("/chat/completions", bodies, _read_reply, _FOR_REASONING_MODELS)
+        replies = self._clients[verdict].post_all("/chat/completions", bodies, _read_reply, _FOR_REASONING_MODELS)
         self._check_votes_differ([(prompt, r.text) for (prompt, _), r in zip(asks, replies, strict=True) if r])
         return replies
 
@@ -175,7 +179,25 @@ def _read_reply(_: Any, reply: Any) -> JudgeReply:
     if not (text := choice["message"]["content"] or "") and choice.get("finish_reason") == "length":
         raise Failure("the model spent all its `max_tokens` on thinking", is_transient=False)
     tokens = int((reply.get("usage") or {}).get("total_tokens") or 0)
-    return JudgeReply(text.strip(), tokens, is_cut=choice.get("finish_reason") == "length")
+    yes = None if read_verdict(text) is None else _served_chance((choice.get("logprobs") or {}).get("content") or [])
+    return JudgeReply(text.strip(), tokens, yes, is_cut=choice.get("finish_reason") == "length")
+
+
+def _served_chance(tokens: Sequence[Any]) -> float | None:
+    """Of yes, among the likeliest tokens in the verdict's place. None unless the verdict is one token."""
+    pieces = [each["token"] for each in tokens]
+    if not (verdict := last(_VERDICT.finditer("".join(pieces)), None)):
+        return None
+    written = tokens[sum(end <= verdict.start(1) for end in accumulate(map(len, pieces)))]
+    if _meaning(written["token"]) is None or not written.get("top_logprobs"):
+        return None
+    chances = {each["token"]: exp(each["logprob"]) for each in (written, *written["top_logprobs"])}
+    yes, no = (sum(p for token, p in chances.items() if _meaning(token) is side) for side in (True, False))
+    return yes / (yes + no) if yes + no else None
+
+
+def _meaning(token: str) -> bool | None:
+    return _MEANINGS.get("".join(filter(str.isalpha, token)).lower())
 
 
 def load_judge_model(settings: JudgeModelSettings, placement: Placement) -> LocalJudgeModel | EndpointJudgeModel:
@@ -190,7 +212,7 @@ class JudgeSettings(JudgeModelSettings):
 
 
 class Judge:
-    """A step's score is the mean over votes: of P(yes) from a local model, and of the verdicts from an endpoint."""
+    """A step's score is the mean over votes of P(yes), or of the verdicts from a server that does not give it."""
 
     kind = "judge"
 
@@ -251,13 +273,13 @@ def quoted(text: str) -> str:
 def read_verdict(text: str) -> bool | None:
     """The last verdict after any thinking. It must start a line or be boxed, which one quoted in passing does not."""
     found = _VERDICT.findall(after_thinking(text))
-    return found[-1].lower() in ("yes", "correct", "positive") if found else None
+    return _meaning(found[-1]) if found else None
 
 
 def reasoning_of(text: str) -> str:
     """Without its closing verdict."""
-    body, _, last = text.strip().rpartition("\n")
-    return body.strip() if re.match(r"[\W_]*(?:final )?verdict\b", last, re.IGNORECASE) else text.strip()
+    body, _, closing = text.strip().rpartition("\n")
+    return body.strip() if re.match(r"[\W_]*(?:final )?verdict\b", closing, re.IGNORECASE) else text.strip()
 
 
 def _count_votes(replies: Sequence[JudgeReply | None]) -> Verdict:

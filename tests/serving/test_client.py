@@ -1,6 +1,7 @@
 import itertools
 import time
 from importlib.resources import files
+from math import log
 
 import httpx
 import pytest
@@ -125,6 +126,54 @@ def test_a_reasoning_model_is_asked_in_its_own_terms():
         judge = load_scorer({"judge": {"model": "m", "max_tokens": 900, "endpoint": {"url": url, "concurrency": 1}}})
         assert judge.score([TRACE])[0].scores == (1, 1)
     assert len(bodies) == 4 and bodies[-1]["max_completion_tokens"] == 900
+
+
+def with_logprobs(*tokens):
+    """Each token is its text, or its text and the chances of the likeliest tokens in its place."""
+    tokens = [(each, {each: 1}) if isinstance(each, str) else each for each in tokens]
+    content = [
+        {"token": text, "logprob": log(top.get(text, 0.01))}
+        | {"top_logprobs": [{"token": other, "logprob": log(chance)} for other, chance in top.items()]}
+        for text, top in tokens
+    ]
+    message = {"content": "".join(text for text, _ in tokens)}
+    return {"choices": [{"message": message, "logprobs": {"content": content}}]}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "score"),
+    [
+        (["Verdict", ":", (" yes", {" yes": 0.5, " Yes": 0.1, " no": 0.2, " maybe": 0.2})], 0.75),
+        (["Verdict:", (" yes", {" yes": 0.9, " no": 0.1}), "\n**Verdict:** ", ("No", {"No": 0.6, "Yes": 0.4})], 0.4),
+        (["Verdict:", (" no", {" yes": 0.99})], 0.99),
+        (["Verdict:", (" in", {" in": 0.6, " correct": 0.4}), "correct"], 0),
+        (["<think>\nVerdict:", (" yes", {" yes": 0.9, " no": 0.1}), "</think>Unsure."], None),
+    ],
+)
+def test_a_servers_logprobs_give_the_chance_of_yes(tokens, score):
+    def respond(_, body, __):
+        return (200, with_logprobs(*tokens)) if body["logprobs"] and body["top_logprobs"] == 5 else (500, {})
+
+    with stand_in(respond) as url:
+        judge = load_scorer({"judge": {"model": "m", "endpoint": {"url": url}}})
+        assert judge.score([Trace(Query("q"), ("a",))])[0].scores == pytest.approx((score,))
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(400, "Logprobs is not enabled"), (403, "You may not ask for logprobs")]
+)
+def test_a_server_that_refuses_logprobs_is_asked_for_them_once(status, message):
+    asked = []
+
+    def respond(_, body, __):
+        asked.append("logprobs" in body or "top_logprobs" in body)
+        return (
+            (status, {"error": message}) if asked[-1] else (200, {"choices": [{"message": {"content": "Verdict: no"}}]})
+        )
+
+    with stand_in(respond) as url:
+        judge = load_scorer({"judge": {"model": "m", "endpoint": {"url": url, "concurrency": 1}}})
+        assert judge.score([TRACE])[0].scores == (0, 0) and asked == [True, False, False]
 
 
 def test_a_judge_that_only_thinks_stops_the_run():
