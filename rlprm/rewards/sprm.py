@@ -31,6 +31,8 @@ class SprmSettings(Settings):
     """Of the head's gradient, which enters the policy."""
     balance: bool = True
     """Weigh the classes as the authors' code does. Otherwise the loss is the paper's."""
+    warmup: int = Field(default=30, ge=0)
+    """Generation batches in which every step counts. With 0, as published, a head can keep its first random guesses."""
 
 
 class SprmReward(StepReward, UsesPolicy):
@@ -55,24 +57,25 @@ class SprmReward(StepReward, UsesPolicy):
         settings, width = self.settings, policy.config.get_text_config().hidden_size
         head = StepHead(width, settings.dropout, settings.backbone_share).to(head_dtype(policy))
         self.scorer = SelfPRM(policy, head, chains.prompter, chains.steps)
-        return HeadTraining(Head("sprm", head, settings.learning_rate, self.scorer.metadata()), settings.balance)
+        return HeadTraining(Head("sprm", head, settings.learning_rate, self.scorer.metadata()), settings)
 
     def score(self, groups: Sequence[Group]) -> list[Verdict]:
         return self.scorer.score_rows([as_row(group, rollout) for group in groups for rollout in group.rollouts])
 
 
 class HeadTraining(Learner):
-    """Each step takes its rollout's outcome as its label, and counts only if the head agrees already."""
+    """Each step takes its rollout's outcome as its label, and after the warm-up counts only if the head agrees."""
 
-    def __init__(self, head: Head, balance: bool) -> None:
-        self.head, self._balance = head, balance
+    def __init__(self, head: Head, settings: SprmSettings) -> None:
+        self.head, self._settings = head, settings
 
     def observe(self, batch: Sequence[Judged], generation: int) -> list[dict[str, list[float]]]:
         """Classes are balanced over every rank."""
         ranks = gather_object([[(each.verdict.scores if each.verdict else (), each.correct) for each in batch]])
         first = sum(map(len, ranks[: PartialState().process_index]))
+        shares = step_weights([*chain(*ranks)], self._settings.balance, keep_all=generation < self._settings.warmup)
         targets = []
-        for each, weights in zip(batch, step_weights([*chain(*ranks)], self._balance)[first:], strict=False):
+        for each, weights in zip(batch, shares[first:], strict=False):
             ends = last_tokens(each.rollout) if each.verdict else []  # a lost episode has none
             at_ends, tokens = dict(zip(ends, weights, strict=True)), range(len(each.rollout.ids))
             by_token = [at_ends.get(token, 0.0) for token in tokens]
@@ -97,9 +100,11 @@ def last_tokens(rollout: Rollout) -> list[int]:
     return [ends[index] - 1 for index in rollout.scorable]
 
 
-def step_weights(rollouts: Sequence[tuple[Sequence[float], bool]], balance: bool) -> list[list[float]]:
+def step_weights(
+    rollouts: Sequence[tuple[Sequence[float], bool]], balance: bool, keep_all: bool = False
+) -> list[list[float]]:
     """Each step's share of a generation batch's loss, from each rollout's step scores and outcome."""
-    kept = [[score > 0.5 if right else score < 0.5 for score in scores] for scores, right in rollouts]
+    kept = [[keep_all or (score > 0.5 if right else score < 0.5) for score in scores] for scores, right in rollouts]
     if not balance:
         return [[counts / (len(own) * len(rollouts)) for counts in own] for own in kept]
     positives = sum(sum(own) for own, (_, right) in zip(kept, rollouts, strict=True) if right)

@@ -41,7 +41,17 @@ def test_sprms_loss(rollouts, balance, loss):
     weights = torch.tensor([weight for own in step_weights(rollouts, balance) for weight in own])
     targets = torch.tensor([float(right) for own, right in rollouts for _ in own])
     batch = {"head_weights": weights, "head_targets": targets, "completion_mask": 1}
-    assert HeadTraining(None, balance).loss(scores.logit(), batch) == pytest.approx(loss, abs=1e-3)
+    assert HeadTraining(None, None).loss(scores.logit(), batch) == pytest.approx(loss, abs=1e-3)
+
+
+@pytest.mark.parametrize(("warmup", "learns"), [(0, False), (30, True)])
+def test_only_a_warm_up_moves_a_head_that_starts_by_doubting_every_step(tmp_path, warmup, learns):
+    reward = rlprm.SprmReward(learning_rate=0.02, dropout=0, warmup=warmup)
+    trainer = trainer_for(reward, tmp_path, [1, 0], max_steps=12, optim="adamw_torch", learning_rate=1e-6)
+    torch.nn.init.constant_(reward.scorer.head.layers[-1].bias, -2)
+    trainer.train()
+    right, wrong = (verdict.trajectory for verdict in reward.scorer.score(TRACES))
+    assert (right > wrong + 0.2) == learns
 
 
 def test_sprm_reads_the_second_to_last_layer_just_before_each_steps_end(tmp_path):
@@ -58,7 +68,7 @@ def test_sprm_reads_the_second_to_last_layer_just_before_each_steps_end(tmp_path
 
 @pytest.mark.parametrize(("shares", "checkpointing"), [(True, True), (False, False)])
 def test_sprm_learns_from_outcomes_and_scores_alone_afterwards(tmp_path, shares, checkpointing):
-    reward = rlprm.SprmReward(learning_rate=0.02, dropout=0, balance=False)
+    reward = rlprm.SprmReward(learning_rate=0.02, dropout=0, balance=False, warmup=0)
     settings = {"optim": "adamw_torch", "learning_rate": 1e-6, "activation_checkpointing": checkpointing}
     trainer = trainer_for(reward, tmp_path, [1, 0], shares, max_steps=12, **settings)
     before = [verdict.scores for verdict in reward.scorer.score(TRACES)]

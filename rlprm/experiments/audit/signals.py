@@ -286,19 +286,19 @@ def fit_sprm(
     if outcomes:
         reader = SelfPRM(policy, _HeadInputs(1), chains.prompter, chains.steps)
         states = reader.head_outputs([row for row, _ in outcomes])
-        _fit(head, [states[row] for row, _ in outcomes], [right for _, right in outcomes], settings.balance)
+        _fit(head, [states[row] for row, _ in outcomes], [right for _, right in outcomes], settings)
     return SelfPRM(policy, head, chains.prompter, chains.steps)
 
 
-def _fit(head: StepHead, states: list[Tensor], outcomes: list[bool], balance: bool) -> None:
+def _fit(head: StepHead, states: list[Tensor], outcomes: list[bool], settings: SprmSettings) -> None:
     """`states` holds (steps, width) for each rollout."""
     inputs, sizes = torch.cat(states), list(map(len, states))
     targets = inputs.new_tensor([right for right, size in zip(outcomes, sizes, strict=True) for _ in range(size)])
     optimizer = torch.optim.AdamW(head.parameters(), _SPRM_LEARNING_RATE)
-    for _ in range(_SPRM_UPDATES):
+    for update in range(_SPRM_UPDATES):
         logits = head(inputs)
         scores = [own.tolist() for own in logits.detach().sigmoid().split(sizes)]
-        by_rollout = step_weights(list(zip(scores, outcomes, strict=True)), balance)
+        by_rollout = step_weights(list(zip(scores, outcomes, strict=True)), settings.balance, update < settings.warmup)
         weights = inputs.new_tensor([weight for own in by_rollout for weight in own])
         optimizer.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum").backward()
