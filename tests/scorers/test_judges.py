@@ -72,7 +72,8 @@ def test_a_local_judge_reads_its_verdict_after_its_own_reasoning(policy_folder):
 def test_a_judge_learns_from_equal_classes_and_is_paid_for_the_right_verdict():
     item = LabelledTrace(Trace(QUERY, tuple("abcd")), (True, True, True, False), (None, None, None, "row"))
     cases = balanced_examples([item] * 2, Retriever([], EvidenceSettings()), seed=0)
-    assert [case.label for case in cases] == [True, False] * 2 and "row" in cases[1].critique
+    assert [case.label for case in cases] == [True, False] * 2
+    assert cases[0].critique == cases[1].critique, "a critique that gives the verdict away leaves no chance to read"
     assert right_verdict(["Verdict: yes", "Verdict: yes", "?"], [True, False, False]) == [1, 0, 0]
 
 

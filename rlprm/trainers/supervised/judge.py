@@ -108,12 +108,11 @@ def right_verdict(completions: list[Any], label: list[bool], **_: Any) -> list[f
 
 
 def _example(item: LabelledTrace, index: int, retriever: Retriever) -> JudgeExample:
-    """A step with no critique gets one made from its first passage and its label."""
+    """A step with no critique recalls its first passage. To state a finding too would make the verdict a mere echo."""
     steps, label = item.trace.steps, bool(item.labels[index])
     evidence = retriever.evidence(item.trace.query, steps[index], steps[:index])
     recalled = [f"The evidence says: {passage.text.partition('. ')[0].rstrip('.')}." for passage in evidence[:1]]
-    finding = "The step holds." if label else f"The step has an error of {item.errors[index] or 'reasoning'}."
-    critique = (item.critiques and item.critiques[index]) or " ".join([*recalled, finding])
+    critique = (item.critiques and item.critiques[index]) or "".join(recalled)
     return JudgeExample(step_prompt(item.trace, index, evidence), critique, label)
 
 
