@@ -13,7 +13,6 @@ import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 
@@ -23,7 +22,7 @@ from credit_rules import ImplicitPRM, gigpo, papo, positive, prof
 from credit_tasks import Scorer, Task, tokenizer
 from more_itertools import map_reduce
 from scipy.stats import ttest_rel
-from toys import QUIET
+from toys import QUIET, read_rows, recorded
 
 import rlprm
 from rlprm.trainers.callbacks.stopping import Budget, SpendBudget
@@ -112,10 +111,6 @@ def train(run):
     return run | {"accuracy": round(fmean(each["correct"] for each in answers), 4)} | cost
 
 
-def read_rows(file):
-    return [json.loads(line) for line in file.read_text().splitlines()] if file and file.exists() else []
-
-
 def tuned(task, arm):
     """The best trial for this task; or, if it was not tuned, for the nearest that was."""
     rows = [row for row in read_rows(TUNING) if row["arm"] == arm]
@@ -138,21 +133,6 @@ def planned(options):
         for (rate, weight), error, seed in product(trials, errors, range(int(first), int(last or first) + 1)):
             run = {"task": task.kind, "steps": task.steps, "arm": name, "error": error, "learning_rate": rate}
             yield run | {"weight": weight, "split": "validation" if options.tune else "test", "seed": seed}
-
-
-def carry_out(runs, file, workers):
-    """Runs that the file has already are not repeated."""
-    known = read_rows(file)
-    done = [row for run in runs for row in known if run.items() <= row.items()]
-    left = [run for run in runs if not any(run.items() <= row.items() for row in done)]
-    _ = rlprm.PPOTrainer  # imported once, for all the workers
-    with get_context("fork").Pool(workers) as pool:
-        for row in pool.imap_unordered(train, left):
-            done.append(row)
-            if file:
-                with file.open("a") as lines:
-                    print(json.dumps(row), file=lines)
-    return sorted(done, key=lambda row: next(n for n, run in enumerate(runs) if run.items() <= row.items()))
 
 
 def summaries(rows):
@@ -197,5 +177,6 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    for found in summaries(carry_out(list(planned(options)), options.results, options.workers)):
+    _ = rlprm.PPOTrainer  # imported once, for all the workers
+    for found in summaries(recorded(train, list(planned(options)), options.results, options.workers)):
         print(json.dumps(found) if options.json else describe(found))

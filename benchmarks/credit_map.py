@@ -10,12 +10,13 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from credit import ARMS, STEPS, read_rows, summaries
+from credit import ARMS, STEPS, summaries
 from credit_tasks import Scorer, Task, tokenizer
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 from more_itertools import map_reduce
 from scipy.stats import spearmanr
+from toys import read_rows
 from transformers import AutoModelForCausalLM
 
 from rlprm.experiments.audit.forecast import forecast

@@ -1,6 +1,8 @@
-"""What the benchmarks on toy models share: a small transformer trained from scratch, and settings for a CPU."""
+"""What the benchmarks on toy models share: a small transformer from scratch, settings for a CPU, and resumable runs."""
 
+import json
 import re
+from multiprocessing import get_context
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -24,13 +26,17 @@ def phrase_tokenizer(phrases):
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>")
 
 
-def pretrain(folder, words, draw_batch, updates, learning_rate):
-    """Saves a new model. `draw_batch()` gives token ids and their labels."""
+def untrained(words, shape=SHAPE):
     set_seed(0)
     config = LlamaConfig(
-        vocab_size=len(words), eos_token_id=1, pad_token_id=0, bos_token_id=None, rope_theta=100.0, **SHAPE
+        vocab_size=len(words), eos_token_id=1, pad_token_id=0, bos_token_id=None, rope_theta=100.0, **shape
     )
-    model = AutoModelForCausalLM.from_config(config)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def pretrain(folder, words, draw_batch, updates, learning_rate, shape=SHAPE):
+    """Saves a new model. `draw_batch()` gives token ids and their labels."""
+    model = untrained(words, shape)
     optimiser = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, learning_rate, total_steps=updates, pct_start=0.1)
     for _ in range(updates):
@@ -42,3 +48,20 @@ def pretrain(folder, words, draw_batch, updates, learning_rate):
         optimiser.zero_grad()
     model.save_pretrained(folder)
     words.save_pretrained(folder)
+
+
+def read_rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()] if file and file.exists() else []
+
+
+def recorded(train, runs, file, workers):
+    """A row for each run, to which `train` adds its results. Runs that the file has already are not repeated."""
+    known = read_rows(file)
+    left = [run for run in runs if not any(run.items() <= row.items() for row in known)]
+    with get_context("fork").Pool(workers) as pool:
+        for row in pool.imap_unordered(train, left):
+            known.append(row)
+            if file:
+                with file.open("a") as lines:
+                    print(json.dumps(row), file=lines)
+    return [next(row for row in known if run.items() <= row.items()) for run in runs]

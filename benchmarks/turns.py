@@ -5,12 +5,10 @@ gets the same sampled tokens, and the learning rate that did best on other seeds
 """
 
 import argparse
-import json
 import os
 import tempfile
 from functools import partial
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -19,7 +17,7 @@ import torch
 import transformers
 from more_itertools import map_reduce
 from scipy.stats import ttest_rel
-from toys import QUIET, SHAPE, phrase_tokenizer, pretrain
+from toys import QUIET, SHAPE, phrase_tokenizer, pretrain, recorded
 
 import rlprm
 from rlprm.runs.storage import cached
@@ -100,19 +98,6 @@ def train(run):
         return run | {"before": before, "solved": trainer.evaluate()["eval_accuracy"]} | cost
 
 
-def carry_out(runs, options):
-    """Runs that the results have already are not repeated."""
-    file = options.results
-    known = list(map(json.loads, file.read_text().splitlines())) if file and file.exists() else []
-    with get_context("fork").Pool(options.workers) as pool:
-        for row in pool.imap(train, [run for run in runs if not any(run.items() <= row.items() for row in known)]):
-            known.append(row)
-            if file:
-                with file.open("a") as lines:
-                    print(json.dumps(row), file=lines)
-    return [next(row for row in known if run.items() <= row.items()) for run in runs]
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="+", choices=[*ARMS][1:], default=[*ARMS][1:])
@@ -123,14 +108,13 @@ def main():
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # a fork cannot use its parent's threads
     _, arms = (policy(), rlprm.GRPOTrainer), ["outcome", *options.arms]
+    carry_out = partial(recorded, train, file=options.results, workers=options.workers)
 
     trials = [dict(zip(keys, run, strict=True)) for run in product(arms, RATES, TUNING_SEEDS, ["validation"])]
-    means = map_reduce(
-        carry_out(trials, options), lambda r: (r["arm"], r["learning_rate"]), lambda r: r["solved"], fmean
-    )
+    means = map_reduce(carry_out(trials), lambda r: (r["arm"], r["learning_rate"]), lambda r: r["solved"], fmean)
     best = {arm: max(RATES, key=lambda rate: means[arm, rate]) for arm in arms}
     runs = [dict(zip(keys, (a, best[a], s, "test"), strict=True)) for a in arms for s in range(options.seeds)]
-    solved_by = map_reduce(carry_out(runs, options), lambda row: row["arm"], lambda row: 100 * row["solved"])
+    solved_by = map_reduce(carry_out(runs), lambda row: row["arm"], lambda row: 100 * row["solved"])
     for arm, own in solved_by.items():
         line = f"{arm:8} rate {best[arm]:<8} solved {fmean(own):5.1f}"
         if own != solved_by["outcome"]:

@@ -106,7 +106,6 @@ class RankerReward(Reward):
 
     def _play(self, comparisons: Sequence[Comparison], matches: Sequence[tuple[int, int, int]]) -> Scores:
         """For each match, 1 if most votes are for its first response, 0 if against, and 0.5 for a tie."""
-        task = 'Reason about which is more likely to be right. End with the line "Better: 1" or "Better: 2".'
         asks, swaps = [], []
         for place, first, second in matches:
             query, responses = comparisons[place]
@@ -114,7 +113,7 @@ class RankerReward(Reward):
             for vote in range(self.settings.votes):
                 swaps.append((coin + vote) % 2 == 1)  # votes alternate the order
                 shown = [responses[index] for index in ((second, first) if swaps[-1] else (first, second))]
-                asks.append((_prompt(task, query, shown), vote))
+                asks.append((pair_prompt(query, shown), vote))
         picks = self._results(asks, _WINNER)
         _report_unparsed(picks)
         for_first = [(pick == "1") != swap if pick else None for pick, swap in zip(picks, swaps, strict=True)]
@@ -125,6 +124,11 @@ class RankerReward(Reward):
         """The pattern's last match in each reply, after any thinking; empty if there is none."""
         replies = self.model.generate(asks)
         return [last(pattern.findall(after_thinking(reply.text)), "") if reply else "" for reply in replies]
+
+
+def pair_prompt(query: Query, responses: Sequence[str]) -> str:
+    task = 'Reason about which is more likely to be right. End with the line "Better: 1" or "Better: 2".'
+    return _prompt(task, query, responses)
 
 
 def _prompt(task: str, query: Query, responses: Sequence[str]) -> str:
