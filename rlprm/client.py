@@ -143,7 +143,9 @@ class Client:
         try:
             reply = self._exchange(path, sent, self._extras)
         except _ExtrasRefused:
-            self._extras = {}
+            if refused := self._extras:
+                self._extras = {}
+                logger.warning("%s refuses `%s`, so requests now go without.", self._settings.url, next(iter(refused)))
             return self._attempt(path, body, read, stand_ins)
         except Failure as failure:
             named = {key for key in stand_ins if key in sent and key in failure.reason}
@@ -169,7 +171,8 @@ class Client:
             raise Failure(f"{type(error).__name__} ({self._harmless(str(error))})") from None
         if (status := response.status_code) == 200:
             return bytes(reply)
-        if any(field.encode() in reply.lower() for field in extras):  # servers differ in status and in wording
+        # Servers differ in status and in wording.
+        if status != 429 and status <= 501 and any(field.encode() in reply.lower() for field in extras):
             raise _ExtrasRefused
         reason = f"HTTP {status} ({self._harmless(reply.decode(errors='replace'))})"
         if status in (401, 403):

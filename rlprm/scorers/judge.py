@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain
@@ -179,17 +180,23 @@ def _read_reply(_: Any, reply: Any) -> JudgeReply:
     if not (text := choice["message"]["content"] or "") and choice.get("finish_reason") == "length":
         raise Failure("the model spent all its `max_tokens` on thinking", is_transient=False)
     tokens = int((reply.get("usage") or {}).get("total_tokens") or 0)
-    yes = None if read_verdict(text) is None else _served_chance((choice.get("logprobs") or {}).get("content") or [])
+    yes = None
+    if (said := read_verdict(text)) is not None:
+        with suppress(LookupError, TypeError):  # without usable log-probabilities, the written verdict stands
+            yes = _served_chance(choice["logprobs"]["content"], said)
     return JudgeReply(text.strip(), tokens, yes, is_cut=choice.get("finish_reason") == "length")
 
 
-def _served_chance(tokens: Sequence[Any]) -> float | None:
+def _served_chance(tokens: Sequence[Any], said: bool) -> float | None:
     """Of yes, among the likeliest tokens in the verdict's place. None unless the verdict is one token."""
     pieces = [each["token"] for each in tokens]
-    if not (verdict := last(_VERDICT.finditer("".join(pieces)), None)):
+    whole = "".join(pieces)
+    reply = whole.rpartition("</think>")[2]
+    if not (verdict := last(_VERDICT.finditer(reply), None)):
         return None
-    written = tokens[sum(end <= verdict.start(1) for end in accumulate(map(len, pieces)))]
-    if _meaning(written["token"]) is None or not written.get("top_logprobs"):
+    start = len(whole) - len(reply) + verdict.start(1)
+    written = tokens[sum(end <= start for end in accumulate(map(len, pieces)))]
+    if _meaning(written["token"]) is not said or not written["top_logprobs"]:
         return None
     chances = {each["token"]: exp(each["logprob"]) for each in (written, *written["top_logprobs"])}
     yes, no = (sum(p for token, p in chances.items() if _meaning(token) is side) for side in (True, False))

@@ -148,6 +148,7 @@ def with_logprobs(*tokens):
         (["Verdict:", (" no", {" yes": 0.99})], 0.99),
         (["Verdict:", (" in", {" in": 0.6, " correct": 0.4}), "correct"], 0),
         (["<think>\nVerdict:", (" yes", {" yes": 0.9, " no": 0.1}), "</think>Unsure."], None),
+        (["<think>\nVerdict:", (" yes", {" yes": 1}), "</think>Verdict:", (" no", {" no": 0.8, " yes": 0.2})], 0.2),
     ],
 )
 def test_a_servers_logprobs_give_the_chance_of_yes(tokens, score):
@@ -174,6 +175,16 @@ def test_a_server_that_refuses_logprobs_is_asked_for_them_once(status, message):
     with stand_in(respond) as url:
         judge = load_scorer({"judge": {"model": "m", "endpoint": {"url": url, "concurrency": 1}}})
         assert judge.score([TRACE])[0].scores == (0, 0) and asked == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "logprobs", [None, [], {"content": None}, {"content": [{"token": "Verdict: "}, {"token": "yes"}]}]
+)
+def test_unusable_logprobs_leave_the_written_verdict(logprobs):
+    reply = {"choices": [{"message": {"content": "Verdict: yes"}, "logprobs": logprobs}]}
+    with stand_in(lambda *_: (200, reply)) as url:
+        judge = load_scorer({"judge": {"model": "m", "endpoint": {"url": url}}})
+        assert judge.score([TRACE])[0].scores == (1, 1)
 
 
 def test_a_judge_that_only_thinks_stops_the_run():
