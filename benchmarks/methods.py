@@ -4,7 +4,7 @@
     python benchmarks/methods.py --methods sprm --trial '{"rate": 0.01}'
 
 Each row has a baseline, a result, and the 95% interval of their difference, paired by seed. Settings were chosen by
-trials, which use other seeds and other problems. methods_world.py describes the task.
+trials, which use other seeds. methods_world.py describes the task.
 """
 
 import argparse

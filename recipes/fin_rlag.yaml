@@ -14,5 +14,5 @@ rlag:
   snippets: 1
   shards: 2
   passes: 2
-  learning_rate: 2.0e-3            # for LoRA
+  learning_rate: 5.0e-4            # for LoRA; at 2e-3 it learns nothing
 # """

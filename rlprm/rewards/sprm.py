@@ -32,7 +32,7 @@ class SprmSettings(Settings):
     balance: bool = True
     """Weigh the classes as the authors' code does. Otherwise the loss is the paper's."""
     warmup: int = Field(default=30, ge=0)
-    """Generation batches in which every step counts. With 0, as published, a head can keep its first random guesses."""
+    """Generation batches in which every step counts. With 0, as in the paper, a head can keep its first guesses."""
 
 
 class SprmReward(StepReward, UsesPolicy):
