@@ -33,6 +33,7 @@ from rlprm.rewards.base import StepReward
 from rlprm.rewards.controls import ExactStepReward, ShuffledReward
 from rlprm.rewards.manager import RewardManager
 from rlprm.rewards.outcome import OutcomeReward
+from rlprm.rewards.sprm import SprmSettings
 from rlprm.rollout.backend import Sampling
 from rlprm.rollout.chains import Chains
 from rlprm.rollout.prompts import Prompter
@@ -191,9 +192,9 @@ def test_an_sprm_head_learns_outcomes_that_its_inputs_show():
     torch.manual_seed(0)
     outcomes = [number % 2 == 0 for number in range(40)]
     states = [torch.randn(3, 64) + (1 if right else -1) for right in outcomes]
-    _fit(head := StepHead(64), states, outcomes, balance=True)
+    _fit(head := StepHead(64), states, outcomes, SprmSettings())
     confidence = torch.stack([head(own).sigmoid().mean() for own in states])
-    assert abs(confidence[::2].mean() - confidence[1::2].mean()) > 0.5
+    assert confidence[::2].mean() - confidence[1::2].mean() > 0.5
 
 
 @pytest.mark.parametrize("reference", ["exact", "monte_carlo"])

@@ -91,8 +91,9 @@ def test_an_unfinished_run_ends_with_the_weights_that_its_release_gave_it(rlprm,
     expected = Path("expected", run)
     files = [file.relative_to(expected) for file in expected.rglob("*.safetensors")]  # the policy, heads and PRM
     saved = {file: weights(Path(run, "checkpoint-3", file)) for file in files}
-    recipe = Path(run, "recipe.yaml")  # the changelog's step for scoring rollouts with no answer as before
-    recipe.write_text(recipe.read_text().replace("options: {}", "options: {truncated: 0, unparsable: 0}", 1))
+    recipe = Path(run, "recipe.yaml")  # the changelog's steps for rollouts with no answer, and for SPRM
+    text = recipe.read_text().replace("options: {}", "options: {truncated: 0, unparsable: 0}", 1)
+    recipe.write_text(text.replace("options:\n    learning_rate:", "options:\n    warmup: 0\n    learning_rate:"))
     rlprm("train", recipe, "--resume")
 
     assert len(files) == 3
